@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: install serve lint test
+
+install: .venv/installed-test
+
+serve: .venv/installed
+	$(BIN)/serve run configs/textgen.yaml
+
+lint: .venv/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing tokenloom into .venv"
+	$(PIP) --editable .
+	@touch $@
+
+# Only the tests need PyTorch, as the reference to compare with.
+.venv/installed-test: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing tokenloom and its test tools into .venv"
+	$(PIP) --editable '.[test]'
+	@touch $@ .venv/installed

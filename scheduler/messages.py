@@ -1,0 +1,126 @@
+"""What the front door, the scheduler and the engines say to each other."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Stage = Literal["prefill", "decode"]
+FinishReason = Literal["length", "max_new_tokens", "callback", "stop", "capacity"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """A request's checked generation options."""
+
+    max_new_tokens: int
+    limit_reason: FinishReason = "max_new_tokens"
+    temperature: float = 0.0  # 0 is greedy.
+    top_k: int = 0  # 0 is off.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()  # Includes the model's end ids, if they apply.
+    output_scores: bool = False
+    include_prompt_logits: bool = False
+    callback: Callable[[int], object] | None = None
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: tuple[int, ...]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompts: tuple[Prompt, ...]
+    copies: int
+    options: Options
+
+
+@dataclass(frozen=True)
+class Cancel:
+    request: str
+
+
+class SequenceId(NamedTuple):
+    request: str
+    prompt: int
+    copy: int
+
+
+@dataclass(frozen=True)
+class Handoff:
+    """A prompt's KV on its way from prefill to decode. The scheduler never looks inside."""
+
+    sequences: tuple[SequenceId, ...]
+    fingerprint: str
+    kv: Any
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that an engine needs to continue some sequences that have the same tokens so far."""
+
+    sequences: tuple[SequenceId, ...]
+    prompt: Prompt
+    generated: tuple[int, ...]
+    options: Options
+    # A prefill job yields one token for each sequence, and then hands its KV off.
+    stage: Stage
+    handoff: Handoff | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    size: int  # The configured size. Free rows are not computed.
+    sequences: tuple[SequenceId, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Changes to an engine's work. It keeps stepping `batches` until the next plan."""
+
+    start: tuple[Job, ...] = ()
+    drop: tuple[SequenceId, ...] = ()
+    batches: tuple[Batch, ...] = ()
+
+
+class Update(NamedTuple):
+    """One sequence's next token, or its end."""
+
+    sequence: SequenceId
+    token: int | None
+    text: str = ""
+    finish_reason: FinishReason | None = None
+    scores: Any = None  # Raw logits, [rows, vocabulary].
+    error: str | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+
+@dataclass
+class Frame:
+    """All that an engine did since its last frame."""
+
+    updates: list[Update] = field(default_factory=list)
+    handoffs: list[Handoff] = field(default_factory=list)
+    tokens_processed: int = 0
+    steps_by_batch_size: Counter[int] = field(default_factory=Counter)
+    kv_tokens_held: int = 0
+    # It holds a first or a last token, which must not wait to be merged with others.
+    urgent: bool = False
+
+    def merge(self, later: "Frame") -> None:
+        self.updates += later.updates
+        self.handoffs += later.handoffs
+        self.tokens_processed += later.tokens_processed
+        self.steps_by_batch_size += later.steps_by_batch_size
+        self.kv_tokens_held = later.kv_tokens_held
+        self.urgent |= later.urgent

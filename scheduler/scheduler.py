@@ -1,0 +1,213 @@
+"""Admits requests, places their sequences on replicas, and follows them to their end.
+
+A sequence waits until a decode replica has room for all the KV that it can come to need. It
+then goes to a prefill replica, and with its first token and its KV on to that decode replica.
+Its tokens are kept here, so that when a replica is lost it can start again from them.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from scheduler.messages import (
+    Frame,
+    Handoff,
+    Job,
+    Options,
+    Plan,
+    Prompt,
+    Request,
+    SequenceId,
+    Stage,
+    Update,
+)
+from scheduler.replica import Replica
+
+
+@dataclass(frozen=True)
+class Limits:
+    batch_sizes: tuple[int, ...]
+    window: int  # The most tokens in one sequence.
+    kv_tokens: int  # The KV budget of each decode replica.
+
+    def kv_need(self, prompt_length: int, max_new_tokens: int) -> int:
+        return min(prompt_length + max_new_tokens, self.window)
+
+
+@dataclass(eq=False)
+class _Sequence:
+    id: SequenceId
+    client: str
+    prompt: Prompt
+    options: Options
+    kv_need: int
+    generated: list[int] = field(default_factory=list)
+    decode: Replica | None = None  # Holds its reservation, from admission on.
+    running_on: Replica | None = None
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._replicas: dict[str, Replica] = {}
+        self._requests: dict[str, dict[SequenceId, _Sequence]] = {}
+        # The sequences of a group have the same tokens, and share one prefill.
+        self._waiting: deque[list[_Sequence]] = deque()
+        self._steps: Counter[int] = Counter()
+
+    def submit(self, client: str, request: Request) -> None:
+        """The copies of each prompt must fit one replica's budget, or they would wait for ever."""
+        sequences = self._requests[request.id] = {}
+        for index, prompt in enumerate(request.prompts):
+            need = self._limits.kv_need(len(prompt.tokens), request.options.max_new_tokens)
+            group = [
+                _Sequence(SequenceId(request.id, index, n), client, prompt, request.options, need)
+                for n in range(request.copies)
+            ]
+            sequences.update((sequence.id, sequence) for sequence in group)
+            self._waiting.append(group)
+        self._admit()
+
+    def cancel(self, request_id: str) -> None:
+        if request_id not in self._requests:
+            return
+        for sequence in self._requests.pop(request_id).values():
+            self._unplace(sequence, tell_engine=True)
+        self._waiting = deque(group for group in self._waiting if group[0].id.request != request_id)
+        self._admit()
+
+    def remove_client(self, client: str) -> None:
+        for request_id in {s.id.request for s in self._sequences() if s.client == client}:
+            self.cancel(request_id)
+
+    def add_replica(self, replica_id: str, stage: Stage, node: str) -> None:
+        self._replicas[replica_id] = Replica(replica_id, stage, node, self._limits.batch_sizes)
+        self._admit()
+
+    def remove_replica(self, replica_id: str) -> None:
+        """Its sequences go to the front of the queue, to be computed again from their tokens."""
+        replica = self._replicas.pop(replica_id)
+        for sequence in reversed(self._sequences()):
+            if sequence.running_on is replica:
+                self._requeue(sequence)
+            elif sequence.decode is replica:
+                sequence.decode = None  # It is in prefill, and is placed again after that.
+        self._admit()
+
+    def take_plan(self, replica_id: str) -> Plan | None:
+        return self._replicas[replica_id].take_plan()
+
+    def apply(self, replica_id: str, frame: Frame) -> dict[str, list[Update]]:
+        """Take in an engine's results. Returns the updates that each client should get."""
+        replica = self._replicas[replica_id]
+        replica.tokens_processed += frame.tokens_processed
+        replica.kv_tokens_held = frame.kv_tokens_held
+        self._steps += frame.steps_by_batch_size
+
+        deliveries = defaultdict(list)
+        for update in frame.updates:
+            if sequence := self._running_on(replica, update.sequence):
+                deliveries[sequence.client].append(update)
+                if update.token is not None:
+                    sequence.generated.append(update.token)
+                if update.is_last:
+                    self._finish(sequence)
+        for handoff in frame.handoffs:
+            for sequence_id in handoff.sequences:
+                if sequence := self._running_on(replica, sequence_id):
+                    self._hand_off(sequence, handoff)
+        self._admit()
+        return deliveries
+
+    def can_serve(self) -> bool:
+        return bool(self._stage("prefill") and self._stage("decode"))
+
+    def stats(self) -> dict[str, Any]:
+        waiting = sum(map(len, self._waiting))
+        sizes = sorted({1, *self._limits.batch_sizes})
+        return {
+            "steps_by_batch_size": {size: self._steps[size] for size in sizes},
+            "active_sequences": sum(map(len, self._requests.values())) - waiting,
+            "waiting_sequences": waiting,
+            "kv_tokens_reserved": sum(replica.load for replica in self._stage("decode")),
+            "kv_tokens_budget": self._limits.kv_tokens * len(self._stage("decode")),
+            "replicas": [
+                {
+                    "stage": replica.stage,
+                    "node": replica.node,
+                    "tokens": replica.tokens_processed,
+                    "kv_tokens": replica.kv_tokens_held,
+                }
+                for replica in self._replicas.values()
+            ],
+        }
+
+    def _admit(self) -> None:
+        while self._waiting and self.can_serve() and self._reserve(self._waiting[0]):
+            prefill = min(self._stage("prefill"), key=lambda replica: replica.load)
+            self._start(self._waiting.popleft(), prefill)
+
+    def _reserve(self, group: list[_Sequence]) -> bool:
+        """Promise KV to all of the group, on the emptiest decode replicas, or to none of it."""
+        replicas, need = self._stage("decode"), group[0].kv_need
+        if sum((self._limits.kv_tokens - r.load) // need for r in replicas) < len(group):
+            return False
+        for sequence in group:
+            sequence.decode = min(replicas, key=lambda replica: replica.load)
+            sequence.decode.load += need
+        return True
+
+    def _start(
+        self, group: Sequence[_Sequence], replica: Replica, handoff: Handoff | None = None
+    ) -> None:
+        first, ids = group[0], tuple(sequence.id for sequence in group)
+        generated = tuple(first.generated)
+        replica.start(Job(ids, first.prompt, generated, first.options, replica.stage, handoff))
+        for sequence in group:
+            sequence.running_on = replica
+            if replica.stage == "prefill":
+                replica.load += len(sequence.prompt.tokens)
+
+    def _hand_off(self, sequence: _Sequence, handoff: Handoff) -> None:
+        self._stop(sequence, tell_engine=False)
+        if sequence.decode or self._reserve([sequence]):
+            assert sequence.decode
+            self._start([sequence], sequence.decode, handoff)
+        else:
+            self._requeue(sequence)
+
+    def _requeue(self, sequence: _Sequence) -> None:
+        self._unplace(sequence, tell_engine=False)
+        self._waiting.appendleft([sequence])
+
+    def _finish(self, sequence: _Sequence) -> None:
+        self._unplace(sequence, tell_engine=False)
+        siblings = self._requests[sequence.id.request]
+        del siblings[sequence.id]
+        if not siblings:
+            del self._requests[sequence.id.request]
+
+    def _unplace(self, sequence: _Sequence, *, tell_engine: bool) -> None:
+        self._stop(sequence, tell_engine=tell_engine)
+        if sequence.decode:
+            sequence.decode.load -= sequence.kv_need
+            sequence.decode = None
+
+    def _stop(self, sequence: _Sequence, *, tell_engine: bool) -> None:
+        if replica := sequence.running_on:
+            replica.remove(sequence.id, tell_engine=tell_engine)
+            sequence.running_on = None
+            if replica.stage == "prefill":
+                replica.load -= len(sequence.prompt.tokens)
+
+    def _running_on(self, replica: Replica, sequence_id: SequenceId) -> _Sequence | None:
+        """None for a sequence that was cancelled while its frame was on the way."""
+        sequence = self._requests.get(sequence_id.request, {}).get(sequence_id)
+        return sequence if sequence and sequence.running_on is replica else None
+
+    def _sequences(self) -> list[_Sequence]:
+        return [sequence for request in self._requests.values() for sequence in request.values()]
+
+    def _stage(self, stage: Stage) -> list[Replica]:
+        return [replica for replica in self._replicas.values() if replica.stage == stage]

@@ -1,0 +1,1 @@
+"""Work on data: models, tokenizers, engines and pipelines. Never imports Ray."""

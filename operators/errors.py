@@ -1,0 +1,28 @@
+"""The errors that callers see, and the wording that they share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InvalidRequestError(ValueError):
+    """The request is wrong and would fail again. HTTP answers 400."""
+
+
+class ModelLoadError(ValueError):
+    """A model cannot be found, read, or run as its authors meant."""
+
+
+class GenerationError(RuntimeError):
+    """A valid request could not be finished."""
+
+
+class UnavailableError(GenerationError):
+    """A part of the server is down for now. HTTP answers 503."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    """Say that `name` is unknown, and offer the nearest known one or all of them."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(str(name), names, n=1)
+    fix = f"did you mean {nearest[0]!r}?" if nearest else f"use one of: {', '.join(names)}"
+    return f"unknown {kind} {name!r}; {fix}"

@@ -1,0 +1,1 @@
+"""Builds an ONNX graph from a checkpoint, with numpy alone."""

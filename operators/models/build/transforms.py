@@ -1,0 +1,96 @@
+"""Rewrites of a transformer's weights that leave its results unchanged."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from operators.models.transformer import Floats, Layer, Transformer
+
+_HEAD_MULTIPLE = 16  # The attention kernel's rotary embedding needs it.
+_MIXER_WIDTH = 64
+
+
+def with_padded_heads(model: Transformer) -> Transformer:
+    """Widen each head with zeros to a size that the attention kernel accepts."""
+    half = model.head_size // 2
+    extra = -model.head_size % _HEAD_MULTIPLE // 2
+    if not extra:
+        return model
+
+    def pad(array: Floats) -> Floats:
+        # Rotary embedding pairs a channel with the one half a head away, so pad both halves.
+        halves = array.reshape(*array.shape[:-1], -1, half)
+        return _pad_last(halves, extra).reshape(*array.shape[:-1], -1)
+
+    def layer(index: int) -> Layer:
+        old = model.layer(index)
+        return replace(
+            old,
+            query=old.query.map_outputs(pad),
+            key=old.key.map_outputs(pad),
+            value=old.value.map_outputs(pad),
+            attention_out=old.attention_out.map_inputs(pad),
+        )
+
+    return replace(
+        model,
+        layer=layer,
+        head_size=model.head_size + 2 * extra,
+        rope_frequencies=pad(model.rope_frequencies),
+    )
+
+
+def rotated(model: Transformer) -> Transformer:
+    """Spread outlying channels over all channels, so that one int8 scale suits a whole row.
+
+    The idea is QuaRot's. An RMS norm commutes with a rotation, so the rotations of the residual
+    stream and of each value head fold into the weights. The activation does not, so the input
+    of `down` is mixed by a small Hadamard matrix at run time.
+    """
+    residual = _blockwise(_random_rotation(model.embedding.shape[1]))
+    value_heads = _blockwise(_random_rotation(model.head_size))
+    mixer = _hadamard(_MIXER_WIDTH)
+
+    def pad(array: Floats) -> Floats:
+        return _pad_last(array, -array.shape[-1] % _MIXER_WIDTH)
+
+    def layer(index: int) -> Layer:
+        old = model.layer(index)
+        return replace(
+            old,
+            query=old.query.map_inputs(residual),
+            key=old.key.map_inputs(residual),
+            value=old.value.map_inputs(residual).map_outputs(value_heads),
+            attention_out=old.attention_out.map_inputs(value_heads).map_outputs(residual),
+            gate=old.gate.map_inputs(residual).map_outputs(pad),
+            up=old.up.map_inputs(residual).map_outputs(pad),
+            down=old.down.map_inputs(pad).map_inputs(_blockwise(mixer)).map_outputs(residual),
+            down_mixer=mixer,
+        )
+
+    return replace(
+        model,
+        embedding=residual(model.embedding),
+        layer=layer,
+        head=model.head.map_inputs(residual),
+    )
+
+
+def _pad_last(array: Floats, zeros: int) -> Floats:
+    return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, zeros)])
+
+
+def _blockwise(matrix: Floats) -> Callable[[Floats], Floats]:
+    return lambda array: (array.reshape(-1, len(matrix)) @ matrix).reshape(array.shape)
+
+
+def _random_rotation(size: int) -> Floats:
+    gaussian = np.random.default_rng(0).standard_normal((size, size))
+    return np.linalg.qr(gaussian)[0].astype(np.float32)
+
+
+def _hadamard(size: int) -> Floats:
+    signs = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (size.bit_length() - 1))
+    return np.asarray(signs / np.sqrt(size), np.float32)

@@ -1,0 +1,49 @@
+"""Model families. A family is one module here, named as `model_type` in config.json, with
+
+ARCHITECTURE: str
+def read(config, checkpoint) -> Transformer
+"""
+
+import importlib
+import pkgutil
+from pathlib import Path
+from types import ModuleType
+
+from operators.errors import ModelLoadError
+from operators.models.checkpoint import Checkpoint
+from operators.models.source import read_json
+from operators.models.transformer import Transformer
+
+
+def read_transformer(folder: Path) -> tuple[Transformer, Checkpoint]:
+    from transformers import AutoConfig  # Slow to import, and only a build needs it.
+
+    family = _family_of(folder)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Its validators raise many kinds.
+        raise ModelLoadError(f"{folder / 'config.json'} is not valid: {error}") from None
+    checkpoint = Checkpoint(folder)
+    return family.read(config, checkpoint), checkpoint
+
+
+def _family_of(folder: Path) -> ModuleType:
+    config = read_json(folder / "config.json")
+    known = sorted(m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_"))
+    model_type, architectures = config.get("model_type"), config.get("architectures")
+    if model_type not in known:
+        raise ModelLoadError(
+            f"model_type {model_type!r} (architectures: {architectures}) is not supported for "
+            f"text generation; the supported ones are: {', '.join(known)}"
+        )
+    family = importlib.import_module(f"{__name__}.{model_type}")
+    if architectures and family.ARCHITECTURE not in architectures:
+        raise ModelLoadError(
+            f"architectures {architectures} is not supported; "
+            f"text generation needs {family.ARCHITECTURE}"
+        )
+    if config.get("quantization_config"):
+        raise ModelLoadError("quantization_config is not supported; use the unquantized checkpoint")
+    if config.get("auto_map"):
+        raise ModelLoadError("auto_map is not supported: it names the model's own Python code")
+    return family

@@ -1,0 +1,46 @@
+"""Facts about a prepared model that any process can read without loading it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+GRAPH_FILE = "model.onnx"
+TOKENIZER_FOLDER = "tokenizer"
+
+
+@dataclass(frozen=True)
+class BuiltGraph:
+    form: str
+    # KV made under one fingerprint means nothing under another.
+    fingerprint: str
+    vocab_size: int
+    max_positions: int
+    num_layers: int
+    num_kv_heads: int
+    head_size: int
+    kv_dtype: str
+    checked_kl: float = 0.0
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        values = 2 * self.num_layers * self.num_kv_heads * self.head_size
+        return values * np.dtype(self.kv_dtype).itemsize
+
+
+@dataclass(frozen=True)
+class PreparedModel:
+    folder: Path
+    source: Path
+    graph: BuiltGraph
+    end_ids: Sequence[int]
+    pad_id: int
+
+    @property
+    def graph_path(self) -> Path:
+        return self.folder / GRAPH_FILE
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.folder / TOKENIZER_FOLDER

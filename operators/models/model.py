@@ -1,0 +1,34 @@
+"""What an engine needs from a language model."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar
+
+from operators.models.transformer import Floats
+
+
+class Cache(Protocol):
+    """One sequence's KV."""
+
+    length: int
+
+    def export(self) -> Any:
+        """A picklable copy that `new_cache` accepts, in this process or another."""
+
+    def release(self) -> None:
+        """Give the memory back. The cache is not used again."""
+
+
+CacheT = TypeVar("CacheT", bound=Cache)
+
+
+class LanguageModel(Protocol[CacheT]):
+    fingerprint: str
+
+    def new_cache(self, exported: Any = None) -> CacheT:
+        """An empty cache, or one that starts from `exported` and never writes to it."""
+
+    def extend(self, cache: CacheT, tokens: Sequence[int], *, all_logits: bool = False) -> Floats:
+        """Append tokens to one sequence. Returns the last one's logits as [1, V], or all."""
+
+    def step(self, caches: Sequence[CacheT], tokens: Sequence[int]) -> Sequence[Floats]:
+        """Append one token to each sequence in a single run. Returns each one's logits."""

@@ -1,0 +1,29 @@
+"""The one place that imports ONNX Runtime, so that its telemetry is always off."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from operators.errors import ModelLoadError
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when the library loads.
+# With more threads than heads, flash decoding splits a lone row's sum between threads, and the
+# row then differs from the same row in a batch.
+os.environ["ORT_GQA_DISABLE_FLASH_ATTENTION"] = "1"
+
+import onnxruntime
+
+onnxruntime.disable_telemetry_events()
+
+
+def open_session(graph: Path, threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = 3
+    # Threads spin between the nodes of a run, but give their cores back when it ends.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    try:
+        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors share no narrower base class.
+        raise ModelLoadError(f"ONNX Runtime cannot load {graph}: {error}") from None

@@ -1,0 +1,1 @@
+"""Text generation: from a request to tokens, and from tokens to a reply."""

@@ -1,0 +1,110 @@
+"""Turns a request's updates into what its caller gets: one output, or a stream of chunks."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+
+from operators.errors import GenerationError
+from operators.generation.schemas import GeneratedText, TextGenerationInput, TextGenerationOutput
+from scheduler.messages import Request, Update
+
+
+class Reply:
+    def __init__(
+        self,
+        inp: TextGenerationInput,
+        request: Request,
+        untruncated: Sequence[Sequence[int]],
+        *,
+        window: int,
+        pad_id: int,
+    ) -> None:
+        self.request = request
+        self._input = inp
+        # For each sequence, in the order of the output: the updates not yet streamed.
+        self._updates: list[list[Update]] = [
+            [] for _ in range(len(request.prompts) * request.copies)
+        ]
+        self._unfinished = len(self._updates)
+        self._now_streaming = 0
+        self._shared: dict[str, Any] = {"prompts": inp.prompt}
+        if inp.return_input_tokens:
+            width = window if inp.fixed_sequences_length else 0
+            self._shared["input_tokens"] = _input_tokens(request, width, pad_id)
+        if inp.fixed_sequences_length:
+            pairs = zip(untruncated, request.prompts, strict=True)
+            self._shared["truncated_tokens"] = [len(a) - len(b.tokens) for a, b in pairs]
+
+    @property
+    def done(self) -> bool:
+        return self._unfinished == 0
+
+    def add(self, updates: Iterable[Update]) -> list[TextGenerationOutput]:
+        """Returns the chunks that can be streamed now, one for each token."""
+        ready = []
+        for update in updates:
+            if update.error:
+                raise GenerationError(f"generation failed: {update.error}")
+            self._unfinished -= update.is_last
+            if self._input.streaming and self._input.interleave:
+                ready.append(update)
+            else:
+                _, prompt, copy = update.sequence
+                self._updates[prompt * self.request.copies + copy].append(update)
+        if self._input.streaming:
+            ready += self._next_in_order()
+        return [self._chunk(update) for update in ready]
+
+    def output(self) -> TextGenerationOutput:
+        texts = [_joined(updates) for updates in self._updates]
+        longest = max(len(text.score) if text.score is not None else 0 for text in texts)
+        for text in texts:
+            if text.score is not None:
+                text.score = np.pad(text.score, [(0, longest - len(text.score)), (0, 0)])
+        copies = self.request.copies
+        nested = [texts[start : start + copies] for start in range(0, len(texts), copies)]
+        return self._output(texts if copies == 1 else nested)
+
+    def _next_in_order(self) -> list[Update]:
+        ready: list[Update] = []
+        while self._now_streaming < len(self._updates):
+            waiting, self._updates[self._now_streaming] = self._updates[self._now_streaming], []
+            ready += waiting
+            if not (waiting and waiting[-1].is_last):
+                break
+            self._now_streaming += 1
+        return ready
+
+    def _chunk(self, update: Update) -> TextGenerationOutput:
+        text = _joined([update])
+        if text.score is not None:
+            text.score = text.score[None]  # DeepSparse streams scores as [1, rows, vocabulary].
+        return self._output([text])
+
+    def _output(self, generations: Any) -> TextGenerationOutput:
+        return TextGenerationOutput(created=datetime.now(), generations=generations, **self._shared)
+
+
+def _joined(updates: list[Update]) -> GeneratedText:
+    last = updates[-1]
+    return GeneratedText(
+        text="".join(update.text for update in updates),
+        score=None if last.scores is None else np.concatenate([u.scores for u in updates]),
+        finished=last.is_last,
+        finished_reason=last.finish_reason,
+        token_ids=[update.token for update in updates if update.token is not None],
+        prompt_index=last.sequence.prompt,
+        sequence_index=last.sequence.copy,
+    )
+
+
+def _input_tokens(request: Request, min_width: int, pad_id: int) -> dict[str, np.ndarray]:
+    rows = [prompt.tokens for prompt in request.prompts for _ in range(request.copies)]
+    ids = np.full((len(rows), max(min_width, *map(len, rows))), pad_id, np.int64)
+    mask = np.zeros_like(ids)
+    for index, tokens in enumerate(rows):
+        ids[index, -len(tokens) :] = tokens
+        mask[index, -len(tokens) :] = 1
+    return {"input_ids": ids, "attention_mask": mask}

@@ -1,0 +1,65 @@
+"""Chooses a token from logits, by Hugging Face's rules and in their order."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from operators.models.transformer import Floats
+from scheduler.messages import Options
+
+
+def draw(seed: int, copy: int, position: int) -> float:
+    """A number in [0, 1) with no state behind it: any batch and any replica draw the same."""
+    digest = hashlib.blake2b(f"{seed} {copy} {position}".encode(), digest_size=8).digest()
+    return (int.from_bytes(digest, "big") >> 11) / 2**53
+
+
+def choose_token(logits: Floats, seen: Sequence[int], options: Options, chance: float) -> int:
+    """`seen` is the prompt and all tokens since, and `chance` comes from `draw`."""
+    logits = _penalized(logits, seen, options)
+    best = int(logits.argmax())
+    if not np.isfinite(logits[best]):
+        raise FloatingPointError("the model's logits are not finite")
+    if options.temperature == 0:
+        return best
+    tokens, weights = candidates(logits, options)
+    totals = weights.cumsum()
+    return int(tokens[totals.searchsorted(chance * totals[-1], side="right")])
+
+
+def candidates(logits: Floats, options: Options) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+    """The tokens that survive the cuts, in order of id, with weights that peak at 1."""
+    if 0 < options.top_k < len(logits):
+        tokens = np.flatnonzero(logits >= np.partition(logits, -options.top_k)[-options.top_k])
+        logits = logits[tokens]
+    else:
+        tokens = np.arange(len(logits))
+    with np.errstate(over="ignore"):  # A tiny temperature sends all but the best to -inf.
+        weights = np.exp((logits - logits.max()).astype(np.float64) / options.temperature)
+    floor = max(options.min_p, _nucleus_floor(weights, options.top_p))
+    if floor == 0:
+        return tokens, weights
+    kept = weights >= floor
+    return tokens[kept], weights[kept]
+
+
+def _nucleus_floor(weights: NDArray[np.float64], top_p: float) -> float:
+    """The least weight in the smallest set of best tokens that holds `top_p` of the total."""
+    if top_p >= 1:
+        return 0.0
+    total = weights.sum()
+    # Tokens below this cannot together hold what is cut off, so they need no sorting.
+    ranked = np.sort(weights[weights >= (1 - top_p) * total / len(weights)])[::-1]
+    return float(ranked[min(ranked.cumsum().searchsorted(top_p * total), len(ranked) - 1)])
+
+
+def _penalized(logits: Floats, seen: Sequence[int], options: Options) -> Floats:
+    penalty = options.repetition_penalty
+    if penalty == 1 and options.presence_penalty == 0:
+        return logits
+    logits, ids = logits.copy(), np.asarray(seen)
+    old = logits[ids]
+    logits[ids] = np.where(old < 0, old * penalty, old / penalty) - options.presence_penalty
+    return logits

@@ -1,0 +1,65 @@
+"""What can be set when a generation pipeline or endpoint is created."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import ByteSize, Field, PositiveInt
+
+from operators.errors import ModelLoadError
+from operators.generation.schemas import GenerationConfig
+from operators.models.info import PreparedModel
+from operators.models.prepare import Precision
+from operators.validation import Schema, without_ignored
+from scheduler.scheduler import Limits
+
+_IGNORED = (
+    "alias",
+    "benchmark",
+    "context",
+    "executor",
+    "input_shapes",
+    "logger",
+    "logger_manager",
+    "middleware_manager",
+    "num_streams",
+    "scheduler",
+)
+BatchSize = Annotated[int, Field(ge=1, le=1024)]
+
+
+class GenerationSettings(Schema):
+    precision: Precision = "int8"
+    sequence_length: Annotated[int, Field(ge=2)] | None = None
+    continuous_batch_sizes: list[BatchSize] = [2, 4, 8, 16]
+    kv_cache_memory: ByteSize = ByteSize(2 * 2**30)
+    prefill_chunk_size: PositiveInt = 128
+    max_score_values: PositiveInt | None = None
+    num_cores: PositiveInt | None = None
+    generation_config: GenerationConfig = None
+    force_max_tokens: bool = False
+    # DeepSparse chose between engines and graph shapes with these. One engine serves them all.
+    engine_type: Literal["deepsparse", "onnxruntime"] = "onnxruntime"
+    internal_kv_cache: bool = True
+    prompt_sequence_length: PositiveInt = 16
+    batch_size: PositiveInt = 1
+
+    @classmethod
+    def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        fields = without_ignored(fields, _IGNORED)
+        known = cls.model_fields
+        return {k: value for k, value in fields.items() if value is not None or k not in known}
+
+    def limits_for(self, model: PreparedModel) -> Limits:
+        per_token, longest = model.graph.kv_bytes_per_token, model.graph.max_positions
+        kv_tokens = self.kv_cache_memory // per_token
+        window = self.sequence_length or max(2, min(longest, kv_tokens))
+        if window > longest:
+            raise ModelLoadError(
+                f"sequence_length is {window}, but the model has only {longest} positions; "
+                "lower it or leave it out"
+            )
+        if window > kv_tokens:
+            raise ModelLoadError(
+                f"kv_cache_memory is {self.kv_cache_memory:d} bytes, but a sequence_length of "
+                f"{window} needs {window * per_token}; raise the one or lower the other"
+            )
+        return Limits(tuple(sorted({1, *self.continuous_batch_sizes})), window, kv_tokens)

@@ -1,0 +1,63 @@
+"""Strict pydantic models, and their errors as one readable line."""
+
+import logging
+import reprlib
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from operators.errors import InvalidRequestError, unknown_name
+
+logger = logging.getLogger("tokenloom")
+
+ModelT = TypeVar("ModelT", bound=BaseModel)
+
+
+class Schema(BaseModel):
+    """Refuses an unknown field, and names the nearest known one."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Rewrite the given fields before they are checked: older names, ignored keys."""
+        return fields
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields_only(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        fields = cls.translate(dict(data))
+        for name in fields:
+            if name not in cls.model_fields:
+                raise ValueError(unknown_name("option", name, cls.model_fields))
+        return fields
+
+
+def parse(schema: type[ModelT], data: object) -> ModelT:
+    try:
+        return schema.model_validate(data)
+    except ValidationError as error:
+        raise InvalidRequestError(describe(error)) from None
+
+
+def describe(error: ValidationError) -> str:
+    problems = []
+    for problem in error.errors()[:5]:
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "model_type":
+            message = "Input should be an object with named fields"
+        if problem["type"] not in ("value_error", "missing"):
+            message += f", not {reprlib.repr(problem['input'])}"
+        field = ".".join(map(str, problem["loc"]))
+        problems.append(f"{field}: {message}" if field else message)
+    return "; ".join(problems)
+
+
+def without_ignored(fields: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:
+    """Drop DeepSparse's keys that mean nothing here, with one warning that names them."""
+    if given := [name for name in fields if name in ignored and fields[name] is not None]:
+        logger.warning("Ignoring DeepSparse options that have no effect: %s", ", ".join(given))
+    return {name: value for name, value in fields.items() if name not in ignored}

@@ -1,0 +1,22 @@
+# serve run configs/textgen.yaml
+http_options:
+  host: 127.0.0.1
+  port: 5543
+
+controller_options:
+  runtime_env:
+    env_vars:
+      RAY_SERVE_PROXY_USE_GRPC: "1"
+      RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
+      RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+      SERVE_SOCKET_REUSE_PORT_ENABLED: "0"
+
+applications:
+  - name: textgen
+    import_path: tokenloom:build_app
+    args:
+      endpoints:
+        - task: text_generation
+          model: hf:HuggingFaceTB/SmolLM2-360M-Instruct
+          kwargs:
+            continuous_batch_sizes: [2, 4]

@@ -1,0 +1,40 @@
+"""Prints the one line that says the server is ready."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from ray import serve
+from ray.serve.context import _get_global_client
+
+from deployments.config import ServerConfig
+from deployments.endpoint import Endpoint
+
+logger = logging.getLogger("tokenloom")
+
+
+async def announce_when_ready(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> None:
+    app_name = serve.get_replica_context().app_name
+    while True:
+        await asyncio.sleep(0.5)
+        details = await asyncio.to_thread(_serve_details)
+        app = details["applications"][app_name]
+        if app["status"] == "RUNNING" and all([await e.ready() for e in endpoints.values()]):
+            break
+    if not details["proxies"] or app["route_prefix"] is None:
+        logger.info("tokenloom is ready, without HTTP: use serve.get_app_handle(%r)", app_name)
+        return
+    http = details["http_options"]
+    scheme = "https" if http.get("ssl_certfile") else "http"
+    host = f"[{http['host']}]" if ":" in http["host"] else http["host"]
+    url = f"{scheme}://{host}:{http['port']}{app['route_prefix'].rstrip('/')}"
+    paths = ", ".join(f"{endpoint.base_path}/infer" for endpoint in config.endpoints)
+    logger.info("tokenloom is ready at %s (POST %s)", url, paths)
+
+
+def _serve_details() -> dict[str, Any]:
+    # Serve has no public way for a replica to learn the address that it is served on.
+    client = _get_global_client()
+    assert client
+    return dict(client.get_serve_details())

@@ -1,0 +1,57 @@
+"""The server's config: the `args` of a Serve application, in DeepSparse's format."""
+
+from collections import Counter
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from operators.validation import Schema, without_ignored
+
+_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$"
+_ROUTE = r"^/?[A-Za-z0-9_.-]+(/[A-Za-z0-9_.-]+)*/?$"
+
+
+class EndpointConfig(Schema):
+    task: str
+    model: str
+    name: str | None = Field(None, pattern=_NAME)
+    route: str | None = Field(None, pattern=_ROUTE)
+    batch_size: PositiveInt = 1
+    kwargs: dict[str, Any] | None = None
+
+    @classmethod
+    def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return without_ignored(
+            fields, ("bucketing", "data_logging", "logging_config", "middlewares")
+        )
+
+    @property
+    def base_path(self) -> str:
+        return f"/v2/models/{self.route.strip('/') if self.route else self.name}"
+
+
+class ServerConfig(Schema):
+    version: Literal[1] = 1
+    endpoints: list[EndpointConfig] = Field(min_length=1)
+    num_cores: PositiveInt | None = None
+
+    @classmethod
+    def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        ignored = ("engine_thread_pinning", "loggers", "pytorch_num_threads", "system_logging")
+        return without_ignored(fields, ignored)
+
+    @model_validator(mode="after")
+    def _name_endpoints(self) -> Self:
+        unnamed: Counter[str] = Counter()
+        for endpoint in self.endpoints:
+            if endpoint.name is None:
+                endpoint.name = f"{endpoint.task}-{unnamed[endpoint.task]}"
+                unnamed[endpoint.task] += 1
+        for field, values in (
+            ("name", [endpoint.name for endpoint in self.endpoints]),
+            ("route", [endpoint.base_path for endpoint in self.endpoints]),
+        ):
+            value, count = Counter(values).most_common(1)[0]
+            if count > 1:
+                raise ValueError(f"{count} endpoints have the {field} {value!r}; give each its own")
+        return self

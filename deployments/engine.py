@@ -1,0 +1,115 @@
+"""The prefill and decode deployments: an engine on a thread, linked to the router."""
+
+import asyncio
+import logging
+import queue
+import threading
+import time
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.serve.handle import DeploymentHandle
+
+from deployments.cores import Turns, core_share
+from deployments.link import RouterLink
+from deployments.logs import show_logs
+from operators.cpus import available_cpus
+from operators.generation.loading import load_engines
+from operators.generation.settings import GenerationSettings
+from operators.models.prepare import prepare_model
+from scheduler.messages import Frame, Job, Plan, Stage
+from scheduler.outbox import FrameOutbox
+
+logger = logging.getLogger("tokenloom")
+
+
+class EngineReplica:
+    async def __init__(  # type: ignore[misc]  # Serve awaits a constructor.
+        self, stage: Stage, model: str, settings: GenerationSettings, router: DeploymentHandle[Any]
+    ) -> None:
+        show_logs()
+        context = ray.get_runtime_context()
+        node = context.get_node_id()
+        share = core_share(
+            stage,
+            available_cpus(settings.num_cores),
+            context.get_assigned_resources().get("CPU", 0),
+        )
+        prepared = prepare_model(model, settings.precision)
+        self._engine = load_engines(prepared, settings, share.threads)()
+        self._turn: AbstractContextManager[None] = (
+            Turns(f"{node[:16]}-{share.lane}") if share.lane else nullcontext()
+        )
+        logger.info(
+            "%s runs %s on %d threads%s",
+            *(stage, prepared.graph.form, share.threads, ", taking turns" if share.lane else ""),
+        )
+
+        self._loop = asyncio.get_running_loop()
+        # Counts broken connections, so that the work of an earlier one is dropped.
+        self._epoch = 0
+        self._plans: queue.SimpleQueue[tuple[int, Plan]] = queue.SimpleQueue()
+        self._outbox = FrameOutbox()
+        self._link = RouterLink(router, self, "plans", stage, node)
+        self._thread = threading.Thread(target=self._run, name="tokenloom-engine", daemon=True)
+        self._thread.start()
+
+    async def check_health(self) -> None:
+        if not self._thread.is_alive():
+            raise RuntimeError("the engine's thread has stopped")
+
+    async def __del__(self) -> None:
+        # Serve awaits this when it stops the replica. Closing tells the router at once.
+        if link := getattr(self, "_link", None):
+            await link.close()
+
+    def due_in(self) -> float | None:
+        return self._outbox.due_in(time.monotonic())
+
+    def take_message(self) -> Frame | None:
+        frame = self._outbox.take()
+        if frame:
+            # KV goes through the object store. The router passes on only this reference.
+            frame.handoffs = [replace(h, kv=ray.put(h.kv)) for h in frame.handoffs]
+        return frame
+
+    async def receive(self, plan: Plan) -> None:
+        jobs = [await _with_kv(job) for job in plan.start]
+        self._plans.put((self._epoch, replace(plan, start=tuple(jobs))))
+
+    def reset(self) -> None:
+        self._epoch += 1
+        self._outbox.take()
+        self._plans.put((self._epoch, Plan()))
+
+    def _run(self) -> None:
+        epoch = 0
+        while True:
+            plans = [self._plans.get()] if self._engine.idle else []
+            with self._turn:
+                while not self._plans.empty():
+                    plans.append(self._plans.get())
+                for plan_epoch, plan in plans:
+                    if plan_epoch != epoch:
+                        self._engine.clear()
+                        epoch = plan_epoch
+                    self._engine.apply(plan)
+                frame = self._engine.step()
+            self._loop.call_soon_threadsafe(self._post, epoch, frame, time.monotonic())
+
+    def _post(self, epoch: int, frame: Frame, made_at: float) -> None:
+        if epoch == self._epoch:
+            self._outbox.add(frame, made_at)
+            self._link.notify()
+
+
+async def _with_kv(job: Job) -> Job:
+    if job.handoff is None:
+        return job
+    try:
+        return replace(job, handoff=replace(job.handoff, kv=await job.handoff.kv))
+    except RayError:  # It died with its prefill replica, so the engine computes it again.
+        return replace(job, handoff=None)

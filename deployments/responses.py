@@ -1,0 +1,93 @@
+"""JSON in and out of HTTP: bodies, replies, streams and errors."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Any
+
+import numpy as np
+import orjson
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from deployments.endpoint import ChunkGroups
+from operators.errors import GenerationError, InvalidRequestError, UnavailableError
+
+logger = logging.getLogger("tokenloom")
+
+
+async def read_json(request: Request) -> Any:
+    try:
+        return orjson.loads(await request.body())
+    except orjson.JSONDecodeError as error:
+        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+
+
+def json_response(content: object, status: int = 200) -> Response:
+    return Response(_encode(content), status, media_type="application/json")
+
+
+async def error_response(_: Request, error: Exception) -> Response:
+    status, body = _describe(error)
+    return json_response(body, status)
+
+
+class ChunkStream(StreamingResponse):
+    """DeepSparse's stream format: each chunk is a line of JSON, followed by an empty line."""
+
+    def __init__(self, groups: ChunkGroups) -> None:
+        super().__init__(_lines(groups), media_type="text/event-stream")
+        self._groups = groups
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # However the response ends, the request must end with it, not at a later collection.
+        async with aclosing(self._groups):
+            await super().__call__(scope, receive, send)
+
+
+async def _lines(groups: ChunkGroups) -> AsyncIterator[bytes]:
+    try:
+        async for group in groups:
+            yield b"".join(_line(chunk) for chunk in group)
+    except Exception as error:  # The status has gone out, so the last line carries the error.
+        yield _line(_describe(error)[1])
+
+
+def _line(content: object) -> bytes:
+    line = _encode(content)
+    # JSON allows these raw, but Python clients split lines at them.
+    for separator in "\x85\u2028\u2029":
+        line = line.replace(separator.encode(), rb"\u%04x" % ord(separator))
+    return line + b"\n\n"
+
+
+def _encode(content: object) -> bytes:
+    plain = content.model_dump() if isinstance(content, BaseModel) else content
+    options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+    return orjson.dumps(plain, default=_encode_other, option=options)
+
+
+def _encode_other(value: object) -> object:
+    return value.tolist() if isinstance(value, np.ndarray) else to_jsonable_python(value)
+
+
+def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    message = str(getattr(error, "cause", error))  # Ray wraps an error from another replica.
+    match error:
+        case InvalidRequestError():
+            status = 400
+        case HTTPException():
+            status, message = error.status_code, error.detail
+        case UnavailableError():
+            status = 503
+        case GenerationError():
+            status = 500
+        case _:
+            logger.error("A request failed", exc_info=error)
+            status, message = 500, f"{type(error).__name__}; the server's log has the details"
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return status, {"error": {"message": message, "type": kind}}

@@ -1,0 +1,111 @@
+"""Starts a server as a user would, on a free loopback port and with a Ray of its own."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+from benchmarks.isolation import isolated_environment
+
+ROOT = Path(__file__).parent.parent
+READY = "tokenloom is ready"
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+    folder: Path  # Ray's temporary folder, which is how a driver finds this Ray.
+
+    @property
+    def log(self) -> str:
+        return (self.folder / "server.log").read_text(errors="replace")
+
+    def wait_for(self, text: str, seconds: float = 400) -> None:
+        deadline = time.monotonic() + seconds
+        while True:
+            exited = self.process.poll() is not None
+            log = self.log
+            if text in log:
+                return
+            if exited or "failed with exception" in log or time.monotonic() > deadline:
+                raise RuntimeError(f"the server never printed {text!r}:\n{log}")
+            time.sleep(0.2)
+
+    def stop(self) -> list[psutil.Process]:
+        """Press Ctrl-C. Returns the processes that outlived it and had to be killed."""
+        if self.process.poll() is not None:
+            return []
+        parent = psutil.Process(self.process.pid)
+        family = [parent, *parent.children(recursive=True)]
+        self.process.send_signal(signal.SIGINT)
+        deadline = time.monotonic() + 60
+        while (alive := [p for p in family if _is_running(p)]) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        for process in alive:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+        return alive
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def shipped_config(name: str = "textgen.yaml") -> dict[str, Any]:
+    return dict(yaml.safe_load((ROOT / "configs" / name).read_text()))
+
+
+@contextlib.contextmanager
+def launch(command: Sequence[str], port: int) -> Iterator[Server]:
+    """Run one of this environment's programs. It does not wait until the server is ready."""
+    folder = Path(tempfile.mkdtemp(prefix="tl"))  # Short, because Ray puts sockets in it.
+    environment = os.environ | isolated_environment(folder) | {"RAY_TMPDIR": str(folder)}
+    with (folder / "server.log").open("wb") as log:
+        process = subprocess.Popen(
+            [str(Path(sys.executable).with_name(command[0])), *command[1:]],
+            env=environment | {"RAY_ADDRESS": "local", "PYTHONUNBUFFERED": "1"},
+            stdout=log,
+            stderr=log,
+            # A shell's background jobs ignore Ctrl-C, and their children inherit that.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+    server = Server(f"http://127.0.0.1:{port}", process, folder)
+    try:
+        yield server
+    finally:
+        server.stop()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def serve_run(config: dict[str, Any], wait_for: str = READY) -> Iterator[Server]:
+    port = free_port()
+    config = config | {"http_options": config["http_options"] | {"port": port}}
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        yaml.safe_dump(config, file)
+        with launch(["serve", "run", file.name], port) as server:
+            server.wait_for(wait_for)
+            yield server
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

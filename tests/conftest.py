@@ -1,0 +1,39 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from benchmarks.isolation import isolated_environment
+
+# Before anything imports Ray or ONNX Runtime, which read these once.
+SCRATCH = Path(tempfile.mkdtemp(prefix="tokenloom-tests-"))
+os.environ.update(isolated_environment(SCRATCH / "home"))
+os.environ.setdefault("TOKENLOOM_CACHE", str(SCRATCH / "cache"))
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(SCRATCH, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """A random Llama with a byte-level tokenizer and 4,096 positions."""
+    from tests.support.models import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-llama"), max_position_embeddings=4096)
+
+
+@pytest.fixture(scope="session")
+def tiny_pipeline(tiny_llama):
+    from tokenloom import Pipeline
+
+    with Pipeline.create(
+        "text_generation", tiny_llama, continuous_batch_sizes=[2, 4], force_max_tokens=True
+    ) as pipeline:
+        yield pipeline

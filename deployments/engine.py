@@ -19,7 +19,6 @@ from deployments.logs import show_logs
 from operators.cpus import available_cpus
 from operators.generation.loading import load_engines
 from operators.generation.settings import GenerationSettings
-from operators.models.prepare import prepare_model
 from scheduler.messages import Frame, Job, Plan, Stage
 from scheduler.outbox import FrameOutbox
 
@@ -38,7 +37,7 @@ class EngineReplica:
             available_cpus(settings.num_cores),
             context.get_assigned_resources().get("CPU", 0),
         )
-        prepared = prepare_model(model, settings.precision)
+        prepared = settings.prepare(model)
         self._engine = load_engines(prepared, settings, share.threads)()
         self._turn: AbstractContextManager[None] = (
             Turns(f"{node[:16]}-{share.lane}") if share.lane else nullcontext()

@@ -18,7 +18,6 @@ from operators.generation.reply import Reply
 from operators.generation.schemas import TextGenerationInput, TextGenerationOutput
 from operators.generation.settings import GenerationSettings
 from operators.models.info import PreparedModel
-from operators.models.prepare import prepare_model
 from operators.validation import parse
 
 MAX_SCORE_VALUES = 2**24  # About 170 MB as JSON.
@@ -29,7 +28,7 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
     defaults = {"num_cores": server.num_cores, "batch_size": config.batch_size}
     settings = parse(GenerationSettings, defaults | (config.kwargs or {}))
     # Preparing it here gives one error if it fails, not one from every replica's every try.
-    model = prepare_model(config.model, settings.precision)
+    model = settings.prepare(config.model)
 
     def bind(replica_class: type, stage: str, *args: Any, **options: Any) -> Any:
         options = deployment_options(f"{config.name}-{stage}") | options

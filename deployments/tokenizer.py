@@ -8,13 +8,12 @@ import ray
 from deployments.logs import show_logs
 from operators.generation.settings import GenerationSettings
 from operators.generation.tokenizer import PromptTokenizer
-from operators.models.prepare import prepare_model
 
 
 class TokenizerReplica:
     def __init__(self, model: str, settings: GenerationSettings) -> None:
         show_logs()
-        self._tokenizer = PromptTokenizer(prepare_model(model, settings.precision))
+        self._tokenizer = PromptTokenizer(settings.prepare(model))
         self._tokens = 0
 
     async def encode(self, texts: list[str]) -> list[list[int]]:

@@ -18,7 +18,6 @@ from operators.generation.reply import Reply
 from operators.generation.schemas import TextGenerationInput, TextGenerationOutput
 from operators.generation.settings import GenerationSettings
 from operators.generation.tokenizer import PromptTokenizer
-from operators.models.prepare import prepare_model
 from operators.models.tokenizer import load_tokenizer
 from operators.pipeline import Pipeline
 from operators.validation import parse
@@ -35,7 +34,7 @@ class TextGenerationPipeline(Pipeline):
 
     def __init__(self, model_path: str | os.PathLike[str], **kwargs: Any) -> None:
         self._settings = parse(GenerationSettings, kwargs)
-        self._model = prepare_model(os.fspath(model_path), self._settings.precision)
+        self._model = self._settings.prepare(os.fspath(model_path))
         self._intake = Intake(self._model, self._settings, MAX_SCORE_VALUES)
         self._tokenizer = PromptTokenizer(self._model)
         threads = available_cpus(self._settings.num_cores)

@@ -7,7 +7,7 @@ from pydantic import ByteSize, Field, PositiveInt
 from operators.errors import ModelLoadError
 from operators.generation.schemas import GenerationConfig
 from operators.models.info import PreparedModel
-from operators.models.prepare import Precision
+from operators.models.prepare import Precision, prepare_model
 from operators.validation import Schema, without_ignored
 from scheduler.scheduler import Limits
 
@@ -47,6 +47,9 @@ class GenerationSettings(Schema):
         fields = without_ignored(fields, _IGNORED)
         known = cls.model_fields
         return {k: value for k, value in fields.items() if value is not None or k not in known}
+
+    def prepare(self, model: str) -> PreparedModel:
+        return prepare_model(model, self.precision)
 
     def limits_for(self, model: PreparedModel) -> Limits:
         per_token, longest = model.graph.kv_bytes_per_token, model.graph.max_positions

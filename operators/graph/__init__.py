@@ -1,0 +1,1 @@
+"""Operators, and the routers that join them into pipelines."""

@@ -1,0 +1,1 @@
+"""The tasks besides generation, and the table of all tasks."""

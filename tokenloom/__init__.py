@@ -6,21 +6,56 @@ from typing import TYPE_CHECKING, Any
 from operators.errors import GenerationError, InvalidRequestError, ModelLoadError
 from operators.generation.pipeline import TextGenerationPipeline
 from operators.generation.schemas import GeneratedText, TextGenerationInput, TextGenerationOutput
+from operators.graph.config import PipelineConfig
+from operators.graph.operator import Operator, StreamingOutput
+from operators.graph.routers import GraphRouter, LinearRouter
+from operators.graph.scheduler import OperatorScheduler
+from operators.graph.state import InferenceState, PipelineState
 from operators.pipeline import Pipeline
+from operators.tasks.engine import EngineOperator
+from operators.tasks.registry import OperatorRegistry
+from operators.tasks.shortcuts import (
+    CodeGeneration,
+    TextGeneration,
+    embedding_extraction_pipeline,
+    image_classification_pipeline,
+    question_answering_pipeline,
+    sentiment_analysis_pipeline,
+    text_classification_pipeline,
+    token_classification_pipeline,
+)
 
 if TYPE_CHECKING:
     from ray.serve import Application
 
 __all__ = [
+    "CodeGeneration",
+    "EngineOperator",
     "GeneratedText",
     "GenerationError",
+    "GraphRouter",
+    "InferenceState",
     "InvalidRequestError",
+    "LinearRouter",
     "ModelLoadError",
+    "Operator",
+    "OperatorRegistry",
+    "OperatorScheduler",
     "Pipeline",
+    "PipelineConfig",
+    "PipelineState",
+    "StreamingOutput",
+    "TextGeneration",
     "TextGenerationInput",
     "TextGenerationOutput",
     "TextGenerationPipeline",
     "build_app",
+    "embedding_extraction_pipeline",
+    "image_classification_pipeline",
+    "question_answering_pipeline",
+    "sentiment_analysis_pipeline",
+    "text_classification_pipeline",
+    "token_classification_pipeline",
 ]
 
 

@@ -34,7 +34,8 @@ def locate(model: str, choose_weights: ChooseWeights = safetensors_files) -> Pat
         )
     path = Path(model).expanduser()
     if model and not model.startswith("hf:") and path.exists():
-        return path.resolve()
+        # In the hub's cache a file is a link, and its config lies beside the link.
+        return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
     repo = model.removeprefix("hf:")
     try:
         validate_repo_id(repo)

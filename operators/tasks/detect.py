@@ -1,0 +1,57 @@
+"""Works out which task a model is for."""
+
+from pathlib import Path
+
+from operators.errors import ModelLoadError
+from operators.models.source import locate, read_json
+from operators.tasks.files import config_folder, find_files, task_of_architectures
+from operators.tasks.layers import read_graph
+
+# A tagger has fewer labels than this, and a language model more tokens.
+_SMALLEST_VOCABULARY = 256
+
+
+def task_for_model(model: str) -> str:
+    """It downloads weights only for an ONNX model whose config does not tell."""
+    folder = config_folder(locate(model, lambda names: []))
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    task = task_of_architectures(config)
+    # Some embedding models are made from a language model, and keep its architecture's name.
+    if (folder / "modules.json").exists() and task in (None, "text_generation"):
+        return "embeddings"
+    if (folder / "genai_config.json").exists():
+        return "text_generation"
+    if task:
+        return task
+    if names := config.get("architectures"):
+        raise ModelLoadError(f"no task is known for {model!r}, a {names[0]}; name the task")
+    try:
+        graph = find_files(model, None).graph
+    except ModelLoadError as error:
+        raise ModelLoadError(
+            f"{model!r} names no architecture in a config.json, and {error}; name the task"
+        ) from None
+    return _task_of_graph(graph)
+
+
+def _task_of_graph(path: Path) -> str:
+    graph = read_graph(path).graph
+    inputs, outputs = (
+        {value.name: [d.dim_value for d in value.type.tensor_type.shape.dim] for value in values}
+        for values in (graph.input, graph.output)
+    )
+    logits = outputs.get("logits", [])
+    if any(name.startswith("past") for name in inputs):
+        return "text_generation"
+    if "input_ids" not in inputs:
+        if len(next(iter(inputs.values()), [])) == 4:
+            return "image_classification"
+    elif "start_logits" in outputs:
+        return "question_answering"
+    elif len(logits) == 2:
+        return "text_classification"
+    elif len(logits) == 3:
+        return "token_classification" if 0 < logits[2] < _SMALLEST_VOCABULARY else "text_generation"
+    elif not logits:
+        return "embeddings"
+    raise ModelLoadError(f"no task is known for {path}, which takes {list(inputs)}; name the task")

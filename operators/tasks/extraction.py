@@ -1,0 +1,56 @@
+"""DeepSparse's embedding_extraction: another task's input, and its model's raw output."""
+
+import os
+from typing import Any
+
+from operators.errors import InvalidRequestError
+from operators.graph.operator import Operator
+from operators.graph.state import InferenceState
+from operators.tasks.base import LoadedModel, TaskPipeline
+from operators.tasks.batcher import Row
+from operators.tasks.embeddings import EmbeddingOutput, embedding_output
+from operators.tasks.layers import cut_at_node
+from operators.tasks.registry import find_task
+from operators.validation import Schema, parse
+
+
+class ExtractionSettings(Schema):
+    base_task: str
+    emb_extraction_layer: int | str | None = None
+    flatten_outputs: bool = False
+    return_numpy: bool = False
+
+
+class TakeOutput(Operator):
+    output_schema = EmbeddingOutput
+
+    def __init__(self, model: LoadedModel, settings: ExtractionSettings) -> None:
+        self._output, self._settings = next(iter(model.onnx.outputs)), settings
+
+    def run(self, rows: list[Row], inference_state: InferenceState) -> EmbeddingOutput:
+        arrays = [row[self._output] for row in rows]
+        for index, framed in enumerate(inference_state.get_state("frames") or []):
+            if arrays[index].ndim > 1 and len(arrays[index]) == len(framed.row["input_ids"]):
+                arrays[index] = arrays[index][: framed.length]  # Drops the padding.
+        if self._settings.flatten_outputs:
+            arrays = [array.flatten() for array in arrays]
+        return embedding_output(arrays, inference_state, self._settings.return_numpy)
+
+
+class ExtractionPipeline(TaskPipeline):
+    decode = TakeOutput
+
+    def __init__(self, model_path: str | os.PathLike[str], **kwargs: Any) -> None:
+        own = {name: kwargs.pop(name) for name in ExtractionSettings.model_fields if name in kwargs}
+        extraction = parse(ExtractionSettings, own)
+        base = find_task(extraction.base_task).load()
+        if not hasattr(base, "encode"):
+            raise InvalidRequestError(
+                f"base_task: {extraction.base_task!r} cannot be one; use a task that runs its "
+                "model once, such as text_classification or image_classification"
+            )
+        settings = parse(base.settings_schema, kwargs)
+        files = base.find(os.fspath(model_path), settings)
+        if extraction.emb_extraction_layer is not None:
+            files = cut_at_node(files, extraction.emb_extraction_layer)
+        self._assemble(files, settings, base.encode, extraction)

@@ -1,0 +1,68 @@
+"""How a sentence-transformers model makes one vector out of its tokens' vectors."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from operators.errors import ModelLoadError, unknown_name
+from operators.models.source import read_json
+from operators.tasks.files import ModelFiles
+
+# Each maps [tokens, hidden], without padding, to [hidden]. Several are joined in this order.
+POOLINGS: dict[str, Callable[[np.ndarray], Any]] = {
+    "cls": lambda tokens: tokens[0],
+    "max": lambda tokens: tokens.max(axis=0),
+    "mean": lambda tokens: tokens.mean(axis=0),
+    "mean_sqrt_len_tokens": lambda tokens: tokens.sum(axis=0) / len(tokens) ** 0.5,
+    "weightedmean": lambda tokens: np.average(tokens, axis=0, weights=range(1, len(tokens) + 1)),
+    "lasttoken": lambda tokens: tokens[-1],
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The defaults are for a model that names none, and are what most such models use."""
+
+    poolings: tuple[str, ...] = ("mean",)
+    normalize: bool = True
+
+
+def read_recipe(files: ModelFiles) -> Recipe:
+    path = files.folder / "modules.json"
+    if not path.exists():
+        return Recipe()
+    try:
+        modules = {m["type"].rpartition(".")[2]: m["path"] for m in json.loads(path.read_bytes())}
+    except (ValueError, TypeError, KeyError) as error:
+        raise ModelLoadError(f"{path} is not a list of modules: {error!r}") from None
+    for kind in modules.keys() - {"Transformer", "Pooling", "Normalize"}:
+        raise ModelLoadError(
+            f"{path} has a {kind} module, and only Transformer, Pooling and Normalize are "
+            "supported; give an ONNX export that has a sentence_embedding output"
+        )
+    config = read_json(files.folder / modules.get("Pooling", "1_Pooling") / "config.json")
+    if default_prompt(files) and not config.get("include_prompt", True):
+        raise ModelLoadError(f"{files.folder} pools without its prompt, which is not supported")
+    return Recipe(_poolings(config), "Normalize" in modules)
+
+
+def default_prompt(files: ModelFiles) -> str:
+    config = files.optional_json("config_sentence_transformers.json")
+    return str((config.get("prompts") or {}).get(config.get("default_prompt_name"), ""))
+
+
+def _poolings(config: dict[str, Any]) -> tuple[str, ...]:
+    # Older files have a flag for each mode.
+    flagged = [
+        name
+        for name in POOLINGS
+        if any(config.get(f"pooling_mode_{name}{end}") for end in ("", "_token", "_tokens"))
+    ]
+    named = config.get("pooling_mode") or flagged or "mean"
+    names = (named,) if isinstance(named, str) else tuple(named)
+    for name in set(names) - POOLINGS.keys():
+        raise ModelLoadError(unknown_name("pooling mode", name, POOLINGS))
+    return names

@@ -1,0 +1,192 @@
+"""Turns texts into a model's input rows."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import AfterValidator, BeforeValidator, Field
+from tokenizers import Encoding, Tokenizer
+
+from operators.errors import ModelLoadError
+from operators.models.cache import cached_build
+from operators.models.source import read_json
+from operators.models.tokenizer import load_tokenizer
+from operators.tasks.batcher import Row
+from operators.tasks.files import ModelFiles
+from operators.tasks.onnx_model import OnnxModel
+
+_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+_USUAL_LIMIT = 512
+
+
+def _check_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"character {error.start} is half of a surrogate pair") from None
+    return text
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Text = Annotated[str, AfterValidator(_check_unicode)]
+Texts = Annotated[
+    list[Text],
+    Field(min_length=1),
+    BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
+]
+
+
+@dataclass(frozen=True)
+class Framed:
+    """One or two texts between their special tokens."""
+
+    row: Row
+    length: int  # Without padding.
+    starts: list[int]  # The position of each text's first token.
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """A place in a frame: a special token, or else the whole of text number `text`."""
+
+    text: int | None
+    token: int
+    type_id: int
+
+
+class TextEncoder:
+    """It keeps no state, unlike transformers' tokenizers, so threads can share it."""
+
+    def __init__(self, files: ModelFiles, model: OnnxModel, sequence_length: int | None) -> None:
+        if "input_ids" not in model.inputs or not model.inputs.keys() <= set(_INPUTS):
+            raise ModelLoadError(
+                f"{model.path} takes {list(model.inputs)}, but a text model for this task takes "
+                f"input_ids, and may take {', '.join(_INPUTS[1:])}"
+            )
+        folder = cached_build(files.folder, ["tokenizer", 1], lambda to: _save(files.folder, to))
+        facts = read_json(folder / "facts.json")
+        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._pad_id: int = facts["pad_id"]
+        self.unknown_id: int | None = facts["unknown_id"]
+        self._inputs = list(model.inputs)
+        self._frames = {1: self._read_frame("a", None), 2: self._read_frame("a", "b")}
+        self.fixed_length = model.inputs["input_ids"].shape[-1]
+        self.limit = self.fixed_length or _limit(files.config, facts["max_length"])
+        self.sequence_length = sequence_length or self.limit
+        if self.sequence_length > self.limit:
+            raise ModelLoadError(
+                f"sequence_length is {sequence_length}, but the model takes at most {self.limit} "
+                "tokens; lower it or leave it out"
+            )
+        if self.room(2) < 2:
+            raise ModelLoadError(
+                f"sequence_length is {sequence_length}, which the special tokens fill; "
+                f"it must be at least {self.sequence_length - self.room(2) + 2}"
+            )
+
+    def prefer_length(self, length: int) -> None:
+        """A task's own default, for when neither the user nor the graph has chosen."""
+        self.sequence_length = self.fixed_length or min(length, self.limit)
+
+    def tokenize(self, texts: Sequence[str]) -> list[Encoding]:
+        """Whole, and without special tokens."""
+        return list(self._tokenizer.encode_batch(list(texts), add_special_tokens=False))
+
+    def join(self, tokens: list[str]) -> str:
+        decoder = self._tokenizer.decoder
+        return str(decoder.decode(tokens)) if decoder else " ".join(tokens)
+
+    def room(self, texts: int) -> int:
+        """How many tokens one text, or a pair together, may have."""
+        return self.sequence_length - (len(self._frames[texts]) - texts)
+
+    def frame(self, *texts: list[int], full_length: bool = False) -> Framed:
+        ids: list[int] = []
+        types: list[int] = []
+        starts = []
+        for slot in self._frames[len(texts)]:
+            if slot.text is not None:
+                starts.append(len(ids))
+            part = [slot.token] if slot.text is None else texts[slot.text]
+            ids += part
+            types += [slot.type_id] * len(part)
+        size = self.sequence_length if full_length else self._padded_length(len(ids))
+        padding = (self.fixed_length or size) - len(ids)
+        values = {
+            "input_ids": ids + [self._pad_id] * padding,
+            "attention_mask": [1] * len(ids) + [0] * padding,
+            "token_type_ids": types + [0] * padding,
+            "position_ids": list(range(len(ids) + padding)),
+        }
+        return Framed({name: np.array(values[name]) for name in self._inputs}, len(ids), starts)
+
+    def cut_and_frame(self, *texts: list[int], full_length: bool = False) -> tuple[Framed, int]:
+        """Also returns how many tokens did not fit. Of a pair, the longer loses its end first."""
+        room = self.room(len(texts))
+        keep = [room]
+        if len(texts) == 2:
+            shorter = min(*map(len, texts), room // 2)
+            first_is_longer = len(texts[0]) > len(texts[1])
+            keep = [room - shorter, shorter] if first_is_longer else [shorter, room - shorter]
+        kept = [text[:count] for text, count in zip(texts, keep, strict=True)]
+        lost = sum(map(len, texts)) - sum(map(len, kept))
+        return self.frame(*kept, full_length=full_length), lost
+
+    def _padded_length(self, length: int) -> int:
+        """Rounded up, so that texts of about the same length can share a batch."""
+        if "attention_mask" not in self._inputs:
+            return length
+        step = 16 if length <= 128 else 64
+        return min(-(-max(length, 1) // step) * step, self.sequence_length)
+
+    def _read_frame(self, probe: str, pair: str | None) -> list[_Slot]:
+        encoding = self._tokenizer.encode(probe, pair)
+        slots: list[_Slot] = []
+        for slot in map(_Slot, encoding.sequence_ids, encoding.ids, encoding.type_ids):
+            if slot.text is None or not slots or slots[-1].text != slot.text:
+                slots.append(slot)
+        return slots
+
+
+def rows_and_notes(cut: Sequence[tuple[Framed, int]]) -> tuple[list[Row], dict[str, Any]]:
+    """An encoding operator's result, from the results of `cut_and_frame`."""
+    frames, lost = [framed for framed, _ in cut], [count for _, count in cut]
+    notes = {"frames": frames, "truncated_tokens": lost if any(lost) else None}
+    return [framed.row for framed in frames], notes
+
+
+def windows(length: int, size: int, overlap: int) -> list[range]:
+    """Ranges of at most `size` that cover `length`. If need be, they overlap by less."""
+    overlap = overlap if overlap < size else size // 2
+    starts = range(0, max(1, length - overlap), size - overlap)
+    return [range(start, min(start + size, length)) for start in starts]
+
+
+def _limit(config: dict[str, Any], tokenizer_limit: int) -> int:
+    positions = config.get("max_position_embeddings") or 0
+    # RoBERTa's family numbers its positions from 2, and so declares 514 where it takes 512.
+    positions -= 2 if positions % 64 == 2 else 0
+    # transformers marks an unknown limit with a huge number.
+    return min((n for n in (positions, tokenizer_limit) if 0 < n < 10**9), default=_USUAL_LIMIT)
+
+
+def _save(source: Path, folder: Path) -> None:
+    """Keep the bare tokenizer, so that later starts need not import transformers."""
+    tokenizer = load_tokenizer(source)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ModelLoadError(f"the tokenizer in {source} has no tokenizer.json form; save one")
+    tokenizer.backend_tokenizer.no_padding()
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    facts = {
+        "pad_id": tokenizer.pad_token_id or 0,
+        "unknown_id": tokenizer.unk_token_id,
+        "max_length": int(tokenizer.model_max_length),
+    }
+    (folder / "facts.json").write_text(json.dumps(facts))

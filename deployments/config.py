@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, PrivateAttr, field_validator, model_validator
 
 from operators.validation import Schema, without_ignored
 
@@ -13,11 +13,12 @@ _ROUTE = r"^/?[A-Za-z0-9_.-]+(/[A-Za-z0-9_.-]+)*/?$"
 
 class EndpointConfig(Schema):
     task: str
-    model: str
+    model: str = ""  # A user's own task may need none.
     name: str | None = Field(None, pattern=_NAME)
     route: str | None = Field(None, pattern=_ROUTE)
     batch_size: PositiveInt = 1
     kwargs: dict[str, Any] | None = None
+    _prefix: str = PrivateAttr("/v2/models")
 
     @classmethod
     def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -27,23 +28,36 @@ class EndpointConfig(Schema):
 
     @property
     def base_path(self) -> str:
-        return f"/v2/models/{self.route.strip('/') if self.route else self.name}"
+        return f"{self._prefix}/{self.route.strip('/') if self.route else self.name}"
 
 
 class ServerConfig(Schema):
     version: Literal[1] = 1
     endpoints: list[EndpointConfig] = Field(min_length=1)
     num_cores: PositiveInt | None = None
+    # How many batches each model runs at once. Generation has replicas instead.
+    num_workers: PositiveInt | None = None
+    integration: Literal["local", "sagemaker"] = "local"
 
     @classmethod
     def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:
         ignored = ("engine_thread_pinning", "loggers", "pytorch_num_threads", "system_logging")
         return without_ignored(fields, ignored)
 
+    @field_validator("integration", mode="before")
+    @classmethod
+    def _known_integration(cls, value: Any) -> Any:
+        name = value.lower() if isinstance(value, str) else value
+        if name == "openai":
+            raise ValueError("'openai' is not supported; use 'local' or 'sagemaker'")
+        return "local" if name in (None, "default") else name
+
     @model_validator(mode="after")
     def _name_endpoints(self) -> Self:
         unnamed: Counter[str] = Counter()
         for endpoint in self.endpoints:
+            if self.integration == "sagemaker":
+                endpoint._prefix = "/invocations"
             if endpoint.name is None:
                 endpoint.name = f"{endpoint.task}-{unnamed[endpoint.task]}"
                 unnamed[endpoint.task] += 1

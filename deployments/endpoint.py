@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from deployments.config import EndpointConfig
 
 # Chunks come in the groups in which they arrived, so that a group can be sent as one write.
-ChunkGroups = AsyncGenerator[Sequence[BaseModel], None]
+ChunkGroups = AsyncGenerator[Sequence[Any], None]
 
 
 class Endpoint(Protocol):
@@ -20,7 +20,8 @@ class Endpoint(Protocol):
     @property
     def output_schema(self) -> type[BaseModel] | None: ...
 
-    async def infer(self, body: Any) -> BaseModel: ...
+    async def infer(self, body: Any) -> Any:
+        """An instance of `output_schema`, if there is one."""
 
     def stream(self, body: Any) -> ChunkGroups:
         """The first group is empty, and comes once the request has been accepted."""

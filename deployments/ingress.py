@@ -5,7 +5,6 @@ from contextlib import aclosing
 from typing import Any
 
 from fastapi import FastAPI
-from pydantic import BaseModel
 
 from deployments.announce import announce_when_ready
 from deployments.config import ServerConfig
@@ -26,10 +25,10 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> FastAPI:
         return build_routes(self._config, self._endpoints)
 
-    async def infer(self, body: Any, endpoint: str | None = None) -> BaseModel:
+    async def infer(self, body: Any, endpoint: str | None = None) -> Any:
         return await self._endpoint(endpoint).infer(body)
 
-    async def stream(self, body: Any, endpoint: str | None = None) -> AsyncIterator[BaseModel]:
+    async def stream(self, body: Any, endpoint: str | None = None) -> AsyncIterator[Any]:
         async with aclosing(self._endpoint(endpoint).stream(body)) as groups:
             async for group in groups:
                 for chunk in group:

@@ -1,14 +1,16 @@
 """JSON in and out of HTTP: bodies, replies, streams and errors."""
 
+import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import orjson
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
+from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
@@ -19,12 +21,26 @@ from operators.errors import GenerationError, InvalidRequestError, UnavailableEr
 
 logger = logging.getLogger("tokenloom")
 
+UPLOAD_FIELD = "request"
+
 
 async def read_json(request: Request) -> Any:
     try:
         return orjson.loads(await request.body())
     except orjson.JSONDecodeError as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+
+
+async def read_uploads(request: Request, from_files: Callable[[list[BinaryIO]], Any]) -> Any:
+    async with request.form() as form:
+        parts = form.getlist(UPLOAD_FIELD)
+        files = [part.file for part in parts if isinstance(part, UploadFile)]
+        if not files or len(files) < len(parts):
+            raise InvalidRequestError(
+                f"{UPLOAD_FIELD}: send each file as multipart/form-data under this name, "
+                f"as with curl -F {UPLOAD_FIELD}=@cat.jpg"
+            )
+        return await asyncio.to_thread(from_files, files)
 
 
 def json_response(content: object, status: int = 200) -> Response:
@@ -72,6 +88,8 @@ def _encode(content: object) -> bytes:
 
 
 def _encode_other(value: object) -> object:
+    if isinstance(value, BaseModel):  # Within a list or dict that a user's graph returned.
+        return value.model_dump()
     return value.tolist() if isinstance(value, np.ndarray) else to_jsonable_python(value)
 
 

@@ -5,14 +5,24 @@ from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import RedirectResponse
+from pydantic import BaseModel, PydanticUserError
 from starlette.exceptions import HTTPException
 
 from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoint import Endpoint
-from deployments.responses import ChunkStream, error_response, json_response, read_json
+from deployments.responses import (
+    UPLOAD_FIELD,
+    ChunkStream,
+    error_response,
+    json_response,
+    read_json,
+    read_uploads,
+)
 from operators.errors import GenerationError, InvalidRequestError, unknown_name
 
 _COMPONENTS = "#/components/schemas/{model}"
+_FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}
+_UPLOAD = {"type": "object", "properties": {UPLOAD_FIELD: _FILES}, "required": [UPLOAD_FIELD]}
 
 
 def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> FastAPI:
@@ -41,6 +51,15 @@ def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> Fas
         """200 only when every endpoint can answer."""
         return await _readiness(endpoints.values())
 
+    if config.integration == "sagemaker":
+        app.add_api_route("/ping", ready, name="ping")
+        if len(endpoints) == 1:  # The only route that SageMaker itself calls.
+            (only,) = endpoints.values()
+
+            @app.post("/invocations")
+            async def invocations(request: Request) -> Response:
+                return await _answer(only, request)
+
     components: dict[str, Any] = {}
     for endpoint in config.endpoints:
         routes = _endpoint_routes(endpoint, endpoints[str(endpoint.name)], components)
@@ -62,23 +81,21 @@ def _endpoint_routes(
     routes = APIRouter(prefix=config.base_path, tags=[str(config.name)])
 
     # The endpoint checks the body itself, so that handles and HTTP give the same errors.
-    schema: dict[str, Any] = {}
-    if endpoint.input_schema:
-        schema = endpoint.input_schema.model_json_schema(ref_template=_COMPONENTS)
-        components |= schema.pop("$defs", {})
-    body_spec = {"required": True, "content": {"application/json": {"schema": schema}}}
+    schema = _json_schema(endpoint.input_schema)
+    components |= schema.pop("$defs", {})
+    reply = endpoint.output_schema if _json_schema(endpoint.output_schema) else None
 
-    @routes.post(
-        "/infer", response_model=endpoint.output_schema, openapi_extra={"requestBody": body_spec}
-    )
+    @routes.post("/infer", response_model=reply, openapi_extra=_body("application/json", schema))
     async def infer(request: Request) -> Response:
         """With `"streaming": true`, the reply is one such object a line."""
-        body = await read_json(request)
-        if not (isinstance(body, dict) and body.get("streaming") is True):
-            return json_response(await endpoint.infer(body))
-        groups = endpoint.stream(body)
-        await anext(groups)  # A bad request fails here, before the status goes out.
-        return ChunkStream(groups)
+        return await _answer(endpoint, request)
+
+    if from_files := getattr(endpoint.input_schema, "from_files", None):
+        upload = _body("multipart/form-data", _UPLOAD)
+
+        @routes.post("/infer/from_files", response_model=reply, openapi_extra=upload)
+        async def infer_from_files(request: Request) -> Response:
+            return json_response(await endpoint.infer(await read_uploads(request, from_files)))
 
     @routes.get("")
     async def metadata() -> Response:
@@ -94,6 +111,26 @@ def _endpoint_routes(
         return json_response(await endpoint.stats())
 
     return routes
+
+
+async def _answer(endpoint: Endpoint, request: Request) -> Response:
+    body = await read_json(request)
+    if not (isinstance(body, dict) and body.get("streaming") is True):
+        return json_response(await endpoint.infer(body))
+    groups = endpoint.stream(body)
+    await anext(groups)  # A bad request fails here, before the status goes out.
+    return ChunkStream(groups)
+
+
+def _json_schema(schema: type[BaseModel] | None) -> dict[str, Any]:
+    try:
+        return schema.model_json_schema(ref_template=_COMPONENTS) if schema else {}
+    except PydanticUserError:  # A user's schema may hold types that JSON Schema cannot describe.
+        return {}
+
+
+def _body(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:
+    return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
 
 
 async def _readiness(endpoints: Iterable[Endpoint]) -> Response:

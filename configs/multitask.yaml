@@ -1,0 +1,40 @@
+# serve run configs/multitask.yaml
+http_options:
+  host: 127.0.0.1
+  port: 5543
+
+controller_options:
+  runtime_env:
+    env_vars:
+      # These cut Serve's cost for each streamed message. They apply when Serve first starts.
+      RAY_SERVE_PROXY_USE_GRPC: "1"
+      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"  # Many embeddings pass 4 MiB.
+      RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
+      RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+      # Otherwise a second server would share the port without a word.
+      SERVE_SOCKET_REUSE_PORT_ENABLED: "0"
+
+applications:
+  - name: multitask
+    import_path: tokenloom:build_app
+    args:
+      endpoints:
+        - task: text_generation
+          model: hf:HuggingFaceTB/SmolLM2-360M-Instruct
+          kwargs:
+            continuous_batch_sizes: [2, 4]
+        # These three are safetensors checkpoints, and need: pip install '.[export]'
+        - task: sentiment-analysis
+          name: sentiment
+          model: hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english
+        - task: question_answering
+          name: qa
+          model: hf:distilbert/distilbert-base-cased-distilled-squad
+        - task: image_classification
+          name: images
+          model: hf:microsoft/resnet-50
+          kwargs:
+            top_k: 3
+        - task: embeddings
+          name: embeddings
+          model: hf:Xenova/all-MiniLM-L6-v2

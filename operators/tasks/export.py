@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,9 +29,12 @@ def export_checkpoint(source: Path, head: str, graph: Path) -> None:
     with _quiet():
         model = _load(source, head)
         traced, checked = _examples(source, model)
+        # The batch size is open, and so is a text's length. An image's size is not.
+        axes = (0,) if "pixel_values" in traced else (0, 1)
+        shapes = {name: dict.fromkeys(axes, torch.export.Dim.AUTO) for name in traced}
         try:
-            # ONNX Runtime does the same optimisations when it loads the graph, and far sooner.
-            config = OnnxConfig(dynamic=True, optimize=False)
+            # ONNX Runtime optimises the graph when it loads it.
+            config = OnnxConfig(dynamic=True, dynamic_shapes=shapes, optimize=False)
             exported = OnnxExporter().export(model, traced, config=config)
         except Exception as error:  # The tracer's errors share no narrower base class.
             raise ModelLoadError(f"{source} cannot be exported to ONNX: {_cause(error)}") from error
@@ -97,7 +101,7 @@ def _quiet() -> Iterator[None]:
     try:
         for name in levels:
             logging.getLogger(name).setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(sys.stderr):
             yield
     finally:
         for name, level in levels.items():

@@ -142,7 +142,7 @@ class TextEncoder:
         """Rounded up, so that texts of about the same length can share a batch."""
         if "attention_mask" not in self._inputs:
             return length
-        step = 16 if length <= 128 else 64
+        step = 8 if length <= 64 else 32  # A padding token costs as much as any other.
         return min(-(-max(length, 1) // step) * step, self.sequence_length)
 
     def _read_frame(self, probe: str, pair: str | None) -> list[_Slot]:

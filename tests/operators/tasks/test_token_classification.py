@@ -30,7 +30,7 @@ def test_entities_are_those_of_transformers(reference, strategy):
 
 def test_a_long_text_is_read_to_its_end_and_no_entity_is_doubled():
     text = "Last week Angela Merkel flew to Paris. " * 12
-    options = {"sequence_length": 32, "aggregation_strategy": "simple"}
+    options = {"sequence_length": 32, "aggregation_strategy": "first"}
     with token_classification_pipeline(NER, **options) as pipeline:
         found, empty = pipeline(inputs=[text, ""]).predictions
         words = pipeline(["I", "like", "Paris"], is_split_into_words=True).predictions

@@ -6,9 +6,12 @@ http_options:
 controller_options:
   runtime_env:
     env_vars:
+      # These cut Serve's cost for each streamed message. They apply when Serve first starts.
       RAY_SERVE_PROXY_USE_GRPC: "1"
+      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"  # Replies with logits pass 4 MiB.
       RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
       RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+      # Otherwise a second server would share the port without a word.
       SERVE_SOCKET_REUSE_PORT_ENABLED: "0"
 
 applications:

@@ -27,7 +27,7 @@ READY = "tokenloom is ready"
 class Server:
     url: str
     process: subprocess.Popen[bytes]
-    folder: Path  # Ray's temporary folder, which is how a driver finds this Ray.
+    folder: Path
 
     @property
     def log(self) -> str:
@@ -43,6 +43,22 @@ class Server:
             if exited or "failed with exception" in log or time.monotonic() > deadline:
                 raise RuntimeError(f"the server never printed {text!r}:\n{log}")
             time.sleep(0.2)
+
+    def replica_pid(self, deployment: str) -> int:
+        """The process of one of the deployment's replicas in this server."""
+        return self._find(f":{deployment}")[0]
+
+    @property
+    def ray_address(self) -> str:
+        return self._find("--gcs-address=")[1].partition("--gcs-address=")[2].split()[0]
+
+    def _find(self, text: str) -> tuple[int, str]:
+        for process in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for argument in process.cmdline():
+                    if text in argument:
+                        return process.pid, argument
+        raise LookupError(f"no process of this server has {text!r} in its command line")
 
     def stop(self) -> list[psutil.Process]:
         """Press Ctrl-C. Returns the processes that outlived it and had to be killed."""

@@ -1,0 +1,39 @@
+"""What the benchmarks share: their model, their text and their tables."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from operators.cpus import available_cpus
+from operators.generation.tokenizer import PromptTokenizer
+from operators.models.built_model import BuiltModel
+from operators.models.info import PreparedModel
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def held_out_tokens(model: PreparedModel) -> list[int]:
+    """Prose that no build has seen, in calibration or in its check."""
+    text = Path(__file__).with_name("held_out.txt").read_text(encoding="utf-8")
+    return PromptTokenizer(model).encode([text])[0]
+
+
+def open_model(model: PreparedModel, max_rows: int = 1) -> BuiltModel:
+    return BuiltModel(
+        model.folder,
+        model.graph,
+        capacity=model.graph.max_positions,
+        max_rows=max_rows,
+        threads=available_cpus(),
+    )
+
+
+def spread(values: Sequence[float], digits: int = 0) -> str:
+    """The median, and the range of the runs."""
+    low, middle, high = min(values), statistics.median(values), max(values)
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")

@@ -1,0 +1,65 @@
+"""How far int8 is from float32: mean KL and perplexity on held-out prose."""
+
+import argparse
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks.common import DEFAULT_MODEL, held_out_tokens, open_model, print_table
+from operators.models.prepare import prepare_model
+from operators.models.quality import log_softmax, mean_kl
+
+CHUNK = 128
+
+
+@dataclass(frozen=True)
+class Quality:
+    form: str
+    tokens: int
+    kl: float
+    float32_perplexity: float
+    int8_perplexity: float
+
+    @property
+    def perplexity_change(self) -> float:
+        return self.int8_perplexity / self.float32_perplexity - 1
+
+
+def measure(name: str) -> Quality:
+    prepared = [prepare_model(name, "float32"), prepare_model(name, "int8")]
+    tokens = held_out_tokens(prepared[0])[: prepared[0].graph.max_positions]
+    runs = [(model, model.new_cache()) for model in map(open_model, prepared)]
+    predicted = len(tokens) - 1
+    kl, losses = 0.0, np.zeros(2)
+    for start in range(0, predicted, CHUNK):
+        targets = tokens[start + 1 : start + 1 + CHUNK]
+        chunk = tokens[start : start + len(targets)]
+        logits = [model.extend(cache, chunk, all_logits=True) for model, cache in runs]
+        kl += mean_kl(*logits) * len(targets)
+        losses -= [log_softmax(rows)[range(len(targets)), targets].sum() for rows in logits]
+    return Quality(prepared[1].graph.form, predicted, kl / predicted, *np.exp(losses / predicted))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    both = [DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct"]
+    parser.add_argument("models", nargs="*", default=both)
+    results = {name: measure(name) for name in parser.parse_args().models}
+    print_table(
+        ["Model", "Form", "Tokens", "Mean KL", "float32 perplexity", "int8 over float32"],
+        [
+            [
+                n,
+                q.form,
+                q.tokens,
+                f"{q.kl:.4f}",
+                f"{q.float32_perplexity:.2f}",
+                f"{q.perplexity_change:+.2%}",
+            ]
+            for n, q in results.items()
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()

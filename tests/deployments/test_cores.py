@@ -1,0 +1,43 @@
+import threading
+import time
+import uuid
+
+import pytest
+
+from deployments.cores import CoreShare, Turns, core_share
+
+
+@pytest.mark.parametrize(
+    ("available", "reserved", "expected"),
+    [
+        (2, 0, CoreShare(2, "shared")),
+        (2, 0.5, CoreShare(2, "shared")),
+        (16, 0, CoreShare(8, "decode")),
+        (16, 6, CoreShare(6, None)),
+        (4, 6, CoreShare(4, None)),
+    ],
+)
+def test_threads_follow_the_cores(available, reserved, expected):
+    assert core_share("decode", available, reserved) == expected
+
+
+def test_two_busy_engines_never_overlap_and_both_progress(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    name, log, start = uuid.uuid4().hex, [], threading.Barrier(2)
+
+    def work(who):
+        turns = Turns(name)
+        start.wait()
+        for _ in range(20):
+            with turns:
+                log.append(who)
+                time.sleep(0.01)
+                log.append(who)
+
+    threads = [threading.Thread(target=work, args=(who,)) for who in "ab"]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert log[::2] == log[1::2]
+    assert "".join(log[::2]).count("ab") >= 10

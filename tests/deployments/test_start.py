@@ -1,0 +1,33 @@
+import pytest
+
+from benchmarks.server import serve_run, shipped_config
+from tokenloom import build_app
+
+ENDPOINT = {"task": "text_generation", "model": "unused"}
+
+
+@pytest.mark.parametrize(
+    ("args", "named"),
+    [
+        ({}, "endpoints: Field required"),
+        ({"endpoint": []}, "did you mean 'endpoints'"),
+        ({"endpoints": [ENDPOINT | {"task": "text_generaton"}]}, "did you mean 'text_generation'"),
+        ({"endpoints": [ENDPOINT | {"kwargs": {"precison": 1}}]}, "did you mean 'precision'"),
+        ({"endpoints": [ENDPOINT | {"name": "a"}] * 2}, "2 endpoints have the name 'a'"),
+        ({"endpoints": [ENDPOINT | {"route": "/a"}] * 2}, "2 endpoints have the route"),
+        ({"endpoints": [ENDPOINT], "version": 2}, "version"),
+    ],
+)
+def test_a_wrong_config_names_its_fault(args, named):
+    with pytest.raises(ValueError, match=named):
+        build_app(args)
+
+
+def test_a_model_that_fails_to_load_gives_one_readable_error(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
+    config = shipped_config()
+    config["applications"][0]["args"]["endpoints"][0]["model"] = str(tmp_path)
+    with serve_run(config, wait_for="tokenloom cannot start") as server:
+        server.stop()
+        assert server.log.count("model_type 'mamba'") == 1
+        assert "Traceback" not in server.log

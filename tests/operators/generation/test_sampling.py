@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from operators.generation.sampling import candidates, choose_token, draw
+from scheduler.messages import Options
+
+
+@given(
+    seed=st.integers(0, 1000),
+    temperature=st.sampled_from([0.2, 0.8, 1.0, 3.0]),
+    top_k=st.sampled_from([0, 1, 5, 50, 5000]),
+    top_p=st.sampled_from([0.01, 0.5, 0.95, 1.0]),
+    min_p=st.sampled_from([0.0, 0.05, 1.0]),
+)
+def test_the_distribution_equals_transformers(seed, temperature, top_k, top_p, min_p):
+    logits = np.random.default_rng(seed).normal(0, 3, 500).astype(np.float32)
+    steps = [
+        hf.TemperatureLogitsWarper(temperature),
+        hf.TopKLogitsWarper(top_k or 500),
+        hf.TopPLogitsWarper(top_p),
+        hf.MinPLogitsWarper(min_p),
+    ]
+    expected = hf.LogitsProcessorList(steps)(None, torch.tensor(logits).double()[None]).softmax(-1)
+    options = Options(1, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    tokens, weights = candidates(logits, options)
+    actual = np.zeros(500)
+    actual[tokens] = weights / weights.sum()
+    np.testing.assert_allclose(actual, expected[0], atol=1e-5)
+
+
+def test_draws_follow_the_probabilities():
+    probabilities = [0.5, 0.3, 0.15, 0.05]
+    logits, options = np.log(probabilities).astype(np.float32), Options(1, temperature=1.0)
+    tokens = [choose_token(logits, [0], options, draw(1, 0, n)) for n in range(5000)]
+    np.testing.assert_allclose(np.bincount(tokens) / 5000, probabilities, atol=0.02)
+
+
+@pytest.mark.parametrize(("penalty", "expected"), [(0.4, 0), (0.6, 1)])
+def test_presence_penalty_is_taken_once_however_often_a_token_was_seen(penalty, expected):
+    logits = np.array([2.0, 1.5], np.float32)
+    assert choose_token(logits, [0, 0, 0], Options(1, presence_penalty=penalty), 0) == expected
+
+
+def test_a_tiny_temperature_is_greedy():
+    logits = np.array([1.0, 3.0, 2.0], np.float32)
+    assert choose_token(logits, [0], Options(1, temperature=5e-324, top_p=0.9), 0.99) == 1
+
+
+def test_broken_logits_are_an_error_and_not_a_token():
+    with pytest.raises(FloatingPointError):
+        choose_token(np.array([0, np.nan], np.float32), [0], Options(1), 0)

@@ -1,0 +1,90 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from operators.models.cache import cached_build
+from operators.models.prepare import prepare_model
+from tests.support.models import save_tiny_model
+from tokenloom import ModelLoadError
+
+
+def test_a_build_is_reused_until_the_model_changes(tmp_path, capsys):
+    first = prepare_model(str(save_tiny_model(tmp_path)), "float32")
+    assert "Building float32" in capsys.readouterr().err
+    assert prepare_model(str(tmp_path), "float32") == first
+    assert "Building" not in capsys.readouterr().err
+
+    save_tiny_model(tmp_path, initializer_range=0.05)
+    assert prepare_model(str(tmp_path), "float32").graph.fingerprint != first.graph.fingerprint
+
+
+def test_simultaneous_starts_build_once(tmp_path):
+    builds = []
+    with ThreadPoolExecutor(4) as pool:
+        folders = set(pool.map(lambda _: cached_build(tmp_path, [], builds.append), range(4)))
+    assert len(builds) == len(folders) == 1
+
+
+def test_a_failed_build_leaves_nothing_that_a_later_start_would_use(tmp_path):
+    def fill_the_disk(folder):
+        (folder / "half").touch()
+        raise OSError("No space left on device")
+
+    with pytest.raises(ModelLoadError, match=r"No space left.*TOKENLOOM_CACHE"):
+        cached_build(tmp_path, [], fill_the_disk)
+    assert list(cached_build(tmp_path, [], lambda _: None).iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("damage", "named"),
+    [
+        (lambda f: (f / "config.json").unlink(), "no config.json"),
+        (lambda f: (f / "config.json").write_text("{"), "config.json cannot be read as JSON"),
+        (lambda f: (f / "tokenizer.json").unlink(), "no tokenizer.json"),
+        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "Pickled weights"),
+        (lambda f: os.truncate(f / "model.safetensors", 9000), "model.safetensors .*cut short"),
+    ],
+)
+def test_a_damaged_folder_names_its_fault(tmp_path, damage, named):
+    damage(save_tiny_model(tmp_path))
+    with pytest.raises(ModelLoadError, match=named):
+        prepare_model(str(tmp_path), "int8")
+
+
+@pytest.mark.parametrize(
+    ("name", "named"), [("zoo:some/stub", "hf:org/name"), ("/no/such/folder", "existing path")]
+)
+def test_a_name_that_leads_nowhere_says_what_to_give(name, named):
+    with pytest.raises(ModelLoadError, match=named):
+        prepare_model(name, "int8")
+
+
+def test_generation_needs_neither_pytorch_nor_ray(tmp_path):
+    script = f"""
+import sys
+sys.modules["torch"] = sys.modules["ray"] = None
+from tokenloom import Pipeline
+pipeline = Pipeline.create(task="text_generation", model_path={str(save_tiny_model(tmp_path))!r})
+print(len(pipeline("a", max_new_tokens=3).generations[0].token_ids))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stdout.split() == ["3"], result.stderr
+
+
+def test_telemetry_is_off_before_onnx_runtime_loads():
+    # The import is stopped at the door, so that a failure here cannot upload anything.
+    script = """
+import os, sys
+class Spy:
+    def find_spec(self, name, *_):
+        if name == "onnxruntime":
+            sys.exit(f"disabled={os.environ.get('ORT_DISABLE_TELEMETRY')}")
+del os.environ["ORT_DISABLE_TELEMETRY"]
+sys.meta_path.insert(0, Spy())
+import tokenloom, operators.models.built_model
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stderr.strip() == "disabled=1"

@@ -1,7 +1,6 @@
 """How the engines on one node share its cores."""
 
 import fcntl
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,11 +29,8 @@ def core_share(stage: Stage, available: int, reserved: float) -> CoreShare:
 class Turns:
     """A lock between processes, held for one step. The kernel frees it if its holder dies."""
 
-    def __init__(self, name: str) -> None:
-        folder = Path(tempfile.gettempdir())
-        self._gate, self._turn = (
-            (folder / f"tokenloom-{name}.{kind}").open("a") for kind in ("gate", "turn")
-        )
+    def __init__(self, path: Path) -> None:
+        self._gate, self._turn = (path.with_suffix(kind).open("a") for kind in (".gate", ".turn"))
 
     def __enter__(self) -> None:
         # Whoever waits holds the gate, so the last holder cannot take two turns in a row.

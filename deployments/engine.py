@@ -16,6 +16,7 @@ from ray.serve.handle import DeploymentHandle
 from deployments.cores import Turns, core_share
 from deployments.link import RouterLink
 from deployments.logs import show_logs
+from deployments.run_folder import run_file
 from operators.cpus import available_cpus
 from operators.generation.loading import load_engines
 from operators.generation.settings import GenerationSettings
@@ -40,7 +41,7 @@ class EngineReplica:
         prepared = settings.prepare(model)
         self._engine = load_engines(prepared, settings, share.threads)()
         self._turn: AbstractContextManager[None] = (
-            Turns(f"{node[:16]}-{share.lane}") if share.lane else nullcontext()
+            Turns(run_file(f"{node}-{share.lane}")) if share.lane else nullcontext()
         )
         logger.info(
             "%s runs %s on %d threads%s",

@@ -7,18 +7,26 @@ from typing import Any
 from ray import serve
 
 from deployments.config import EndpointConfig, ServerConfig
-from deployments.endpoint import ChunkGroups, EndpointPlan
+from deployments.endpoint import EndpointPlan
 from deployments.engine import EngineReplica
 from deployments.options import deployment_options
 from deployments.router import Router
-from deployments.router_client import RouterClient
+from deployments.router_client import RemoteLine, RouterClient
 from deployments.tokenizer import TokenizerReplica
-from operators.generation.intake import Intake, parse_remote, texts_of
-from operators.generation.reply import Reply
-from operators.generation.schemas import TextGenerationInput, TextGenerationOutput
+from operators.generation.exchange import Outputs, exchange, only_output
+from operators.generation.intake import Intake, parse_remote
+from operators.generation.schemas import (
+    ChatInput,
+    ChatOutput,
+    TextGenerationInput,
+    TextGenerationOutput,
+)
 from operators.generation.settings import GenerationSettings
 from operators.models.info import PreparedModel
+from operators.pipeline import canonical_task
 from operators.validation import parse
+from scheduler.messages import History
+from scheduler.session_store import SessionSummary
 
 MAX_SCORE_VALUES = 2**24  # About 170 MB as JSON.
 _PROBE_SECONDS = 5
@@ -30,24 +38,34 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
     # Preparing it here gives one error if it fails, not one from every replica's every try.
     model = settings.prepare(config.model)
 
+    is_chat = canonical_task(config.task) == "chat"
+    # Histories are token ids, so another model must not find them.
+    store_name = f"{config.name}-{model.folder.name}"
+
     def bind(replica_class: type, stage: str, *args: Any, **options: Any) -> Any:
         options = deployment_options(f"{config.name}-{stage}") | options
         return serve.deployment(**options)(replica_class).bind(*args)
 
     # Its streams never end by themselves, so waiting for them to drain is no use.
-    router = bind(Router, "router", settings.limits_for(model), graceful_shutdown_timeout_s=1)
+    router = bind(
+        *(Router, "router", settings.limits_for(model), settings.session_limits, store_name),
+        graceful_shutdown_timeout_s=1,
+        # A replacement must find the sessions' file, so it stays on the head node.
+        ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
+    )
     engines = [
         bind(EngineReplica, stage, stage, config.model, settings, router)
         for stage in ("prefill", "decode")
     ]
-    tokenizer = bind(TokenizerReplica, "tokenizer", config.model, settings)
+    tokenizer = bind(TokenizerReplica, "tokenizer", config.model, settings, is_chat)
     handles = {"tokenizer": tokenizer, "router": router, "engines": engines}
-    return config, GenerationEndpoint, {"model": model, "settings": settings, **handles}
+    endpoint = ChatEndpoint if is_chat else GenerationEndpoint
+    return config, endpoint, {"model": model, "settings": settings, **handles}
 
 
 class GenerationEndpoint:
-    input_schema = TextGenerationInput
-    output_schema = TextGenerationOutput
+    input_schema: type[TextGenerationInput] = TextGenerationInput
+    output_schema: type[TextGenerationOutput] = TextGenerationOutput
 
     def __init__(
         self,
@@ -63,14 +81,10 @@ class GenerationEndpoint:
         self._client = RouterClient(router)
 
     async def infer(self, body: Any) -> TextGenerationOutput:
-        reply = await self._open(body, streaming=False)
-        async for _ in self._run(reply):
-            pass
-        return reply.output()
+        return await only_output(await self._exchange(body, streaming=False))
 
-    async def stream(self, body: Any) -> ChunkGroups:
-        reply = await self._open(body, streaming=True)
-        async with aclosing(self._run(reply)) as groups:
+    async def stream(self, body: Any) -> Outputs:
+        async with aclosing(await self._exchange(body, streaming=True)) as groups:
             async for group in groups:
                 yield group
 
@@ -103,15 +117,25 @@ class GenerationEndpoint:
             "continuous_batch_sizes": limits.batch_sizes,
         }
 
-    async def _open(self, body: Any, *, streaming: bool) -> Reply:
-        inp = parse_remote(body).model_copy(update={"streaming": streaming})
-        texts = texts_of(inp)
-        return self._intake.open(inp, await self._tokenizer.encode.remote(texts) if texts else [])
-
-    async def _run(self, reply: Reply) -> ChunkGroups:
+    async def _exchange(self, body: Any, *, streaming: bool) -> Outputs:
+        inp = parse_remote(self.input_schema, body).model_copy(update={"streaming": streaming})
         await self._client.wait_until_connected()
-        with self._client.submit(reply.request) as inbox:
-            yield []
-            while not reply.done:
-                if chunks := reply.add(await inbox.get()):
-                    yield chunks
+        return exchange(inp, self._intake, RemoteLine(self._client, self._tokenizer))
+
+
+class ChatEndpoint(GenerationEndpoint):
+    input_schema = ChatInput
+    output_schema = ChatOutput
+
+    async def list_sessions(self) -> list[SessionSummary]:
+        await self._client.wait_until_connected()
+        return list(await self._router.list_sessions.remote())
+
+    async def get_session(self, session_id: str) -> History | None:
+        await self._client.wait_until_connected()
+        history: History | None = await self._router.get_session.remote(session_id)
+        return history
+
+    async def delete_session(self, session_id: str) -> bool:
+        await self._client.wait_until_connected()
+        return bool(await self._router.delete_session.remote(session_id))

@@ -38,6 +38,7 @@ class RouterLink:
     def __init__(self, router: DeploymentHandle[Any], peer: Peer, method: str, *args: Any) -> None:
         """`method` is the router's stream for this kind of peer, and `args` introduce it."""
         self.connected = asyncio.Event()
+        self.id = ""  # Each connection has its own.
         self._router: Any = router
         self._peer = peer
         self._method, self._args = method, args
@@ -55,7 +56,8 @@ class RouterLink:
     async def _stay_connected(self) -> None:
         while True:
             try:
-                await self._converse(uuid.uuid4().hex)
+                self.id = uuid.uuid4().hex
+                await self._converse(self.id)
             except Exception as error:
                 logger.debug("Lost the router: %r", error)
             finally:

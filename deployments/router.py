@@ -1,4 +1,4 @@
-"""The router deployment: the scheduler, with streams to its engines and ingresses."""
+"""The router deployment: a router core, with streams to its engines and ingresses."""
 
 import asyncio
 import time
@@ -8,8 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from deployments.link import HEARTBEAT_SECONDS, SILENCE_SECONDS, wait_for_event
-from scheduler.messages import Cancel, Frame, Request, Stage, Update
-from scheduler.scheduler import Limits, Scheduler
+from deployments.run_folder import run_file
+from scheduler.core import RouterCore
+from scheduler.messages import Command, Event, Frame, History, Stage
+from scheduler.scheduler import Limits
+from scheduler.session_store import SessionStore, SessionSummary
+from scheduler.sessions import SessionLimits
 
 
 @dataclass
@@ -17,18 +21,20 @@ class _Link:
     is_engine: bool
     last_heard: float = field(default_factory=time.monotonic)
     news: asyncio.Event = field(default_factory=asyncio.Event)
-    updates: list[Update] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
 
-    def take_updates(self) -> list[Update]:
-        updates, self.updates = self.updates, []
-        return updates
+    def take_events(self) -> list[Event]:
+        events, self.events = self.events, []
+        return events
 
 
 class Router:
-    def __init__(self, limits: Limits) -> None:
-        self._scheduler = Scheduler(limits)
+    def __init__(self, limits: Limits, session_limits: SessionLimits, store_name: str) -> None:
+        store = SessionStore(str(run_file(f"{store_name}.sqlite")))
+        self._core = RouterCore(limits, session_limits, store)
+        self._scheduler, self._sessions = self._core.scheduler, self._core.sessions
         self._links: dict[str, _Link] = {}
-        self._messages: Counter[str] = Counter(commands=0, plans=0, frames=0, updates=0)
+        self._messages: Counter[str] = Counter(commands=0, plans=0, frames=0, events=0)
 
     async def plans(self, link_id: str, stage: Stage, node: str) -> AsyncIterator[Any]:
         """An engine's stream. The engine is a replica for as long as it is open."""
@@ -42,38 +48,51 @@ class Router:
         finally:
             del self._links[link_id]
             self._scheduler.remove_replica(link_id)
-            self._wake_engines()
+            self._spread_news()
 
-    async def updates(self, link_id: str) -> AsyncIterator[Any]:
+    async def events(self, link_id: str) -> AsyncIterator[Any]:
         """An ingress's stream, for all of its requests. They end when it does."""
         link = self._links[link_id] = _Link(is_engine=False)
         try:
-            async for updates in self._stream(link, "updates", link.take_updates):
-                yield updates
+            async for events in self._stream(link, "events", link.take_events):
+                yield events
         finally:
             del self._links[link_id]
-            self._scheduler.remove_client(link_id)
-            self._wake_engines()
+            self._core.remove_client(link_id)
+            self._spread_news()
 
-    async def tell(self, link_id: str, message: Frame | list[Request | Cancel] | None) -> bool:
+    async def tell(self, link_id: str, message: Frame | list[Command] | None) -> bool:
         """Returns False if the link is unknown here, and must be opened again."""
         if link_id not in self._links:
             return False
         self._links[link_id].last_heard = time.monotonic()
         if isinstance(message, Frame):
             self._messages["frames"] += 1
-            for client, updates in self._scheduler.apply(link_id, message).items():
-                self._links[client].updates += updates
-                self._links[client].news.set()
+            self._core.report(link_id, message)
         elif message:
             self._messages["commands"] += 1
             for command in message:
-                if isinstance(command, Cancel):
-                    self._scheduler.cancel(command.request)
-                else:
-                    self._scheduler.submit(link_id, command)
-        self._wake_engines()
+                self._core.command(link_id, command)
+        else:
+            self._sessions.expire()  # Heartbeats are this router's clock.
+        self._spread_news()
         return True
+
+    async def commit(self, link_id: str, request_id: str) -> bool:
+        self._sessions.commit(request_id)
+        self._spread_news()
+        return link_id in self._links
+
+    async def list_sessions(self) -> list[SessionSummary]:
+        return self._sessions.summaries()
+
+    async def get_session(self, session: str) -> History | None:
+        return self._sessions.history(session)
+
+    async def delete_session(self, session: str) -> bool:
+        existed = self._sessions.delete(session)
+        self._spread_news()
+        return existed
 
     async def can_serve(self) -> bool:
         return self._scheduler.can_serve()
@@ -82,7 +101,7 @@ class Router:
         return {**self._scheduler.stats(), "messages": dict(self._messages)}
 
     async def _stream(self, link: _Link, kind: str, take: Callable[[], Any]) -> AsyncIterator[Any]:
-        self._wake_engines()
+        self._spread_news()
         yield None
         while time.monotonic() - link.last_heard < SILENCE_SECONDS:
             if item := take():
@@ -91,7 +110,9 @@ class Router:
             else:
                 await wait_for_event(link.news, HEARTBEAT_SECONDS)
 
-    def _wake_engines(self) -> None:
-        for link in self._links.values():
-            if link.is_engine:
+    def _spread_news(self) -> None:
+        events = self._core.take_events()
+        for link_id, link in self._links.items():
+            link.events += events.get(link_id, ())
+            if link.is_engine or link.events:
                 link.news.set()

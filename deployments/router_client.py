@@ -1,26 +1,29 @@
 """The ingress's side of its link to a router: many requests over one pair of channels."""
 
 import asyncio
+import uuid
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
-from ray.serve.handle import DeploymentHandle
+from ray.exceptions import RayTaskError
 
 from deployments.link import RouterLink
-from operators.errors import UnavailableError
-from scheduler.messages import Cancel, Request, SequenceId, Update
+from operators.errors import InvalidRequestError, UnavailableError
+from operators.generation.tokenizer import Encodable
+from scheduler.messages import Cancel, Command, Event, Update
 
 _CONNECT_SECONDS = 30
+_LOST = "the connection to the router was lost; send the request again"
 
 
 class RouterClient:
-    def __init__(self, router: DeploymentHandle[Any]) -> None:
-        self._inboxes: dict[str, asyncio.Queue[list[Update]]] = {}
-        # One queue for both, so that a cancel can never overtake its request.
-        self._commands: list[Request | Cancel] = []
-        self.link = RouterLink(router, self, "updates")
+    def __init__(self, router: Any) -> None:
+        self.router = router
+        self.inboxes: dict[str, asyncio.Queue[list[Event]]] = {}
+        # One queue for all, so that a cancel can never overtake its request.
+        self._commands: list[Command] = []
+        self.link = RouterLink(router, self, "events")
 
     async def wait_until_connected(self) -> None:
         try:
@@ -29,40 +32,62 @@ class RouterClient:
         except TimeoutError:
             raise UnavailableError("the router is not running; try again shortly") from None
 
-    @contextmanager
-    def submit(self, request: Request) -> Iterator[asyncio.Queue[list[Update]]]:
-        """Gives the request's updates, and cancels it if the block ends with an exception."""
-        self._inboxes[request.id] = asyncio.Queue()
-        self._send(request)
-        try:
-            yield self._inboxes[request.id]
-        except BaseException:
-            self._send(Cancel(request.id))
-            raise
-        finally:
-            del self._inboxes[request.id]
+    def send(self, command: Command) -> None:
+        self._commands.append(command)
+        self.link.notify()
 
     def due_in(self) -> float | None:
         return 0 if self._commands else None
 
-    def take_message(self) -> list[Request | Cancel]:
+    def take_message(self) -> list[Command]:
         commands, self._commands = self._commands, []
         return commands
 
-    async def receive(self, updates: list[Update]) -> None:
+    async def receive(self, events: list[Event]) -> None:
         by_request = defaultdict(list)
-        for update in updates:
-            by_request[update.sequence.request].append(update)
+        for event in events:
+            by_request[event.request].append(event)
         for request_id, own in by_request.items():
-            if inbox := self._inboxes.get(request_id):
+            if inbox := self.inboxes.get(request_id):
                 inbox.put_nowait(own)
 
     def reset(self) -> None:
         self._commands.clear()
-        error = "the connection to the router was lost; send the request again"
-        for request_id, inbox in self._inboxes.items():
-            inbox.put_nowait([Update(SequenceId(request_id, 0, 0), None, error=error)])
+        for request_id, inbox in self.inboxes.items():
+            inbox.put_nowait([Update.failure(request_id, _LOST)])
 
-    def _send(self, command: Request | Cancel) -> None:
-        self._commands.append(command)
-        self.link.notify()
+
+class RemoteLine:
+    """One request's line to the tokenizer deployment and the router."""
+
+    def __init__(self, client: RouterClient, tokenizer: Any) -> None:
+        self.request_id = uuid.uuid4().hex
+        self._client, self._tokenizer = client, tokenizer
+        self._inbox: asyncio.Queue[list[Event]] = asyncio.Queue()
+
+    async def encode(self, prompts: Sequence[Encodable]) -> list[list[int]]:
+        try:
+            return list(await self._tokenizer.encode.remote(prompts))
+        except RayTaskError as error:
+            if isinstance(error.cause, InvalidRequestError):
+                raise error.cause from None
+            raise
+
+    def send(self, command: Command) -> None:
+        self._client.inboxes[self.request_id] = self._inbox
+        self._client.send(command)
+
+    async def receive(self) -> list[Event]:
+        return await self._inbox.get()
+
+    async def commit(self) -> None:
+        link_id = self._client.link.id
+        if not (
+            self._inbox.empty()
+            and await self._client.router.commit.remote(link_id, self.request_id)
+        ):
+            raise UnavailableError(_LOST)
+
+    def close(self, *, finished: bool) -> None:
+        if self._client.inboxes.pop(self.request_id, None) and not finished:
+            self._client.send(Cancel(self.request_id))

@@ -8,6 +8,10 @@ class InvalidRequestError(ValueError):
     """The request is wrong and would fail again. HTTP answers 400."""
 
 
+class PromptTooLongError(InvalidRequestError):
+    """The prompt does not fit the model's window."""
+
+
 class ModelLoadError(ValueError):
     """A model cannot be found, read, or run as its authors meant."""
 

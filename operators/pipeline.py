@@ -10,10 +10,10 @@ from operators.errors import InvalidRequestError, unknown_name
 
 _GENERATION = "operators.generation.pipeline:TextGenerationPipeline"
 # Classes are named, not imported, so that a task's libraries load only when it is used.
-_TASKS = {"text_generation": _GENERATION}
+_TASKS = {"text_generation": _GENERATION, "chat": "operators.generation.chat:ChatPipeline"}
 _ALIASES = dict.fromkeys(
     ("code_generation", "code_gen", "codegen", "opt", "mpt", "llama", "bloom"), "text_generation"
-)
+) | {"chatbot": "chat"}
 
 
 def canonical_task(task: str) -> str:

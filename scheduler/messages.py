@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 Stage = Literal["prefill", "decode"]
 FinishReason = Literal["length", "max_new_tokens", "callback", "stop", "capacity"]
+Messages = tuple[dict[str, Any], ...]
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Options:
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()  # Includes the model's end ids, if they apply.
     output_scores: bool = False
-    include_prompt_logits: bool = False
+    logprobs: int | None = None  # How many of the likeliest tokens to report beside each token.
     callback: Callable[[int], object] | None = None
 
 
@@ -32,6 +33,9 @@ class Options:
 class Prompt:
     tokens: tuple[int, ...]
     seed: int
+    score_from: int | None = None  # The first of its own tokens to be scored. At least 1.
+    session: str | None = None
+    messages: Messages | None = None  # For a session to keep, if the tokens came from messages.
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,29 @@ class Request:
 @dataclass(frozen=True)
 class Cancel:
     request: str
+
+
+@dataclass(frozen=True)
+class OpenTurn:
+    """Asks for the sole use of some chat sessions, until the request is committed or cancelled."""
+
+    request: str
+    sessions: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class History:
+    """All that was said in a chat session. A session of raw prompts has no messages."""
+
+    tokens: tuple[int, ...] = ()
+    messages: Messages | None = None
+
+
+@dataclass(frozen=True)
+class TurnOpened:
+    request: str
+    histories: tuple[History, ...]
+    refusal: str | None = None
 
 
 class SequenceId(NamedTuple):
@@ -70,7 +97,8 @@ class Job:
     prompt: Prompt
     generated: tuple[int, ...]
     options: Options
-    # A prefill job yields one token for each sequence, and then hands its KV off.
+    # A prefill job yields one token for each sequence, and then hands its KV off. For a chat
+    # turn it yields none: even a turn of one token must end where its KV can be kept.
     stage: Stage
     handoff: Handoff | None = None
 
@@ -88,6 +116,7 @@ class Plan:
     start: tuple[Job, ...] = ()
     drop: tuple[SequenceId, ...] = ()
     batches: tuple[Batch, ...] = ()
+    evict: tuple[str, ...] = ()  # Chat sessions whose kept KV must go.
 
 
 class Update(NamedTuple):
@@ -97,12 +126,24 @@ class Update(NamedTuple):
     token: int | None
     text: str = ""
     finish_reason: FinishReason | None = None
-    scores: Any = None  # Raw logits, [rows, vocabulary].
+    scores: Any = None
     error: str | None = None
+
+    @staticmethod
+    def failure(request: str, error: str) -> "Update":
+        return Update(SequenceId(request, 0, 0), None, error=error)
+
+    @property
+    def request(self) -> str:
+        return self.sequence.request
 
     @property
     def is_last(self) -> bool:
         return self.finish_reason is not None or self.error is not None
+
+
+Command = OpenTurn | Request | Cancel  # From a front door to the router.
+Event = TurnOpened | Update  # And back.
 
 
 @dataclass

@@ -18,10 +18,13 @@ class Replica:
     tokens_processed: int = 0
     kv_tokens_held: int = 0
     batches: tuple[Batch, ...] = ()
+    # Tokens of KV kept between chat turns, by session, least recently used first.
+    parked: dict[str, int] = field(default_factory=dict)
     # In arrival order, each with whether the engine has been told of it.
     _running: dict[SequenceId, bool] = field(default_factory=dict)
     _unsent_jobs: list[Job] = field(default_factory=list)
     _unsent_drops: list[SequenceId] = field(default_factory=list)
+    _unsent_evictions: list[str] = field(default_factory=list)
     _changed: bool = False
 
     def start(self, job: Job) -> None:
@@ -35,6 +38,19 @@ class Replica:
             self._unsent_drops.append(sequence)
         self._changed = True
 
+    def evict(self, session: str) -> None:
+        if self.parked.pop(session, None) is not None:
+            self._unsent_evictions.append(session)
+            self._changed = True
+
+    def evict_down_to(self, kv_tokens: int) -> None:
+        """Running sequences come first: parked KV has only the room that they leave."""
+        excess = self.load + sum(self.parked.values()) - kv_tokens
+        while excess > 0 and self.parked:
+            oldest = next(iter(self.parked))
+            excess -= self.parked[oldest]
+            self.evict(oldest)
+
     def take_plan(self) -> Plan | None:
         """All changes since the last plan, or None if the engine can go on as it is."""
         if not self._changed:
@@ -47,7 +63,9 @@ class Replica:
         previous = self.batches
         if self.stage == "decode":
             self.batches = regroup(previous, self._running, self.batch_sizes)
-        plan = Plan(tuple(jobs), tuple(self._unsent_drops), self.batches)
+        drops, evictions = tuple(self._unsent_drops), tuple(self._unsent_evictions)
         self._running = dict.fromkeys(self._running, True)
-        self._unsent_jobs, self._unsent_drops, self._changed = [], [], False
-        return plan if plan.start or plan.drop or plan.batches != previous else None
+        self._unsent_jobs, self._unsent_drops, self._unsent_evictions = [], [], []
+        self._changed = False
+        plan = Plan(tuple(jobs), drops, self.batches, evictions)
+        return None if plan == Plan(batches=previous) else plan

@@ -2,7 +2,8 @@
 
 A sequence waits until a decode replica has room for all the KV that it can come to need. It
 then goes to a prefill replica, and with its first token and its KV on to that decode replica.
-Its tokens are kept here, so that when a replica is lost it can start again from them.
+A chat turn goes straight to the decode replica that kept its session's KV, if one did.
+Tokens are kept here, so that when a replica is lost its sequences can start again from them.
 """
 
 from collections import Counter, defaultdict, deque
@@ -81,6 +82,10 @@ class Scheduler:
         for request_id in {s.id.request for s in self._sequences() if s.client == client}:
             self.cancel(request_id)
 
+    def evict(self, session: str) -> None:
+        for replica in self._stage("decode"):
+            replica.evict(session)
+
     def add_replica(self, replica_id: str, stage: Stage, node: str) -> None:
         self._replicas[replica_id] = Replica(replica_id, stage, node, self._limits.batch_sizes)
         self._admit()
@@ -131,6 +136,7 @@ class Scheduler:
             "active_sequences": sum(map(len, self._requests.values())) - waiting,
             "waiting_sequences": waiting,
             "kv_tokens_reserved": sum(replica.load for replica in self._stage("decode")),
+            "kv_tokens_parked": sum(sum(r.parked.values()) for r in self._stage("decode")),
             "kv_tokens_budget": self._limits.kv_tokens * len(self._stage("decode")),
             "replicas": [
                 {
@@ -145,24 +151,43 @@ class Scheduler:
 
     def _admit(self) -> None:
         while self._waiting and self.can_serve() and self._reserve(self._waiting[0]):
-            prefill = min(self._stage("prefill"), key=lambda replica: replica.load)
-            self._start(self._waiting.popleft(), prefill)
+            group = self._waiting.popleft()
+            prompt, decode = group[0].prompt, group[0].decode
+            assert decode
+            # Prefill sends no scores for a chat turn, and has no work in a turn of one token.
+            if prompt.session and (
+                prompt.session in decode.parked or prompt.score_from or len(prompt.tokens) == 1
+            ):
+                self._start(group, decode)
+            else:
+                self._start(group, min(self._stage("prefill"), key=lambda replica: replica.load))
+            self._trim_parked()
 
     def _reserve(self, group: list[_Sequence]) -> bool:
-        """Promise KV to all of the group, on the emptiest decode replicas, or to none of it."""
-        replicas, need = self._stage("decode"), group[0].kv_need
-        if sum((self._limits.kv_tokens - r.load) // need for r in replicas) < len(group):
+        """Promise KV to the whole group or to none: where its session is, else where room is."""
+        need, budget = group[0].kv_need, self._limits.kv_tokens
+        session = group[0].prompt.session
+        replicas = self._stage("decode")
+        if sum((budget - replica.load) // need for replica in replicas) < len(group):
             return False
         for sequence in group:
-            sequence.decode = min(replicas, key=lambda replica: replica.load)
+            roomy = (replica for replica in replicas if replica.load + need <= budget)
+            sequence.decode = min(roomy, key=lambda r: (session not in r.parked, r.load))
             sequence.decode.load += need
         return True
+
+    def _trim_parked(self) -> None:
+        for replica in self._stage("decode"):
+            replica.evict_down_to(self._limits.kv_tokens)
 
     def _start(
         self, group: Sequence[_Sequence], replica: Replica, handoff: Handoff | None = None
     ) -> None:
         first, ids = group[0], tuple(sequence.id for sequence in group)
         generated = tuple(first.generated)
+        if session := first.prompt.session:
+            replica.parked.pop(session, None)  # The turn takes it over.
+            self.evict(session)
         replica.start(Job(ids, first.prompt, generated, first.options, replica.stage, handoff))
         for sequence in group:
             sequence.running_on = replica
@@ -174,6 +199,7 @@ class Scheduler:
         if sequence.decode or self._reserve([sequence]):
             assert sequence.decode
             self._start([sequence], sequence.decode, handoff)
+            self._trim_parked()
         else:
             self._requeue(sequence)
 
@@ -200,6 +226,10 @@ class Scheduler:
             sequence.running_on = None
             if replica.stage == "prefill":
                 replica.load -= len(sequence.prompt.tokens)
+            elif session := sequence.prompt.session:
+                # An engine that has yet to hear of a cancel may fill all that it was promised.
+                known = len(sequence.prompt.tokens) + len(sequence.generated)
+                replica.parked[session] = sequence.kv_need if tell_engine else known
 
     def _running_on(self, replica: Replica, sequence_id: SequenceId) -> _Sequence | None:
         """None for a sequence that was cancelled while its frame was on the way."""

@@ -1,12 +1,13 @@
 """Executes the scheduler's plans on a model. Prefill and decode are both this class."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
-import numpy as np
-
 from operators.generation.detokenizer import Vocabulary
+from operators.generation.scores import Scores
 from operators.generation.sequence import Continuation
 from operators.models.model import Cache, LanguageModel
 from operators.models.transformer import Floats
@@ -19,10 +20,11 @@ logger = logging.getLogger("tokenloom")
 class _Row:
     """One KV cache, and the sequences that share it. Only in prefill are there several."""
 
+    job: Job
     cache: Cache
     sequences: list[Continuation]
-    hands_off: bool
-    prompt_scores: list[Floats] | None
+    # Filled while the prompt is computed, if its own tokens are to be scored.
+    prompt_scores: list[Scores] | None
     last_turn: int
 
     @property
@@ -32,7 +34,7 @@ class _Row:
     @property
     def needs_chunk(self) -> bool:
         behind = len(self.tokens) - self.cache.length
-        return behind > 1 or self.hands_off or self.prompt_scores is not None
+        return behind > 1 or self.job.stage == "prefill" or self.prompt_scores is not None
 
 
 class Engine:
@@ -44,6 +46,8 @@ class Engine:
         self._window = window
         self._chunk_size = chunk_size
         self._rows: dict[SequenceId, _Row] = {}
+        # The KV of each chat session between its turns, with the tokens that it was made from.
+        self._parked: dict[str, tuple[Cache, list[int]]] = {}
         self._batches: tuple[Batch, ...] = ()
         self._turn = 0
         self._ran_chunk = False
@@ -55,12 +59,16 @@ class Engine:
     def apply(self, plan: Plan) -> None:
         for sequence_id in plan.drop:
             self._forget(sequence_id)
+        for session in plan.evict:
+            if parked := self._parked.pop(session, None):
+                parked[0].release()
         for job in plan.start:
             self._rows |= dict.fromkeys(job.sequences, self._new_row(job))
         self._batches = plan.batches
 
     def clear(self) -> None:
         self.apply(Plan(drop=tuple(self._rows)))
+        self.apply(Plan(evict=tuple(self._parked)))
 
     def step(self) -> Frame:
         """Run the model once: on a chunk of one prompt, or on one batch. They take turns."""
@@ -84,19 +92,29 @@ class Engine:
             for sequence in [sequence for row in rows for sequence in row.sequences]:
                 self._report(sequence, _failure(sequence, error), frame)
         frame.kv_tokens_held = sum(row.cache.length for row in set(self._rows.values()))
+        frame.kv_tokens_held += sum(cache.length for cache, _ in self._parked.values())
         return frame
 
     def _new_row(self, job: Job) -> _Row:
-        # Without usable KV, the row is simply further behind, and catches up in chunks.
+        sequences = [Continuation(s, job, self._vocabulary, self._window) for s in job.sequences]
+        score_from = None if job.generated else job.prompt.score_from
+        # The logits that predict a token come from computing the one before it.
+        reusable = sequences[0].tokens[: score_from - 1 if score_from else -1]
+        cache = self._cache_for(job, reusable)
+        return _Row(job, cache, sequences, [] if score_from else None, self._turn)
+
+    def _cache_for(self, job: Job, reusable: list[int]) -> Cache:
+        """Without usable KV, the row is simply further behind, and catches up in chunks."""
+        if job.prompt.session in self._parked:
+            cache, tokens = self._parked.pop(job.prompt.session)
+            # A template may render earlier turns anew, so only equal tokens are trusted.
+            same = takewhile(lambda pair: pair[0] == pair[1], zip(tokens, reusable, strict=False))
+            cache.truncate(sum(1 for _ in same))
+            return cache
         handoff = job.handoff
-        kv = handoff.kv if handoff and handoff.fingerprint == self._model.fingerprint else None
-        return _Row(
-            cache=self._model.new_cache(kv),
-            sequences=[Continuation(s, job, self._vocabulary, self._window) for s in job.sequences],
-            hands_off=job.stage == "prefill",
-            prompt_scores=[] if job.options.include_prompt_logits and not job.generated else None,
-            last_turn=self._turn,
-        )
+        usable = handoff and handoff.fingerprint == self._model.fingerprint
+        new: Cache = self._model.new_cache(handoff.kv if handoff and usable else None)
+        return new
 
     def _next_batch(self) -> tuple[int, list[_Row]]:
         """The planned batch that has waited longest, without its ended and unready rows."""
@@ -111,21 +129,28 @@ class Engine:
         logits = self._model.step([row.cache for row in rows], [row.tokens[-1] for row in rows])
         frame.tokens_processed += len(rows)
         for row, row_logits in zip(rows, logits, strict=True):
-            self._advance(row.sequences[0], row_logits, None, frame)
+            self._advance(row.sequences[0], row_logits, (), frame)
 
     def _run_chunk(self, row: _Row, frame: Frame) -> None:
-        chunk = row.tokens[row.cache.length : row.cache.length + self._chunk_size]
+        job, start = row.job, row.cache.length
+        # The last token of a chat turn is left to the decode replica, which keeps the KV.
+        samples = not (job.stage == "prefill" and job.prompt.session)
+        end = len(row.tokens) if samples else len(row.tokens) - 1
+        chunk = row.tokens[start : min(end, start + self._chunk_size)]
         logits = self._model.extend(row.cache, chunk, all_logits=row.prompt_scores is not None)
         frame.tokens_processed += len(chunk)
-        if row.prompt_scores is not None:
-            row.prompt_scores.append(logits)
-        if row.cache.length < len(row.tokens):
+        if row.prompt_scores is not None and job.prompt.score_from:
+            skipped = max(0, job.prompt.score_from - 1 - start)
+            targets = row.tokens[start + 1 + skipped : row.cache.length + 1]
+            row.prompt_scores.append(
+                Scores.of(logits[skipped:][: len(targets)], targets, job.options)
+            )
+        if row.cache.length < end:
             return
-        scores = np.concatenate(row.prompt_scores)[:-1] if row.prompt_scores else None
-        row.prompt_scores = None
-        for sequence in list(row.sequences):
-            self._advance(sequence, logits[-1], scores, frame)
-        if row.hands_off and row.sequences:
+        prompt_scores, row.prompt_scores = row.prompt_scores or (), None
+        for sequence in list(row.sequences) if samples else ():
+            self._advance(sequence, logits[-1], prompt_scores, frame)
+        if job.stage == "prefill" and row.sequences:
             ids = tuple(sequence.id for sequence in row.sequences)
             frame.handoffs.append(Handoff(ids, self._model.fingerprint, row.cache.export()))
             frame.urgent = True
@@ -133,7 +158,7 @@ class Engine:
                 self._forget(sequence_id)
 
     def _advance(
-        self, sequence: Continuation, logits: Floats, prompt_scores: Floats | None, frame: Frame
+        self, sequence: Continuation, logits: Floats, prompt_scores: Sequence[Scores], frame: Frame
     ) -> None:
         try:
             update = sequence.advance(logits, prompt_scores)
@@ -148,10 +173,15 @@ class Engine:
             self._forget(sequence.id)
 
     def _forget(self, sequence_id: SequenceId) -> None:
-        if row := self._rows.pop(sequence_id, None):
-            row.sequences = [sequence for sequence in row.sequences if sequence.id != sequence_id]
-            if not row.sequences:
-                row.cache.release()
+        row = self._rows.pop(sequence_id, None)
+        if row is None:
+            return
+        if row.job.prompt.session and row.job.stage == "decode":
+            row.cache.park()
+            self._parked[row.job.prompt.session] = (row.cache, row.tokens[: row.cache.length])
+        elif len(row.sequences) == 1:
+            row.cache.release()
+        row.sequences = [sequence for sequence in row.sequences if sequence.id != sequence_id]
 
 
 def _failure(sequence: Continuation, error: Exception) -> Update:

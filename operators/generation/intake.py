@@ -5,13 +5,21 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from operators.errors import InvalidRequestError
+from operators.errors import InvalidRequestError, PromptTooLongError
+from operators.generation.chat_template import Conversation
 from operators.generation.reply import Reply
-from operators.generation.schemas import GenerationOptions, TextGenerationInput, as_prompt_list
+from operators.generation.schemas import (
+    ChatInput,
+    GenerationOptions,
+    Message,
+    TextGenerationInput,
+    as_prompt_list,
+)
 from operators.generation.settings import GenerationSettings
+from operators.generation.tokenizer import Encodable, MoreText
 from operators.models.info import PreparedModel
 from operators.validation import parse
-from scheduler.messages import Options, Prompt, Request
+from scheduler.messages import History, Messages, Options, Prompt, Request
 
 _DEFAULTS = {
     "max_new_tokens": 100,
@@ -29,10 +37,18 @@ _DEFAULTS = {
     "stop_token_ids": (),
     "eos_token_id": (),
     "output_scores": False,
+    "logprobs": None,
 }
 
 
-def parse_remote(body: object) -> TextGenerationInput:
+def parse_input(schema: type[TextGenerationInput], fields: object) -> TextGenerationInput:
+    inp = parse(schema, fields)
+    if isinstance(inp, ChatInput) and inp.session_ids is None:
+        inp.session_ids = [str(uuid.uuid4()) for _ in range(inp.num_prompts)]
+    return inp
+
+
+def parse_remote(schema: type[TextGenerationInput], body: object) -> TextGenerationInput:
     """Parse what came from another process, which may neither name a file nor send code."""
     if isinstance(body, TextGenerationInput):
         body = dict(body)
@@ -46,12 +62,29 @@ def parse_remote(body: object) -> TextGenerationInput:
             raise InvalidRequestError(
                 "generation_config: must be an object; the server opens no files for a request"
             )
-    return parse(TextGenerationInput, body)
+    return parse_input(schema, body)
 
 
-def texts_of(inp: TextGenerationInput) -> list[str]:
-    """The prompts that need the tokenizer: all of them, or none if they are token ids."""
-    return [prompt for prompt in as_prompt_list(inp.prompt) if isinstance(prompt, str)]
+def to_encode(inp: TextGenerationInput, histories: Sequence[History] | None) -> list[Encodable]:
+    """What the tokenizer must do: every prompt, or none if they are token ids."""
+    histories = histories or [History()] * inp.num_prompts
+    for history in histories:
+        if history.tokens and (history.messages is None) != (inp.messages is None):
+            first = "prompt" if history.messages is None else "messages"
+            raise InvalidRequestError(
+                f"session_ids: this session began with `{first}`, so its turns must use that too"
+            )
+    if inp.messages:
+        return [
+            Conversation(_all_messages(history, new))
+            for history, new in zip(histories, inp.messages, strict=True)
+        ]
+    pairs = zip(histories, as_prompt_list(inp.prompt), strict=True)
+    return [MoreText(text) if h.tokens else text for h, text in pairs if isinstance(text, str)]
+
+
+def _all_messages(history: History, new: Sequence[Message]) -> Messages:
+    return (*(history.messages or ()), *(message.model_dump() for message in new))
 
 
 class Intake:
@@ -64,24 +97,24 @@ class Intake:
         self._vocab_size = model.graph.vocab_size
         self._max_score_values = settings.max_score_values or default_max_score_values
 
-    def open(self, inp: TextGenerationInput, encoded: list[list[int]]) -> Reply:
-        """`encoded` holds the token ids of `texts_of(inp)`."""
-        prompts = encoded or as_prompt_list(inp.prompt)
-        request = self._request(inp, prompts)
-        return Reply(inp, request, prompts, window=self.limits.window, pad_id=self._model.pad_id)
-
-    def _request(self, inp: TextGenerationInput, prompts: Sequence[Sequence[int]]) -> Request:
+    def open(
+        self,
+        request_id: str,
+        inp: TextGenerationInput,
+        encoded: list[list[int]],
+        histories: Sequence[History] | None,
+    ) -> Reply:
+        """`encoded` holds the token ids of `to_encode(inp, histories)`."""
         chosen = self._merge_options(inp)
         options = self._options(inp, chosen)
-        seed = chosen["seed"]
-        checked = []
-        for index, tokens in enumerate(prompts):
-            name = "prompt" if len(prompts) == 1 else f"prompt[{index}]"
-            fitted = self._fit(name, tokens, options, truncate=inp.fixed_sequences_length)
-            checked.append(Prompt(fitted, secrets.randbits(63) if seed is None else seed))
-        request = Request(uuid.uuid4().hex, tuple(checked), chosen["num_return_sequences"], options)
+        given = encoded or as_prompt_list(inp.prompt)
+        prompts = tuple(
+            self._prompt(inp, index, tokens, histories[index] if histories else History(), chosen)
+            for index, tokens in enumerate(given)
+        )
+        request = Request(request_id, prompts, chosen["num_return_sequences"], options)
         self._check_size(request)
-        return request
+        return Reply(inp, request, given, window=self.limits.window, pad_id=self._model.pad_id)
 
     def _merge_options(self, inp: TextGenerationInput) -> dict[str, Any]:
         chosen: dict[str, Any] = {**_DEFAULTS, "ignore_eos": self._settings.force_max_tokens}
@@ -91,8 +124,13 @@ class Intake:
         return chosen
 
     def _options(self, inp: TextGenerationInput, chosen: dict[str, Any]) -> Options:
-        if inp.include_prompt_logits and not chosen["output_scores"]:
-            raise InvalidRequestError("include_prompt_logits: needs output_scores set to true")
+        if inp.include_prompt_logits and not chosen["output_scores"] and chosen["logprobs"] is None:
+            raise InvalidRequestError("include_prompt_logits: needs output_scores or logprobs set")
+        if isinstance(inp, ChatInput) and chosen["num_return_sequences"] > 1:
+            raise InvalidRequestError(
+                "num_return_sequences: must be 1 in a chat, where a session has one history; "
+                "use the text_generation task for more"
+            )
         for name in ("stop_token_ids", "eos_token_id"):
             self._check_ids(name, chosen[name])
         end_ids = () if chosen["ignore_eos"] else (*self._model.end_ids, *chosen["eos_token_id"])
@@ -108,24 +146,45 @@ class Intake:
             stop=tuple(chosen["stop"]),
             stop_token_ids=frozenset((*chosen["stop_token_ids"], *end_ids)),
             output_scores=chosen["output_scores"],
-            include_prompt_logits=inp.include_prompt_logits,
+            logprobs=chosen["logprobs"],
             callback=inp.callback,
         )
 
-    def _fit(
-        self, name: str, tokens: Sequence[int], options: Options, *, truncate: bool
-    ) -> tuple[int, ...]:
+    def _prompt(
+        self,
+        inp: TextGenerationInput,
+        index: int,
+        tokens: Sequence[int],
+        history: History,
+        chosen: dict[str, Any],
+    ) -> Prompt:
+        name = "messages" if inp.messages else "prompt"
+        name += f"[{index}]" if inp.num_prompts > 1 else ""
         if not tokens:
             raise InvalidRequestError(f"{name}: is empty once tokenized; give some other text")
-        window = self.limits.window
-        room = window - 1 if options.max_new_tokens else window
-        if len(tokens) > room and not truncate:
-            raise InvalidRequestError(
-                f"{name}: has {len(tokens)} tokens, but sequence_length is {window}, which leaves "
-                f"room for {room}. Shorten it, or set fixed_sequences_length to cut its end off."
-            )
         self._check_ids(name, tokens)
-        return tuple(tokens[:room])
+        earlier = () if inp.messages else history.tokens  # Messages were rendered with theirs.
+        tokens = (*earlier, *tokens)
+        session = inp.session_ids[index] if isinstance(inp, ChatInput) and inp.session_ids else None
+
+        window = self.limits.window
+        room = window - 1 if chosen["max_length"] or chosen["max_new_tokens"] else window
+        if len(tokens) > room and not inp.fixed_sequences_length:
+            whole = " with its session's history" if history.tokens else ""
+            fix = "start a new session" if session else "set fixed_sequences_length to cut its end"
+            raise PromptTooLongError(
+                f"{name}: has {len(tokens)} tokens{whole}, but sequence_length is {window}, "
+                f"which leaves room for {room}. Shorten it, or {fix}."
+            )
+        return Prompt(
+            tokens[:room],
+            seed=secrets.randbits(63) if chosen["seed"] is None else chosen["seed"],
+            score_from=max(1, len(earlier)) if inp.include_prompt_logits else None,
+            session=session,
+            messages=_all_messages(history, inp.messages[index])
+            if session and inp.messages
+            else None,
+        )
 
     def _check_ids(self, name: str, tokens: Sequence[int]) -> None:
         for token in tokens:
@@ -147,12 +206,13 @@ class Intake:
             )
         if options.output_scores:
             rows = max(
-                need - (1 if options.include_prompt_logits else length)
-                for need, length in zip(needs, lengths, strict=True)
+                need - (prompt.score_from or len(prompt.tokens))
+                for need, prompt in zip(needs, request.prompts, strict=True)
             )
             values = rows * len(lengths) * copies * self._vocab_size
             if values > self._max_score_values:
                 raise InvalidRequestError(
                     f"output_scores: the reply could hold {values} logits, and the limit is "
-                    f"{self._max_score_values}. Score fewer tokens, or raise max_score_values."
+                    f"{self._max_score_values}. Score fewer tokens, ask for logprobs in its "
+                    "place, or raise max_score_values."
                 )

@@ -1,27 +1,27 @@
 """Text generation in the caller's process."""
 
-import asyncio
 import contextlib
 import os
-import queue
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from operators.cpus import available_cpus
 from operators.errors import InvalidRequestError
-from operators.generation.intake import Intake, texts_of
+from operators.generation.exchange import Outputs, exchange, only_output
+from operators.generation.intake import Intake, parse_input
 from operators.generation.loading import load_engines
 from operators.generation.local import LocalHost
-from operators.generation.reply import Reply
+from operators.generation.local_lines import AsyncLine, BlockingLine, run_blocking
 from operators.generation.schemas import TextGenerationInput, TextGenerationOutput
 from operators.generation.settings import GenerationSettings
 from operators.generation.tokenizer import PromptTokenizer
 from operators.models.tokenizer import load_tokenizer
 from operators.pipeline import Pipeline
 from operators.validation import parse
-from scheduler.messages import Update
+from scheduler.core import RouterCore
+from scheduler.session_store import SessionStore
 
 MAX_SCORE_VALUES = 2**28  # 1 GiB of float32.
 
@@ -29,8 +29,8 @@ MAX_SCORE_VALUES = 2**28  # 1 GiB of float32.
 class TextGenerationPipeline(Pipeline):
     """Safe to call from many threads and tasks at once: their sequences share batches."""
 
-    input_schema = TextGenerationInput
-    output_schema = TextGenerationOutput
+    input_schema: ClassVar[type[TextGenerationInput]] = TextGenerationInput
+    output_schema: ClassVar[type[TextGenerationOutput]] = TextGenerationOutput
 
     def __init__(self, model_path: str | os.PathLike[str], **kwargs: Any) -> None:
         self._settings = parse(GenerationSettings, kwargs)
@@ -39,7 +39,8 @@ class TextGenerationPipeline(Pipeline):
         self._tokenizer = PromptTokenizer(self._model)
         threads = available_cpus(self._settings.num_cores)
         new_engine = load_engines(self._model, self._settings, threads)
-        self._host = LocalHost(self._intake.limits, new_engine)
+        core = RouterCore(self._intake.limits, self._settings.session_limits, SessionStore())
+        self._host = LocalHost(core, new_engine)
         self._close = weakref.finalize(self, self._host.close)
 
         self.model_path = str(self._model.graph_path)
@@ -61,63 +62,46 @@ class TextGenerationPipeline(Pipeline):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Returns a `TextGenerationOutput`, or with `streaming=True` a generator of them."""
-        inp = self._parse(args, kwargs)
-        reply = self._open(inp)
-        if inp.streaming:
-            return self._chunks(reply)
-        for _ in self._chunks(reply):
-            pass
-        return reply.output()
+        inp = parse_input(self.input_schema, self._fields(args, kwargs))
+        outputs = exchange(inp, self._intake, BlockingLine(self._host, self._tokenizer))
+        if not inp.streaming:
+            return run_blocking(only_output(outputs))
+        run_blocking(anext(outputs))  # A bad request fails here, before there is a stream.
+        return self._chunks(outputs)
 
     async def run_async(self, *args: Any, inference_state: object = None, **kwargs: Any) -> Any:
         """As a call, but with `streaming=True` the result is an async generator."""
-        inp = self._parse(args, kwargs)
-        reply = await asyncio.to_thread(self._open, inp)
-        if inp.streaming:
-            return self._chunks_async(reply)
-        async for _ in self._chunks_async(reply):
-            pass
-        return reply.output()
+        inp = parse_input(self.input_schema, self._fields(args, kwargs))
+        outputs = exchange(inp, self._intake, AsyncLine(self._host, self._tokenizer))
+        if not inp.streaming:
+            return await only_output(outputs)
+        await anext(outputs)
+        return self._chunks_async(outputs)
 
     def stats(self) -> dict[str, Any]:
-        return self._host.stats()
+        with self._host.router() as core:
+            return core.scheduler.stats()
 
     def close(self) -> None:
         self._close()
 
-    def _parse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TextGenerationInput:
+    def _fields(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if len(args) == 1 and isinstance(args[0], TextGenerationInput):
-            kwargs = {**dict(args[0]), **kwargs}
-        elif len(args) + len(kwargs.keys() & {"prompt", "sequences"}) > 1 and args:
+            return {**dict(args[0]), **kwargs}
+        if args and len(args) + len(kwargs.keys() & {"prompt", "sequences"}) > 1:
             raise InvalidRequestError("prompt: give it once; several prompts go in one list")
-        elif args:
-            kwargs = {"prompt": args[0], **kwargs}
-        return parse(self.input_schema, kwargs)
+        return {"prompt": args[0], **kwargs} if args else kwargs
 
-    def _open(self, inp: TextGenerationInput) -> Reply:
-        return self._intake.open(inp, self._tokenizer.encode(texts_of(inp)))
-
-    def _chunks(self, reply: Reply) -> Iterator[TextGenerationOutput]:
-        inbox: queue.SimpleQueue[list[Update]] = queue.SimpleQueue()
+    # These two are methods so that an open stream keeps its pipeline alive.
+    def _chunks(self, outputs: Outputs) -> Iterator[TextGenerationOutput]:
         try:
-            self._host.submit(reply.request, inbox.put)
-            while not reply.done:
-                yield from reply.add(inbox.get())
+            while group := run_blocking(anext(outputs, None)):
+                yield from group
         finally:
-            self._host.cancel(reply.request.id)
+            run_blocking(outputs.aclose())
 
-    async def _chunks_async(self, reply: Reply) -> AsyncIterator[TextGenerationOutput]:
-        inbox: asyncio.Queue[list[Update]] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
-
-        def deliver(updates: list[Update]) -> None:
-            with contextlib.suppress(RuntimeError):  # The caller's loop has closed.
-                loop.call_soon_threadsafe(inbox.put_nowait, updates)
-
-        try:
-            self._host.submit(reply.request, deliver)
-            while not reply.done:
-                for chunk in reply.add(await inbox.get()):
+    async def _chunks_async(self, outputs: Outputs) -> AsyncIterator[TextGenerationOutput]:
+        async with contextlib.aclosing(outputs):
+            async for group in outputs:
+                for chunk in group:
                     yield chunk
-        finally:
-            self._host.cancel(reply.request.id)

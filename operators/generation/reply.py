@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from operators.errors import GenerationError
-from operators.generation.schemas import GeneratedText, TextGenerationInput, TextGenerationOutput
+from operators.generation.schemas import (
+    ChatInput,
+    ChatOutput,
+    GeneratedText,
+    TextGenerationInput,
+    TextGenerationOutput,
+)
+from operators.generation.scores import Scores
 from scheduler.messages import Request, Update
 
 
@@ -29,7 +36,10 @@ class Reply:
         ]
         self._unfinished = len(self._updates)
         self._now_streaming = 0
-        self._shared: dict[str, Any] = {"prompts": inp.prompt}
+        self._shared: dict[str, Any] = {
+            "prompts": inp.prompt or inp.model_dump(include={"messages"})["messages"],
+            "prompt_tokens": [len(prompt.tokens) for prompt in request.prompts],
+        }
         if inp.return_input_tokens:
             width = window if inp.fixed_sequences_length else 0
             self._shared["input_tokens"] = _input_tokens(request, width, pad_id)
@@ -84,20 +94,35 @@ class Reply:
         return self._output([text])
 
     def _output(self, generations: Any) -> TextGenerationOutput:
-        return TextGenerationOutput(created=datetime.now(), generations=generations, **self._shared)
+        fields = {"created": datetime.now(), "generations": generations, **self._shared}
+        if not isinstance(self._input, ChatInput):
+            return TextGenerationOutput(**fields)
+        return ChatOutput(
+            session_ids=[self.request.prompts[g.prompt_index].session for g in generations],
+            sequences=[generation.text for generation in generations],
+            **fields,
+        )
 
 
 def _joined(updates: list[Update]) -> GeneratedText:
     last = updates[-1]
-    return GeneratedText(
+    text = GeneratedText(
         text="".join(update.text for update in updates),
-        score=None if last.scores is None else np.concatenate([u.scores for u in updates]),
         finished=last.is_last,
         finished_reason=last.finish_reason,
         token_ids=[update.token for update in updates if update.token is not None],
         prompt_index=last.sequence.prompt,
         sequence_index=last.sequence.copy,
     )
+    if last.scores is not None:
+        scores = Scores.joined([update.scores for update in updates])
+        if scores.logits.shape[1]:
+            text.score = scores.logits
+        if scores.logprobs.shape[1]:
+            text.logprobs = scores.logprobs[:, 0].tolist()
+            tops = zip(scores.top_ids.tolist(), scores.logprobs[:, 1:].tolist(), strict=True)
+            text.top_logprobs = [list(zip(*top, strict=True)) for top in tops]
+    return text
 
 
 def _input_tokens(request: Request, min_width: int, pad_id: int) -> dict[str, np.ndarray]:

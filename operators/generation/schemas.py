@@ -6,10 +6,18 @@ import reprlib
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    model_validator,
+)
 from pydantic.json_schema import SkipJsonSchema
 
 from operators.arrays import Array
@@ -47,13 +55,12 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
-def _check_text(text: str) -> None:
-    if not text:
-        raise ValueError("must not be empty; give at least one character")
+def _check_encodable(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"has half of a surrogate pair at character {error.start}") from None
+    return text
 
 
 def _is_token_ids(value: object) -> bool:
@@ -61,10 +68,13 @@ def _is_token_ids(value: object) -> bool:
 
 
 def _check_prompts(value: Any) -> Any:
+    if value is None:
+        return None
     prompts = as_prompt_list(value)
     if all(isinstance(prompt, str) for prompt in prompts):
         for text in prompts:
-            _check_text(text)
+            if not _check_encodable(text):
+                raise ValueError("must not be empty; give at least one character")
     elif not all(_is_token_ids(prompt) for prompt in prompts):
         raise ValueError(
             "must be a string, a list of strings, a list of token ids or a list of such lists, "
@@ -118,6 +128,9 @@ class GenerationOptions(Schema):
     eos_token_id: TokenIds | None = Field(None, description="End ids besides the model's own.")
     ignore_eos: bool | None = Field(None, description="Go on past the end ids.")
     output_scores: bool | None = Field(None, description="Fill `score` with raw logits.")
+    logprobs: int | None = Field(
+        None, ge=0, le=20, description="Fill `logprobs`, and `top_logprobs` with this many each."
+    )
 
     @classmethod
     def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -130,6 +143,22 @@ class GenerationOptions(Schema):
 GenerationConfig = Annotated[GenerationOptions | None, BeforeValidator(_load_config)]
 
 
+class Message(Schema):
+    role: Annotated[str, Field(min_length=1), AfterValidator(_check_encodable)]
+    content: Annotated[str, AfterValidator(_check_encodable)]
+
+
+def _as_conversations(value: Any) -> Any:
+    is_one = isinstance(value, list) and not any(isinstance(item, list) for item in value)
+    return [value] if is_one else value
+
+
+Conversations = Annotated[
+    list[Annotated[list[Message], Field(min_length=1)]],
+    BeforeValidator(_as_conversations, json_schema_input_type=list[Message] | list[list[Message]]),
+]
+
+
 class TextGenerationInput(GenerationOptions):
     """A request. `generation_kwargs` beats the top-level options, which beat the config."""
 
@@ -137,11 +166,18 @@ class TextGenerationInput(GenerationOptions):
         json_schema_extra={"examples": [{"prompt": "Once upon a time", "max_new_tokens": 20}]}
     )
 
-    prompt: Annotated[Prompts, PlainValidator(_check_prompts, json_schema_input_type=Prompts)]
+    prompt: Annotated[
+        Prompts | None, PlainValidator(_check_prompts, json_schema_input_type=Prompts | None)
+    ] = None
+    messages: Conversations | None = Field(
+        None, description="In place of a prompt: a conversation, or several, for the chat template."
+    )
     streaming: bool = False
     interleave: bool = Field(False, description="Stream all sequences at once, not one by one.")
     return_input_tokens: bool = False
-    include_prompt_logits: bool = Field(False, description="Needs output_scores.")
+    include_prompt_logits: bool = Field(
+        False, description="Score the prompt too. Needs output_scores or logprobs."
+    )
     fixed_sequences_length: bool = Field(False, description="Cut a prompt that is too long.")
     callback: SkipJsonSchema[Callable[[int], object] | None] = None
     generation_config: GenerationConfig = None
@@ -154,9 +190,44 @@ class TextGenerationInput(GenerationOptions):
             fields["prompt"] = sequences
         return super().translate(fields)
 
+    @model_validator(mode="after")
+    def _prompt_or_messages(self) -> Self:
+        if self.prompt is None and self.messages is None:
+            raise ValueError("prompt: Field required, unless messages is given")
+        if self.prompt is not None and self.messages is not None:
+            raise ValueError("prompt: give either it or messages, not both")
+        return self
+
     @property
-    def sequences(self) -> Prompts:
+    def sequences(self) -> Prompts | None:
         return self.prompt
+
+    @property
+    def num_prompts(self) -> int:
+        return len(self.messages or as_prompt_list(self.prompt))
+
+
+SessionId = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class ChatInput(TextGenerationInput):
+    """A turn. `prompt` continues the raw text, and `messages` adds to the conversation."""
+
+    session_ids: Annotated[list[SessionId], BeforeValidator(_as_list)] | None = Field(
+        None, description="One for each prompt. An unknown id starts a session, as does no id."
+    )
+
+    @model_validator(mode="after")
+    def _one_session_for_each_prompt(self) -> Self:
+        ids = self.session_ids
+        if ids is not None and not len(ids) == len(set(ids)) == self.num_prompts:
+            raise ValueError(
+                f"session_ids: give {self.num_prompts} different ids, one for each prompt, "
+                f"not {reprlib.repr(ids)}"
+            )
+        if self.fixed_sequences_length:
+            raise ValueError("fixed_sequences_length: a session is never cut; leave it out")
+        return self
 
 
 class GeneratedText(BaseModel):
@@ -165,6 +236,10 @@ class GeneratedText(BaseModel):
     finished: bool
     finished_reason: FinishReason | None = None
     token_ids: list[int] = []
+    logprobs: list[float] | None = Field(None, description="One for each predicted token.")
+    top_logprobs: list[list[tuple[int, float]]] | None = Field(
+        None, description="For each predicted token, the likeliest ids and their log-probabilities."
+    )
     prompt_index: int = 0
     sequence_index: int = Field(0, description="Which of the prompt's num_return_sequences.")
 
@@ -179,3 +254,9 @@ class TextGenerationOutput(BaseModel):
     truncated_tokens: list[int] | None = Field(
         None, description="With fixed_sequences_length: how many tokens each prompt lost."
     )
+    prompt_tokens: list[int] = Field([], description="How many tokens each prompt has.")
+
+
+class ChatOutput(TextGenerationOutput):
+    session_ids: list[str]
+    sequences: list[str] = Field(description="The text of each generation.")

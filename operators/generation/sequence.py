@@ -1,9 +1,10 @@
 """One sequence inside an engine: from logits to its next update."""
 
-import numpy as np
+from collections.abc import Sequence
 
 from operators.generation.detokenizer import TextStream, Vocabulary
 from operators.generation.sampling import choose_token, draw
+from operators.generation.scores import Scores
 from operators.models.transformer import Floats
 from scheduler.messages import FinishReason, Job, SequenceId, Update
 
@@ -22,15 +23,12 @@ class Continuation:
         for token in job.generated:
             self._text.push(token)
 
-    def advance(self, logits: Floats, prompt_scores: Floats | None = None) -> Update:
+    def advance(self, logits: Floats, prompt_scores: Sequence[Scores] = ()) -> Update:
         options = self._options
-        scores = prompt_scores
         if options.max_new_tokens == 0:
-            if options.output_scores and scores is None:
-                scores = np.empty((0, len(logits)), np.float32)
-            return Update(self.id, None, "", options.limit_reason, scores)
-        if options.output_scores:
-            scores = np.vstack([logits] if scores is None else [scores, logits])
+            return Update(
+                self.id, None, "", options.limit_reason, self._scores(prompt_scores, logits)
+            )
 
         chance = draw(self._seed, self.id.copy, len(self.tokens))
         token = choose_token(logits, self.tokens, options, chance)
@@ -39,7 +37,14 @@ class Continuation:
         text = "" if token in options.stop_token_ids else self._text.push(token)
         if reason := self._finish_reason(token):
             text += self._text.flush()
-        return Update(self.id, token, text, reason, scores)
+        return Update(self.id, token, text, reason, self._scores(prompt_scores, logits, token))
+
+    def _scores(self, earlier: Sequence[Scores], logits: Floats, *token: int) -> Scores | None:
+        if not self._options.output_scores and self._options.logprobs is None:
+            return None
+        return Scores.joined(
+            [*earlier, Scores.of(logits[None][: len(token)], token, self._options)]
+        )
 
     def _finish_reason(self, token: int) -> FinishReason | None:
         options = self._options

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ByteSize, Field, PositiveInt
+from pydantic import ByteSize, Field, PositiveFloat, PositiveInt
 
 from operators.errors import ModelLoadError
 from operators.generation.schemas import GenerationConfig
@@ -10,6 +10,7 @@ from operators.models.info import PreparedModel
 from operators.models.prepare import Precision, prepare_model
 from operators.validation import Schema, without_ignored
 from scheduler.scheduler import Limits
+from scheduler.sessions import SessionLimits
 
 _IGNORED = (
     "alias",
@@ -36,6 +37,8 @@ class GenerationSettings(Schema):
     num_cores: PositiveInt | None = None
     generation_config: GenerationConfig = None
     force_max_tokens: bool = False
+    session_lifetime: PositiveFloat = 24 * 3600
+    session_memory: ByteSize = ByteSize(256 * 2**20)
     # DeepSparse chose between engines and graph shapes with these. One engine serves them all.
     engine_type: Literal["deepsparse", "onnxruntime"] = "onnxruntime"
     internal_kv_cache: bool = True
@@ -47,6 +50,10 @@ class GenerationSettings(Schema):
         fields = without_ignored(fields, _IGNORED)
         known = cls.model_fields
         return {k: value for k, value in fields.items() if value is not None or k not in known}
+
+    @property
+    def session_limits(self) -> SessionLimits:
+        return SessionLimits(self.session_lifetime, int(self.session_memory))
 
     def prepare(self, model: str) -> PreparedModel:
         return prepare_model(model, self.precision)

@@ -62,6 +62,11 @@ class RowCache:
             self.block.vacate(self.row)
         self.block = self._parked = None
 
+    def truncate(self, length: int) -> None:
+        self.length = min(self.length, length)
+        if self._parked is not None:
+            self._parked = self._parked[:, :, : self.length]
+
     def park(self) -> None:
         if self.block:
             parked = self.export()

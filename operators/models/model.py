@@ -14,6 +14,12 @@ class Cache(Protocol):
     def export(self) -> Any:
         """A picklable copy that `new_cache` accepts, in this process or another."""
 
+    def truncate(self, length: int) -> None:
+        """Forget everything after the first `length` tokens."""
+
+    def park(self) -> None:
+        """It will be idle for a while, and should hold only compact memory."""
+
     def release(self) -> None:
         """Give the memory back. The cache is not used again."""
 

@@ -1,6 +1,5 @@
 import threading
 import time
-import uuid
 
 import pytest
 
@@ -21,12 +20,11 @@ def test_threads_follow_the_cores(available, reserved, expected):
     assert core_share("decode", available, reserved) == expected
 
 
-def test_two_busy_engines_never_overlap_and_both_progress(tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    name, log, start = uuid.uuid4().hex, [], threading.Barrier(2)
+def test_two_busy_engines_never_overlap_and_both_progress(tmp_path):
+    log, start = [], threading.Barrier(2)
 
     def work(who):
-        turns = Turns(name)
+        turns = Turns(tmp_path / "lane")
         start.wait()
         for _ in range(20):
             with turns:

@@ -19,6 +19,12 @@ class ScriptedCache:
     def export(self):
         return list(self.tokens)
 
+    def truncate(self, length):
+        del self.tokens[length:]
+
+    def park(self):
+        pass
+
     def release(self):
         self.model.live.remove(self)
 

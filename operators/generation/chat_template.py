@@ -1,0 +1,95 @@
+"""Chat messages to token ids, such that only the template can write a control token."""
+
+import re
+import secrets
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from operators.errors import InvalidRequestError
+from operators.models.tokenizer import load_tokenizer
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[dict[str, Any]]
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: Tokenizer, folder: Path) -> None:
+        self._tokenizer, self._folder = tokenizer, folder
+        added = tokenizer.get_added_tokens_decoder()
+        self._controls = {id: token for id, token in added.items() if token.special}
+        self._id_of = {token.content: id for id, token in self._controls.items()}
+        spellings = sorted(self._id_of, key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        # Marks that no caller can guess, and that a template passes through unchanged.
+        self._mark = secrets.token_hex(12)
+        self._lock = threading.Lock()
+        self._templated: Any = None
+
+    def load_template(self) -> Any:
+        """Takes seconds the first time, so a server that expects chat calls it at its start."""
+        with self._lock:  # Two threads that import transformers at once trip over each other.
+            if self._templated is None:
+                self._templated = load_tokenizer(self._folder)
+        return self._templated
+
+    def encode(self, conversation: Conversation) -> list[int]:
+        text = self._render(self._hide_controls(conversation.messages))
+        if self._mark not in text:
+            return _ids(self._tokenizer, text)
+        # Swap the two: the template's controls become marks, and the callers' their spelling.
+        text = self._control.sub(lambda found: self._stand_in(self._id_of[found[0]]), text)
+        hidden = re.compile(f"{self._mark}hidden([0-9]+)x")
+        text = hidden.sub(lambda found: self._controls[int(found[1])].content, text)
+        literal, real_id = self._literal_tokenizer
+        return [real_id.get(token, token) for token in _ids(literal, text)]
+
+    def _render(self, messages: list[dict[str, Any]]) -> str:
+        templated = self.load_template()
+        if not templated.chat_template:
+            raise InvalidRequestError("messages: this model has no chat template; send a prompt")
+        try:
+            return str(
+                templated.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise InvalidRequestError(
+                f"messages: the model's chat template refused them: {error}"
+            ) from None
+
+    def _hide_controls(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._control.sub(lambda m: f"{self._mark}hidden{self._id_of[m[0]]}x", value)
+        if isinstance(value, dict):
+            return {self._hide_controls(k): self._hide_controls(v) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._hide_controls(item) for item in value]
+        return value
+
+    def _stand_in(self, id: int) -> str:
+        return f"{self._mark}control{id}x"
+
+    @cached_property
+    def _literal_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
+        """Reads control spellings as plain text, and has a stand-in for each control token."""
+        literal = Tokenizer.from_str(self._tokenizer.to_str())
+        literal.encode_special_tokens = True
+        literal.add_tokens(
+            [
+                AddedToken(self._stand_in(id), lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+                for id, t in self._controls.items()
+            ]
+        )
+        return literal, {literal.token_to_id(self._stand_in(id)) or 0: id for id in self._controls}
+
+
+def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    # The template writes its own BOS, so the tokenizer must not add another.
+    return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)

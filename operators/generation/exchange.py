@@ -1,0 +1,76 @@
+"""The life of one request at the front door, the same in-process and in the ingress."""
+
+from collections.abc import AsyncGenerator, Sequence
+from typing import Protocol
+
+from operators.errors import GenerationError, InvalidRequestError
+from operators.generation.intake import Intake, to_encode
+from operators.generation.schemas import ChatInput, TextGenerationInput, TextGenerationOutput
+from operators.generation.tokenizer import Encodable
+from scheduler.messages import Command, Event, History, OpenTurn, TurnOpened, Update
+
+Outputs = AsyncGenerator[list[TextGenerationOutput], None]
+
+
+class Line(Protocol):
+    """One request's connection to the tokenizer and the router."""
+
+    request_id: str
+
+    async def encode(self, prompts: Sequence[Encodable]) -> list[list[int]]: ...
+
+    def send(self, command: Command) -> None: ...
+
+    async def receive(self) -> list[Event]: ...
+
+    async def commit(self) -> None:
+        """Store the chat turn."""
+
+    def close(self, *, finished: bool) -> None:
+        """Unless the request has finished, cancel all that it started."""
+
+
+async def exchange(inp: TextGenerationInput, intake: Intake, line: Line) -> Outputs:
+    """Yields an empty group once the request is accepted, and then chunks or the one output."""
+    finished = False
+    try:
+        histories = await _open_turn(inp, line) if isinstance(inp, ChatInput) else None
+        prompts = to_encode(inp, histories)
+        encoded = await line.encode(prompts) if prompts else []
+        reply = intake.open(line.request_id, inp, encoded, histories)
+        line.send(reply.request)
+        yield []
+
+        outputs: list[TextGenerationOutput] = []
+        while not reply.done:
+            if outputs:
+                yield outputs
+            outputs = reply.add(e for e in await line.receive() if isinstance(e, Update))
+        if not inp.streaming:
+            outputs = [reply.output()]
+        if histories is not None:
+            # A turn counts only once its caller has come for the last chunk.
+            if len(outputs) > 1:
+                yield outputs[:-1]
+            outputs = outputs[-1:]
+            await line.commit()
+        finished = True
+        yield outputs
+    finally:
+        line.close(finished=finished)
+
+
+async def only_output(outputs: Outputs) -> TextGenerationOutput:
+    """The result of an exchange that is not streamed."""
+    [output] = [output async for group in outputs for output in group]
+    return output
+
+
+async def _open_turn(inp: ChatInput, line: Line) -> Sequence[History]:
+    line.send(OpenTurn(line.request_id, tuple(inp.session_ids or ())))
+    event = (await line.receive())[0]
+    if not isinstance(event, TurnOpened):
+        raise GenerationError(f"generation failed: {event.error}")
+    if event.refusal:
+        raise InvalidRequestError(f"session_ids: {event.refusal}")
+    return event.histories

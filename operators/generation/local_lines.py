@@ -1,0 +1,77 @@
+"""A request's line to an in-process host: one kind for threads, one for event loops."""
+
+import asyncio
+import contextlib
+import queue
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Sequence
+from typing import TypeVar
+
+from operators.generation.local import LocalHost
+from operators.generation.tokenizer import Encodable, PromptTokenizer
+from scheduler.messages import Command, Event
+
+T = TypeVar("T")
+
+
+class _LocalLine(ABC):
+    def __init__(self, host: LocalHost, tokenizer: PromptTokenizer) -> None:
+        self.request_id = uuid.uuid4().hex
+        self._host, self._tokenizer = host, tokenizer
+
+    @abstractmethod
+    def _deliver(self, events: list[Event]) -> None: ...
+
+    def send(self, command: Command) -> None:
+        self._host.send(self.request_id, command, self._deliver)
+
+    async def commit(self) -> None:
+        with self._host.router() as core:
+            core.sessions.commit(self.request_id)
+
+    def close(self, *, finished: bool) -> None:
+        self._host.cancel(self.request_id)
+
+
+class BlockingLine(_LocalLine):
+    """Its coroutines block instead of suspending, so `run_blocking` needs no event loop."""
+
+    def __init__(self, host: LocalHost, tokenizer: PromptTokenizer) -> None:
+        super().__init__(host, tokenizer)
+        self._inbox: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
+
+    async def encode(self, prompts: Sequence[Encodable]) -> list[list[int]]:
+        return self._tokenizer.encode(prompts)
+
+    async def receive(self) -> list[Event]:
+        return self._inbox.get()
+
+    def _deliver(self, events: list[Event]) -> None:
+        self._inbox.put(events)
+
+
+class AsyncLine(_LocalLine):
+    def __init__(self, host: LocalHost, tokenizer: PromptTokenizer) -> None:
+        super().__init__(host, tokenizer)
+        self._inbox: asyncio.Queue[list[Event]] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+
+    async def encode(self, prompts: Sequence[Encodable]) -> list[list[int]]:
+        return await asyncio.to_thread(self._tokenizer.encode, prompts)
+
+    async def receive(self) -> list[Event]:
+        return await self._inbox.get()
+
+    def _deliver(self, events: list[Event]) -> None:
+        with contextlib.suppress(RuntimeError):  # The caller's loop has closed.
+            self._loop.call_soon_threadsafe(self._inbox.put_nowait, events)
+
+
+def run_blocking(work: Awaitable[T]) -> T:
+    try:
+        work.__await__().send(None)
+    except StopIteration as done:
+        result: T = done.value
+        return result
+    raise RuntimeError("a blocking call tried to suspend")

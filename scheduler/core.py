@@ -1,0 +1,48 @@
+"""A router without its wires: commands and frames go in, plans and events come out.
+
+The router deployment and the in-process pipeline each put their own wires on one of these.
+"""
+
+from collections import defaultdict
+
+from scheduler.messages import Cancel, Command, Event, Frame, OpenTurn, Request
+from scheduler.scheduler import Limits, Scheduler
+from scheduler.session_store import SessionStore
+from scheduler.sessions import SessionLimits, Sessions
+
+
+class RouterCore:
+    def __init__(self, limits: Limits, session_limits: SessionLimits, store: SessionStore) -> None:
+        self.scheduler = Scheduler(limits)
+        self.sessions = Sessions(store, session_limits, self.scheduler.evict)
+        self._events: defaultdict[str, list[Event]] = defaultdict(list)
+
+    def command(self, client: str, command: Command) -> None:
+        match command:
+            case OpenTurn():
+                self.sessions.queue(client, command)
+            case Request():
+                self.sessions.watch(command)
+                self.scheduler.submit(client, command)
+            case Cancel(request_id):
+                self.scheduler.cancel(request_id)
+                self.sessions.close(request_id)
+
+    def report(self, replica_id: str, frame: Frame) -> None:
+        for client, updates in self.scheduler.apply(replica_id, frame).items():
+            self._events[client] += updates
+            for update in updates:
+                self.sessions.observe(update)
+
+    def remove_client(self, client: str) -> None:
+        self.scheduler.remove_client(client)
+        for request_id in self.sessions.requests_of(client):
+            self.sessions.close(request_id)
+        self._events.pop(client, None)
+
+    def take_events(self) -> dict[str, list[Event]]:
+        """What each client is to be told. Call it after every change."""
+        for client, opened in self.sessions.open_turns():
+            self._events[client].append(opened)
+        events, self._events = self._events, defaultdict(list)
+        return events

@@ -1,0 +1,134 @@
+"""Chat sessions: one turn at a time on each, stored whole or not at all."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from scheduler.messages import History, OpenTurn, Request, TurnOpened, Update
+from scheduler.session_store import SessionStore, SessionSummary
+
+
+@dataclass(frozen=True)
+class SessionLimits:
+    lifetime_seconds: float  # Since its last turn.
+    memory_bytes: int  # For all histories together. KV has its own budget.
+
+
+@dataclass
+class _Turn:
+    client: str
+    sessions: Sequence[str]
+    opened: bool = False
+    request: Request | None = None
+    updates: list[list[Update]] = field(default_factory=list)  # For each prompt.
+    deleted: set[str] = field(default_factory=set)
+
+    @property
+    def generated(self) -> bool:
+        return self.request is not None and all(u and u[-1].finish_reason for u in self.updates)
+
+
+class Sessions:
+    def __init__(
+        self,
+        store: SessionStore,
+        limits: SessionLimits,
+        on_gone: Callable[[str], None],
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        """`on_gone` is told of each session that no longer exists, so that its KV can go."""
+        self._store, self._limits, self._on_gone, self._clock = store, limits, on_gone, clock
+        self._turns: dict[str, _Turn] = {}  # By request, in order of arrival.
+
+    def queue(self, client: str, turn: OpenTurn) -> None:
+        self._turns[turn.request] = _Turn(client, turn.sessions)
+
+    def open_turns(self) -> list[tuple[str, TurnOpened]]:
+        """Open every turn that is first in line on all of its sessions."""
+        # A caller may start the next turn without reading the last one's stream to its end.
+        wanted = {s for turn in self._turns.values() if not turn.opened for s in turn.sessions}
+        for request_id, turn in list(self._turns.items()):
+            if turn.generated and wanted.intersection(turn.sessions):
+                self.commit(request_id)
+
+        opened = []
+        taken: set[str] = set()
+        for request_id, turn in self._turns.items():
+            if not turn.opened and taken.isdisjoint(turn.sessions):
+                self.expire()
+                turn.opened = True
+                opened.append((turn.client, self._answer(request_id, turn)))
+            taken.update(turn.sessions)
+        return opened
+
+    def watch(self, request: Request) -> None:
+        if turn := self._turns.get(request.id):
+            turn.request, turn.updates = request, [[] for _ in request.prompts]
+
+    def observe(self, update: Update) -> None:
+        if turn := self._turns.get(update.sequence.request):
+            turn.updates[update.sequence.prompt].append(update._replace(scores=None))
+
+    def commit(self, request_id: str) -> None:
+        turn = self._turns.get(request_id)
+        if not (turn and turn.request and turn.generated):
+            return
+        for session, prompt, updates in zip(
+            turn.sessions, turn.request.prompts, turn.updates, strict=True
+        ):
+            tokens = (*prompt.tokens, *(u.token for u in updates if u.token is not None))
+            messages = prompt.messages
+            if messages is not None and len(tokens) > len(prompt.tokens):
+                text = "".join(update.text for update in updates)
+                messages = (*messages, {"role": "assistant", "content": text})
+            if session not in turn.deleted:
+                self._store.put(session, History(tokens, messages), self._clock())
+        self.close(request_id)
+        self.expire()
+
+    def close(self, request_id: str) -> None:
+        """Let the next turn go ahead. Without a commit, the sessions stay as they were."""
+        turn = self._turns.pop(request_id, None)
+        for session in turn.sessions if turn and turn.opened else ():
+            if self._store.get(session) is None:
+                self._on_gone(session)
+
+    def requests_of(self, client: str) -> list[str]:
+        return [request_id for request_id, turn in self._turns.items() if turn.client == client]
+
+    def summaries(self) -> list[SessionSummary]:
+        self.expire()
+        return self._store.oldest_first()
+
+    def history(self, session: str) -> History | None:
+        self.expire()
+        return self._store.get(session)
+
+    def delete(self, session: str) -> bool:
+        """A turn that is running on it ends as usual, but is not stored."""
+        running = [t for t in self._turns.values() if t.opened and session in t.sessions]
+        for turn in running:
+            turn.deleted.add(session)
+        self._on_gone(session)
+        return self._store.delete(session) or bool(running)
+
+    def expire(self) -> None:
+        """End sessions that are too old or over the budget, but none in the middle of a turn."""
+        busy = {s for turn in self._turns.values() if turn.opened for s in turn.sessions}
+        lifetime, memory = self._limits.lifetime_seconds, self._limits.memory_bytes
+        while idle := [s for s in self._store.oldest_first(len(busy) + 1) if s.id not in busy]:
+            if self._clock() - idle[0].last_used > lifetime:
+                reason = f"it was idle for longer than session_lifetime ({lifetime:g} s)"
+            elif self._store.size > memory:
+                reason = f"it was the oldest when sessions outgrew session_memory ({memory} bytes)"
+            else:
+                return
+            self._store.end(idle[0].id, reason)
+            self._on_gone(idle[0].id)
+
+    def _answer(self, request_id: str, turn: _Turn) -> TurnOpened:
+        for session in turn.sessions:
+            if reason := self._store.why_ended(session):
+                fix = "Use a new id, or delete this session to start it afresh."
+                return TurnOpened(request_id, (), f"session {session!r} expired: {reason}. {fix}")
+        return TurnOpened(request_id, tuple(self._store.get(s) or History() for s in turn.sessions))

@@ -43,14 +43,27 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class HeadNorm:
+    """An RMS norm of each query and key head, before the rotary embedding."""
+
+    query_gain: Floats  # [head_size]
+    key_gain: Floats
+    epsilon: float
+
+
+@dataclass(frozen=True)
 class Layer:
     query: Linear
     key: Linear
     value: Linear
     attention_out: Linear
-    gate: Linear
+    # The MLP is down(activation(gate) * up), or with no gate down(activation(up)).
+    gate: Linear | None
     up: Linear
     down: Linear
+    head_norm: HeadNorm | None = None
+    # How many tokens each one attends to, itself included. None is all before it.
+    window: int | None = None
     # A square matrix that multiplies each block of the input of `down` at run time.
     down_mixer: Floats | None = None
 
@@ -69,4 +82,5 @@ class Transformer:
     max_positions: int
     norm_epsilon: float
     activation: Activation
-    rope_frequencies: Floats  # [head_size / 2], radians a position
+    rope_frequencies: Floats | None  # [head_size / 2], radians a position
+    position_embedding: Floats | None = None  # [max_positions, hidden]

@@ -18,7 +18,7 @@ from tqdm import trange
 from operators.models.build.forms import Form
 from operators.models.build.writer import GraphWriter
 from operators.models.info import GRAPH_FILE, BuiltGraph
-from operators.models.transformer import Layer, Linear, Transformer
+from operators.models.transformer import Floats, HeadNorm, Layer, Linear, Transformer
 
 
 def write_graph(model: Transformer, form: Form, folder: Path, label: str) -> BuiltGraph:
@@ -54,13 +54,17 @@ class _Decoder:
         graph.input("logit_rows", np.int64, ["wanted"])
         graph.output("logits", np.float32)
 
-        positions = np.arange(model.max_positions, dtype=np.float32)
-        angles = np.outer(positions, model.rope_frequencies)
-        self.rope_tables = [graph.constant(np.cos(angles)), graph.constant(np.sin(angles))]
+        self.rope_tables = ["", ""]
+        if model.rope_frequencies is not None:
+            positions = np.arange(model.max_positions, dtype=np.float32)
+            angles = np.outer(positions, model.rope_frequencies)
+            self.rope_tables = [graph.constant(np.cos(angles)), graph.constant(np.sin(angles))]
         self.ones = graph.constant(np.ones(model.embedding.shape[1]))
 
-        table = graph.constant(model.embedding, np.float16 if form.calibration else np.float32)
-        self.residual = graph.op("Cast", graph.op("Gather", table, ids), to=1)
+        self.residual = self._look_up(model.embedding, ids)
+        if model.position_embedding is not None:
+            learned = self._look_up(model.position_embedding, self._positions())
+            self.residual = graph.op("Add", self.residual, learned)
         self.normed = graph.op(
             "SimplifiedLayerNormalization", self.residual, self.ones, epsilon=model.norm_epsilon
         )
@@ -81,10 +85,29 @@ class _Decoder:
             logits = self.form.linear(graph, x, head, "head")
         graph.op("Identity", logits, outputs=["logits"])
 
+    def _look_up(self, table: Floats, indices: str) -> str:
+        stored = self.graph.constant(table, np.float16 if self.form.calibration else np.float32)
+        return self.graph.op("Cast", self.graph.op("Gather", stored, indices), to=1)
+
+    def _positions(self) -> str:
+        """[rows, tokens]. Padding repeats its row's last position, to stay inside the table."""
+        graph = self.graph
+        width = graph.op("Shape", "input_ids", start=1)
+        counting = graph.constant(np.arange(1, self.model.max_positions + 1), np.int32)
+        counts = graph.op("Slice", counting, graph.constant([0], np.int64), width)
+        last, new = (
+            graph.op("Unsqueeze", name, graph.constant([1], np.int64))
+            for name in ("last_positions", "new_lengths")
+        )
+        return graph.op("Min", graph.op("Add", graph.op("Sub", last, new), counts), last)
+
     def _attention(self, index: int, layer: Layer) -> str:
         graph, model = self.graph, self.model
         stacked = Linear.stacked(layer.query, layer.key, layer.value)
         qkv = self.form.linear(graph, self.normed, stacked, f"attention.{index}")
+        heads = (
+            self._normed_heads(qkv, layer, layer.head_norm) if layer.head_norm else [qkv, "", ""]
+        )
 
         shape: list[int | str] = ["rows", model.num_kv_heads, "capacity", model.head_size]
         numbers = (2 * index, 2 * index + 1)
@@ -100,24 +123,43 @@ class _Decoder:
             }
         attended = graph.op(
             "ms.GroupQueryAttention",
-            *(qkv, "", "", *past, "last_positions", "longest", *self.rope_tables),
+            *(*heads, *past, "last_positions", "longest", *self.rope_tables),
             *("", "", "", *kv_scales, "", "", "new_lengths"),
             outputs=[graph.new_name(), *present],
             num_heads=model.num_heads,
             kv_num_heads=model.num_kv_heads,
             scale=model.attention_scale,
-            do_rotary=1,
+            do_rotary=int(model.rope_frequencies is not None),
+            local_window_size=layer.window,
             **quantization,
         )
         return self.form.linear(graph, attended, layer.attention_out)
 
+    def _normed_heads(self, qkv: str, layer: Layer, norm: HeadNorm) -> list[str]:
+        """The attention node has inputs for this norm, but its CPU kernel refuses them."""
+        graph = self.graph
+        widths = [len(part.weight) for part in (layer.query, layer.key, layer.value)]
+        query, key, value = outputs = [graph.new_name() for _ in widths]
+        graph.op("Split", qkv, graph.constant(widths, np.int64), outputs=outputs, axis=-1)
+
+        def normed(x: str, gain: Floats, width: int) -> str:
+            inputs = self._reshape(x, len(gain)), graph.constant(gain)
+            heads = graph.op("SimplifiedLayerNormalization", *inputs, epsilon=norm.epsilon)
+            return self._reshape(heads, width)
+
+        query = normed(query, norm.query_gain, widths[0])
+        return [query, normed(key, norm.key_gain, widths[1]), value]
+
     def _mlp(self, index: int, layer: Layer) -> str:
         graph = self.graph
-        stacked = Linear.stacked(layer.gate, layer.up)
-        both = self.form.linear(graph, self.normed, stacked, f"mlp.{index}")
-        gate, up = graph.new_name(), graph.new_name()
-        graph.op("Split", both, outputs=[gate, up], axis=-1, num_outputs=2)
-        x = graph.op("Mul", self._activation(gate), up)
+        first = Linear.stacked(layer.gate, layer.up) if layer.gate else layer.up
+        x = self.form.linear(graph, self.normed, first, f"mlp.{index}")
+        if layer.gate:
+            gate, up = graph.new_name(), graph.new_name()
+            graph.op("Split", x, outputs=[gate, up], axis=-1, num_outputs=2)
+            x = graph.op("Mul", self._activation(gate), up)
+        else:
+            x = self._activation(x)
         if layer.down_mixer is not None:
             blocks = self._reshape(x, len(layer.down_mixer))
             mixed = graph.op("MatMul", blocks, graph.constant(layer.down_mixer))

@@ -71,11 +71,13 @@ def _observe(
     shutil.rmtree(scratch)
 
     keys, values = kv[0::2], kv[1::2]
-    # Rotary embedding turns each pair of key channels with the position, so either one can
-    # reach the pair's length somewhere beyond the calibration text.
-    key_peaks = np.tile(np.hypot(*np.split(keys, 2, axis=-1)).max(axis=2), 2)
-    value_peaks = np.abs(values).max(axis=2)
-    peaks = np.stack([key_peaks * _KEY_HEADROOM, value_peaks * _VALUE_HEADROOM], axis=1)
+    if model.rope_frequencies is None:
+        key_peaks = np.abs(keys).max(axis=2) * _VALUE_HEADROOM
+    else:
+        # Rotary embedding turns each pair of key channels with the position, so either one can
+        # reach the pair's length somewhere beyond the calibration text.
+        key_peaks = np.tile(np.hypot(*np.split(keys, 2, axis=-1)).max(axis=2), 2) * _KEY_HEADROOM
+    peaks = np.stack([key_peaks, np.abs(values).max(axis=2) * _VALUE_HEADROOM], axis=1)
     return Calibration(np.maximum(peaks, 1e-8) / 127, means), expected
 
 

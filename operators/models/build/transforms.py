@@ -6,7 +6,7 @@ from functools import reduce
 
 import numpy as np
 
-from operators.models.transformer import Floats, Layer, Transformer
+from operators.models.transformer import Floats, HeadNorm, Layer, Transformer
 
 _HEAD_MULTIPLE = 16  # The attention kernel's rotary embedding needs it.
 _MIXER_WIDTH = 64
@@ -14,15 +14,21 @@ _MIXER_WIDTH = 64
 
 def with_padded_heads(model: Transformer) -> Transformer:
     """Widen each head with zeros to a size that the attention kernel accepts."""
-    half = model.head_size // 2
-    extra = -model.head_size % _HEAD_MULTIPLE // 2
+    extra = -model.head_size % _HEAD_MULTIPLE
     if not extra:
         return model
+    # Rotary embedding pairs a channel with the one half a head away, so pad both halves.
+    parts = 1 if model.rope_frequencies is None else 2
 
     def pad(array: Floats) -> Floats:
-        # Rotary embedding pairs a channel with the one half a head away, so pad both halves.
-        halves = array.reshape(*array.shape[:-1], -1, half)
-        return _pad_last(halves, extra).reshape(*array.shape[:-1], -1)
+        pieces = array.reshape(*array.shape[:-1], -1, model.head_size // parts)
+        return _pad_last(pieces, extra // parts).reshape(*array.shape[:-1], -1)
+
+    def pad_norm(norm: HeadNorm) -> HeadNorm:
+        # The zeros shrink a head's mean square by this share, which the norm must not see.
+        share = model.head_size / (model.head_size + extra)
+        query, key = (pad(gain * share**0.5) for gain in (norm.query_gain, norm.key_gain))
+        return HeadNorm(query, key, norm.epsilon * share)
 
     def layer(index: int) -> Layer:
         old = model.layer(index)
@@ -32,13 +38,14 @@ def with_padded_heads(model: Transformer) -> Transformer:
             key=old.key.map_outputs(pad),
             value=old.value.map_outputs(pad),
             attention_out=old.attention_out.map_inputs(pad),
+            head_norm=old.head_norm and pad_norm(old.head_norm),
         )
 
     return replace(
         model,
         layer=layer,
-        head_size=model.head_size + 2 * extra,
-        rope_frequencies=pad(model.rope_frequencies),
+        head_size=model.head_size + extra,
+        rope_frequencies=_if_present(pad, model.rope_frequencies),
     )
 
 
@@ -64,7 +71,7 @@ def rotated(model: Transformer) -> Transformer:
             key=old.key.map_inputs(residual),
             value=old.value.map_inputs(residual).map_outputs(value_heads),
             attention_out=old.attention_out.map_inputs(value_heads).map_outputs(residual),
-            gate=old.gate.map_inputs(residual).map_outputs(pad),
+            gate=old.gate and old.gate.map_inputs(residual).map_outputs(pad),
             up=old.up.map_inputs(residual).map_outputs(pad),
             down=old.down.map_inputs(pad).map_inputs(_blockwise(mixer)).map_outputs(residual),
             down_mixer=mixer,
@@ -73,9 +80,14 @@ def rotated(model: Transformer) -> Transformer:
     return replace(
         model,
         embedding=residual(model.embedding),
+        position_embedding=_if_present(residual, model.position_embedding),
         layer=layer,
         head=model.head.map_inputs(residual),
     )
+
+
+def _if_present(change: Callable[[Floats], Floats], array: Floats | None) -> Floats | None:
+    return None if array is None else change(array)
 
 
 def _pad_last(array: Floats, zeros: int) -> Floats:

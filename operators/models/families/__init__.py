@@ -11,6 +11,7 @@ from types import ModuleType
 
 from operators.errors import ModelLoadError
 from operators.models.checkpoint import Checkpoint
+from operators.models.families import _options
 from operators.models.source import read_json
 from operators.models.transformer import Transformer
 
@@ -23,18 +24,24 @@ def read_transformer(folder: Path) -> tuple[Transformer, Checkpoint]:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Its validators raise many kinds.
         raise ModelLoadError(f"{folder / 'config.json'} is not valid: {error}") from None
+    _options.require(config, "is_causal", True)
     checkpoint = Checkpoint(folder)
     return family.read(config, checkpoint), checkpoint
 
 
+def model_types() -> list[str]:
+    return sorted(m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_"))
+
+
 def _family_of(folder: Path) -> ModuleType:
     config = read_json(folder / "config.json")
-    known = sorted(m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_"))
+    known = model_types()
     model_type, architectures = config.get("model_type"), config.get("architectures")
     if model_type not in known:
         raise ModelLoadError(
             f"model_type {model_type!r} (architectures: {architectures}) is not supported for "
-            f"text generation; the supported ones are: {', '.join(known)}"
+            f"text generation; the supported ones are: {', '.join(known)}. "
+            "Export any other decoder to ONNX, and give that folder."
         )
     family = importlib.import_module(f"{__name__}.{model_type}")
     if architectures and family.ARCHITECTURE not in architectures:

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from operators.errors import ModelLoadError
-from operators.models.transformer import Activation, Floats
+from operators.models.checkpoint import Checkpoint
+from operators.models.transformer import Activation, Floats, Linear
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -35,6 +36,32 @@ def activation(config: Any, option: str) -> Activation:
     if name not in _ACTIVATIONS:
         raise unsupported(option, name, *_ACTIVATIONS)
     return _ACTIVATIONS[name]
+
+
+def head(config: Any, checkpoint: Checkpoint, embedding: Floats) -> Linear:
+    if config.tie_word_embeddings and "lm_head.weight" not in checkpoint:
+        return Linear(embedding)
+    return checkpoint.linear("lm_head", *embedding.shape)
+
+
+def windows(config: Any) -> list[int | None]:
+    """Each layer's sliding window. Without `layer_types`, all layers have the same."""
+    window = config.sliding_window
+    if window is not None and window < 1:
+        raise ModelLoadError(f"config option sliding_window={window} must be at least 1, or null")
+    kinds = getattr(config, "layer_types", None)
+    if kinds is None:
+        return [window] * int(config.num_hidden_layers)
+    window_of = {"full_attention": None, "sliding_attention": window}
+    for kind in kinds:
+        if kind not in window_of:
+            raise unsupported("layer_types", kind, *window_of)
+    if window is None and "sliding_attention" in kinds:
+        raise ModelLoadError(
+            "config option layer_types has 'sliding_attention', but there is no window; "
+            "set sliding_window, and for Qwen also use_sliding_window"
+        )
+    return [window_of[kind] for kind in kinds]
 
 
 def rope_frequencies(config: Any, head_size: int) -> Floats:

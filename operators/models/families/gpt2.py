@@ -1,0 +1,68 @@
+"""GPT-2 and DistilGPT2.
+
+LayerNorm is an RMS norm of its input less that input's mean. Nothing else reads the residual
+stream, so taking the mean out of all that is written to it turns the one norm into the other.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from operators.models.checkpoint import Checkpoint
+from operators.models.families import _options
+from operators.models.transformer import Floats, Layer, Linear, Transformer
+
+ARCHITECTURE = "GPT2LMHeadModel"
+
+
+def read(config: Any, checkpoint: Checkpoint) -> Transformer:
+    _options.require(config, "add_cross_attention", False)
+    hidden, inner = config.n_embd, config.n_inner or 4 * config.n_embd
+    head_size = hidden // config.n_head
+    root = "transformer." if "transformer.wte.weight" in checkpoint else ""
+
+    def tensor(name: str, *shape: int) -> Floats:
+        return checkpoint.tensor(root + name, *shape)
+
+    def linear(name: str, outputs: int, inputs: int) -> Linear:
+        return Linear(tensor(f"{name}.weight", inputs, outputs).T, tensor(f"{name}.bias", outputs))
+
+    def after_norm(name: str, following: Linear) -> Linear:
+        gain, shift = tensor(f"{name}.weight", hidden), tensor(f"{name}.bias", hidden)
+        return Linear(following.weight * gain, following.bias_or_zeros() + following.weight @ shift)
+
+    def layer(index: int) -> Layer:
+        block = f"h.{index}"
+        qkv = after_norm(f"{block}.ln_1", linear(f"{block}.attn.c_attn", 3 * hidden, hidden))
+        query, key, value = map(Linear, np.split(qkv.weight, 3), np.split(qkv.bias_or_zeros(), 3))
+        divisor = index + 1 if config.scale_attn_by_inverse_layer_idx else 1
+        return Layer(
+            query=query.map_outputs(lambda array: array / divisor),
+            key=key,
+            value=value,
+            attention_out=linear(f"{block}.attn.c_proj", hidden, hidden).map_outputs(_centred),
+            gate=None,
+            up=after_norm(f"{block}.ln_2", linear(f"{block}.mlp.c_fc", inner, hidden)),
+            down=linear(f"{block}.mlp.c_proj", hidden, inner).map_outputs(_centred),
+        )
+
+    embedding = tensor("wte.weight", config.vocab_size, hidden)
+    return Transformer(
+        embedding=_centred(embedding),
+        position_embedding=_centred(tensor("wpe.weight", config.n_positions, hidden)),
+        layer=layer,
+        head=after_norm("ln_f", _options.head(config, checkpoint, embedding)),
+        num_layers=config.n_layer,
+        num_heads=config.n_head,
+        num_kv_heads=config.n_head,
+        head_size=head_size,
+        attention_scale=head_size**-0.5 if config.scale_attn_weights else 1.0,
+        max_positions=config.n_positions,
+        norm_epsilon=config.layer_norm_epsilon,
+        activation=_options.activation(config, "activation_function"),
+        rope_frequencies=None,
+    )
+
+
+def _centred(array: Floats) -> Floats:
+    return np.asarray(array - array.mean(axis=-1, keepdims=True))

@@ -1,0 +1,13 @@
+"""Qwen1.5, Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
+
+from typing import Any
+
+from operators.models.checkpoint import Checkpoint
+from operators.models.families import _llama_like, _options
+from operators.models.transformer import Transformer
+
+ARCHITECTURE = "Qwen2ForCausalLM"
+
+
+def read(config: Any, checkpoint: Checkpoint) -> Transformer:
+    return _llama_like.read(config, checkpoint, qkv_bias=True, windows=_options.windows(config))

@@ -1,0 +1,16 @@
+"""The dense Qwen3 models: Llama with a norm on each query and key head."""
+
+from typing import Any
+
+from operators.models.checkpoint import Checkpoint
+from operators.models.families import _llama_like, _options
+from operators.models.transformer import Transformer
+
+ARCHITECTURE = "Qwen3ForCausalLM"
+
+
+def read(config: Any, checkpoint: Checkpoint) -> Transformer:
+    bias, windows = config.attention_bias, _options.windows(config)
+    return _llama_like.read(
+        config, checkpoint, qkv_bias=bias, out_bias=bias, head_norm=True, windows=windows
+    )

@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +40,9 @@ def build_int8(model: Transformer, encode: Callable[[str], list[int]], folder: P
             "int8 cannot be calibrated: the tokenizer gives no tokens for plain text. "
             "Set precision to 'float32'."
         )
+    if model.position_embedding is not None:
+        # Each learned position shifts keys and values in its own way, so all must be seen.
+        calibration_ids = list(islice(cycle(calibration_ids), model.max_positions))
     calibration, expected = _observe(model, folder / "float32", calibration_ids, check_ids)
 
     def attempt(form: Form) -> BuiltGraph:

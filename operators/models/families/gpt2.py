@@ -35,7 +35,7 @@ def read(config: Any, checkpoint: Checkpoint) -> Transformer:
         block = f"h.{index}"
         qkv = after_norm(f"{block}.ln_1", linear(f"{block}.attn.c_attn", 3 * hidden, hidden))
         query, key, value = map(Linear, np.split(qkv.weight, 3), np.split(qkv.bias_or_zeros(), 3))
-        divisor = index + 1 if config.scale_attn_by_inverse_layer_idx else 1
+        divisor = np.float32(index + 1 if config.scale_attn_by_inverse_layer_idx else 1)
         return Layer(
             query=query.map_outputs(lambda array: array / divisor),
             key=key,

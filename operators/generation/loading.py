@@ -1,29 +1,50 @@
 """Loads a prepared model into engines."""
 
 from collections.abc import Callable
+from typing import Any
 
 from operators.generation.detokenizer import Vocabulary
 from operators.generation.engine import Engine
 from operators.generation.settings import GenerationSettings
 from operators.generation.tokenizer import open_tokenizer
 from operators.models.info import PreparedModel
+from operators.models.model import LanguageModel
+from operators.models.onnx.facts import UserGraph
+from scheduler.scheduler import Limits
 
 
 def load_engines(
     prepared: PreparedModel, settings: GenerationSettings, threads: int
 ) -> Callable[[], Engine]:
     """Returns a maker of engines that share one copy of the weights, and so one thread."""
+    limits = settings.limits_for(prepared)
+    model = _load_model(prepared, limits, threads)
+    vocabulary = Vocabulary(open_tokenizer(prepared))
+    chunk_size = limits.window if _needs_whole_prompts(prepared) else settings.prefill_chunk_size
+    return lambda: Engine(model, vocabulary, window=limits.window, chunk_size=chunk_size)
+
+
+def _load_model(prepared: PreparedModel, limits: Limits, threads: int) -> LanguageModel[Any]:
     # Only processes that run the model should pay for importing ONNX Runtime.
+    if isinstance(prepared.graph, UserGraph):
+        from operators.models.onnx.decoders import load_decoder
+
+        return load_decoder(prepared.graph, threads)
+
     from operators.models.built_model import BuiltModel
 
-    limits = settings.limits_for(prepared)
-    model = BuiltModel(
+    return BuiltModel(
         prepared.folder,
         prepared.graph,
         capacity=limits.window,
         max_rows=max(limits.batch_sizes),
         threads=threads,
     )
-    vocabulary = Vocabulary(open_tokenizer(prepared))
-    chunk_size = settings.prefill_chunk_size
-    return lambda: Engine(model, vocabulary, window=limits.window, chunk_size=chunk_size)
+
+
+def _needs_whole_prompts(prepared: PreparedModel) -> bool:
+    """Whether a second chunk would repeat the first one's work, or go a token at a time."""
+    if not isinstance(prepared.graph, UserGraph):
+        return False
+    can = prepared.graph.abilities
+    return not prepared.has_cache or (can.first_chunk and not can.later_chunks)

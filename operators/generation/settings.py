@@ -7,7 +7,7 @@ from pydantic import ByteSize, Field, PositiveFloat, PositiveInt
 from operators.errors import ModelLoadError
 from operators.generation.schemas import GenerationConfig
 from operators.models.info import PreparedModel
-from operators.models.prepare import Precision, prepare_model
+from operators.models.prepare import DEFAULT_PRECISION, Precision, prepare_model
 from operators.validation import Schema, without_ignored
 from scheduler.scheduler import Limits
 from scheduler.sessions import SessionLimits
@@ -28,7 +28,8 @@ BatchSize = Annotated[int, Field(ge=1, le=1024)]
 
 
 class GenerationSettings(Schema):
-    precision: Precision = "int8"
+    precision: Precision = DEFAULT_PRECISION
+    onnx_model_name: str | None = None
     sequence_length: Annotated[int, Field(ge=2)] | None = None
     continuous_batch_sizes: list[BatchSize] = [2, 4, 8, 16]
     kv_cache_memory: ByteSize = ByteSize(2 * 2**30)
@@ -56,7 +57,8 @@ class GenerationSettings(Schema):
         return SessionLimits(self.session_lifetime, int(self.session_memory))
 
     def prepare(self, model: str) -> PreparedModel:
-        return prepare_model(model, self.precision)
+        asked_for = self.precision if "precision" in self.model_fields_set else None
+        return prepare_model(model, asked_for, self.onnx_model_name)
 
     def limits_for(self, model: PreparedModel) -> Limits:
         per_token, longest = model.graph.kv_bytes_per_token, model.graph.max_positions

@@ -20,13 +20,18 @@ def cache_root() -> Path:
     return Path(os.environ.get("TOKENLOOM_CACHE") or default).expanduser().resolve()
 
 
-def cached_build(source: Path, options: object, build: Callable[[Path], None]) -> Path:
-    """The folder that `build` filled for the files in `source` and these JSON-able options."""
-    files = [
+def stamps(folder: Path) -> list[tuple[str, int, int]]:
+    """Changes whenever a file in the folder does."""
+    return [
         (path.name, path.stat().st_size, path.stat().st_mtime_ns)
-        for path in sorted(source.iterdir())
+        for path in sorted(folder.iterdir())
         if path.is_file()
     ]
+
+
+def cached_build(source: Path, options: object, build: Callable[[Path], None]) -> Path:
+    """The folder that `build` filled for the files in `source` and these JSON-able options."""
+    files = stamps(source)
     key = hashlib.sha256(json.dumps([str(source), files, options]).encode()).hexdigest()[:24]
     entry = cache_root() / key
     if entry.is_dir():

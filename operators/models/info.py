@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from operators.models.onnx.facts import UserGraph
+
 GRAPH_FILE = "model.onnx"
 TOKENIZER_FOLDER = "tokenizer"
 
@@ -33,13 +35,17 @@ class BuiltGraph:
 class PreparedModel:
     folder: Path
     source: Path
-    graph: BuiltGraph
+    graph: BuiltGraph | UserGraph
     end_ids: Sequence[int]
     pad_id: int
 
     @property
     def graph_path(self) -> Path:
-        return self.folder / GRAPH_FILE
+        return self.graph.path if isinstance(self.graph, UserGraph) else self.folder / GRAPH_FILE
+
+    @property
+    def has_cache(self) -> bool:
+        return isinstance(self.graph, BuiltGraph) or bool(self.graph.layout.kv)
 
     @property
     def tokenizer_folder(self) -> Path:

@@ -1,33 +1,44 @@
-"""From a model's name to a folder that an engine can load: download, build, cache."""
+"""From a model's name to a folder that an engine can load: download, build or probe, cache."""
 
 import json
 import logging
 from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from pydantic import TypeAdapter
 from threadpoolctl import threadpool_limits
 
 from operators.cpus import available_cpus
-from operators.errors import ModelLoadError
-from operators.models.cache import cached_build
+from operators.models.cache import cached_build, stamps
 from operators.models.info import TOKENIZER_FOLDER, BuiltGraph, PreparedModel
+from operators.models.onnx.facts import UserGraph
+from operators.models.onnx.files import GraphFiles, find_graph
 from operators.models.source import locate, read_json
 from operators.models.tokenizer import load_tokenizer
 
 logger = logging.getLogger("tokenloom")
 
 Precision = Literal["int8", "float32"]
+DEFAULT_PRECISION: Precision = "int8"
 
 # Part of the cache key. Raise it with any change to what a build writes.
 BUILDER_VERSION = 1
 _FACTS_FILE = "tokenloom.json"
 
 
-def prepare_model(model: str, precision: Precision) -> PreparedModel:
+def prepare_model(
+    model: str, precision: Precision | None = None, onnx_model_name: str | None = None
+) -> PreparedModel:
+    """`precision` is for a built graph, where it defaults to int8."""
+    if files := find_graph(model, onnx_model_name):
+        return _prepare_user_graph(files, precision)
+    return _prepare_built_graph(model, precision or DEFAULT_PRECISION)
+
+
+def _prepare_built_graph(model: str, precision: Precision) -> PreparedModel:
     source = locate(model)
-    if not source.is_dir():
-        raise ModelLoadError(f"{source} is a file; give the folder that holds config.json")
 
     def build(folder: Path) -> None:
         logger.info("Building the %s graph of %s; later starts reuse it", precision, model)
@@ -40,6 +51,45 @@ def prepare_model(model: str, precision: Precision) -> PreparedModel:
     return PreparedModel(folder, source, graph, facts["end_ids"], facts["pad_id"])
 
 
+def _prepare_user_graph(files: GraphFiles, precision: Precision | None) -> PreparedModel:
+    def build(folder: Path) -> None:
+        from operators.models.onnx.examine import examine
+
+        logger.info("Probing what %s can do; later starts reuse the result", files.graph)
+        config, tokenizer = files.read_config(), load_tokenizer(files.source)
+        graph = examine(files.graph, config, tokenizer.encode)
+        _save(folder, graph, tokenizer, _end_ids(files.source, config, tokenizer))
+
+    # What a graph can do also depends on the runtime's kernels.
+    key = [BUILDER_VERSION, version("onnxruntime"), files.graph.name, stamps(files.source)]
+    folder = cached_build(files.graph.parent, key, build)
+    facts = read_json(folder / _FACTS_FILE)
+    graph = TypeAdapter(UserGraph).validate_python(facts["graph"])
+    _warn_about(graph, precision)
+    return PreparedModel(folder, files.source, graph, facts["end_ids"], facts["pad_id"])
+
+
+def _warn_about(graph: UserGraph, precision: Precision | None) -> None:
+    def warn(message: str) -> None:
+        logger.warning("%s %s", graph.path, message)
+
+    if precision:
+        warn(
+            f"runs as it was exported, so precision={precision!r} has no effect. "
+            "It applies to graphs built from safetensors."
+        )
+    if graph.has_batch_wide_scales:
+        warn(
+            "has batch-wide activation scales (dynamic quantization). Its sequences run one at a "
+            "time so that they cannot change each other, and its logits depend on "
+            "prefill_chunk_size. Export it in float32 or with weight-only quantization."
+        )
+    elif not graph.abilities.batches:
+        warn("fails or gives other logits in a batch, so its sequences run one at a time.")
+    if not graph.abilities.first_chunk:
+        warn("fails or gives other logits for several tokens at once, so prompts will be slow.")
+
+
 def _build(source: Path, precision: Precision, folder: Path) -> None:
     # Most starts find the model in the cache, and need not import the builder.
     from operators.models.build.forms import Float32
@@ -50,7 +100,6 @@ def _build(source: Path, precision: Precision, folder: Path) -> None:
 
     transformer, checkpoint = read_transformer(source)
     tokenizer = load_tokenizer(source)
-    tokenizer.save_pretrained(folder / TOKENIZER_FOLDER)
     transformer = with_padded_heads(transformer)
     if precision == "int8":
         graph = build_int8(transformer, tokenizer.encode, folder)
@@ -59,20 +108,25 @@ def _build(source: Path, precision: Precision, folder: Path) -> None:
     checkpoint.refuse_unused()
     if graph.checked_kl > KL_LIMIT:
         logger.warning("int8 is over its KL limit of %s here; float32 is exact", KL_LIMIT)
+    _save(folder, graph, tokenizer, _end_ids(source, read_json(source / "config.json"), tokenizer))
+
+
+def _save(folder: Path, graph: BuiltGraph | UserGraph, tokenizer: Any, end_ids: list[int]) -> None:
+    tokenizer.save_pretrained(folder / TOKENIZER_FOLDER)
     facts = {
         "version": BUILDER_VERSION,
         "graph": asdict(graph),
-        "end_ids": _end_ids(source, tokenizer.eos_token_id),
+        "end_ids": end_ids,
         "pad_id": next(
             t for t in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if t is not None
         ),
     }
-    (folder / _FACTS_FILE).write_text(json.dumps(facts, indent=2))
+    (folder / _FACTS_FILE).write_text(json.dumps(facts, indent=2, default=str))
 
 
-def _end_ids(source: Path, tokenizer_end_id: int | None) -> list[int]:
+def _end_ids(source: Path, config: dict[str, Any], tokenizer: Any) -> list[int]:
     """Models declare their end ids in several places, and honouring only one runs on."""
     path = source / "generation_config.json"
-    declared = read_json(path if path.exists() else source / "config.json").get("eos_token_id")
-    ids = {tokenizer_end_id, *(declared if isinstance(declared, list) else [declared])}
+    declared = (read_json(path) if path.exists() else config).get("eos_token_id")
+    ids = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
     return sorted(token for token in ids if token is not None)

@@ -16,14 +16,29 @@ import onnxruntime
 onnxruntime.disable_telemetry_events()
 
 
-def open_session(graph: Path, threads: int) -> Any:
+def open_session(
+    graph: Path, threads: int, *, content: bytes | None = None, data_folder: Path | None = None
+) -> Any:
+    """`content` is run in place of the file, with its external data in `data_folder`."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = 3
     # Threads spin between the nodes of a run, but give their cores back when it ends.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if content:
+        options.log_severity_level = 4  # Probes fail on purpose, and errors are raised anyway.
+        folder_option = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(folder_option, str(data_folder or graph.parent))
     try:
-        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(
+            content or graph, options, providers=["CPUExecutionProvider"]
+        )
     except Exception as error:  # ONNX Runtime's errors share no narrower base class.
         raise ModelLoadError(f"ONNX Runtime cannot load {graph}: {error}") from None
+    if content:
+        # Its fallback to another provider keeps `content`, a second copy of the weights, and
+        # prints about runs that fail.
+        session.disable_fallback()
+        session._model_bytes = None
+    return session

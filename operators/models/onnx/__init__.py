@@ -1,0 +1,1 @@
+"""Runs a decoder that the user exported to ONNX."""

@@ -1,0 +1,86 @@
+"""What a user's graph remembers of each sequence."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from operators.models.onnx.facts import KvTensor
+
+
+class SharedKv:
+    """One row of a run's `present` outputs, which the other rows of that run also point into.
+
+    The arrays are never written. While a batch stays together, they are its next `past` as they
+    are, so KV is only copied when a batch changes.
+    """
+
+    def __init__(self, exported: list[np.ndarray] | None = None) -> None:
+        self.hold(exported or [], 0, range(exported[0].shape[2] if exported else 0))
+
+    def hold(self, tensors: list[np.ndarray], row: int, span: range) -> None:
+        self.tensors = tensors  # Each [rows, heads, columns, head size].
+        self.row, self.start, self.length = row, span.start, len(span)
+
+    def content(self) -> list[np.ndarray]:
+        rows, columns = slice(self.row, self.row + 1), slice(self.start, self.start + self.length)
+        return [tensor[rows, :, columns] for tensor in self.tensors]
+
+    def export(self) -> list[np.ndarray]:
+        return [tensor.copy() for tensor in self.content()]
+
+    def truncate(self, length: int) -> None:
+        self.length = min(self.length, length)
+
+    def park(self) -> None:
+        self.hold(self.export(), 0, range(self.length))
+
+    def release(self) -> None:
+        self.tensors = []
+
+
+def joined(
+    caches: Sequence[SharedKv],
+    spans: Sequence[range],
+    kv: Sequence[KvTensor],
+    size: tuple[int, int],
+) -> list[np.ndarray]:
+    """Past tensors of `size` rows and columns, with each cache in its row and its span."""
+    rows, columns = size
+    shared = caches[0].tensors
+    in_place = all(
+        cache.tensors is shared and (cache.row, cache.start) == (row, span.start)
+        for row, (cache, span) in enumerate(zip(caches, spans, strict=True))
+    )
+    if in_place and shared and shared[0].shape[::2] == size:
+        return shared
+    past = [np.zeros((rows, t.heads, columns, t.head_size), t.dtype) for t in kv]
+    for row, (cache, span) in enumerate(zip(caches, spans, strict=True)):
+        if span:
+            for tensor, content in zip(past, cache.content(), strict=True):
+                tensor[row, :, span.start : span.stop] = content[0]
+    return past
+
+
+class TokenHistory:
+    """Stands in for KV where a graph has none: each run reads all the tokens again."""
+
+    def __init__(self, exported: list[int] | None = None) -> None:
+        self.tokens = list(exported or [])
+        self.length = len(self.tokens)
+
+    def append(self, tokens: Sequence[int]) -> None:
+        self.tokens += tokens
+        self.length = len(self.tokens)
+
+    def export(self) -> list[int]:
+        return list(self.tokens)
+
+    def truncate(self, length: int) -> None:
+        del self.tokens[length:]
+        self.length = len(self.tokens)
+
+    def park(self) -> None:
+        """Tokens are compact already."""
+
+    def release(self) -> None:
+        self.truncate(0)

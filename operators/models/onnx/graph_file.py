@@ -23,6 +23,10 @@ class GraphFile:
             for location, size in _external_sizes(self.model).items()
         }
 
+    @property
+    def has_float16_weights(self) -> bool:
+        return any(t.data_type == onnx.TensorProto.FLOAT16 for t in self.model.graph.initializer)
+
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for path in (self.path, *self._data_files.values()):

@@ -38,9 +38,10 @@ class Probe:
         self._file, self._runner, self._tokens = file, runner, tokens
         self._padding, self._expected = self._reference(declared)
         self.vocab_size = self._expected.shape[1]
+        narrow_kv = any(tensor.dtype != "float32" for tensor in runner.layout.kv)
         if has_batch_wide_scales(file):
             self._tolerance = _BATCH_WIDE_TOLERANCE
-        elif file.operators & _ROUNDING or any(t.dtype != "float32" for t in runner.layout.kv):
+        elif file.operators & _ROUNDING or file.has_float16_weights or narrow_kv:
             self._tolerance = _ROUNDED_TOLERANCE
         else:
             self._tolerance = _FLOAT_TOLERANCE

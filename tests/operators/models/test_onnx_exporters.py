@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 
 from operators.models.onnx.decoders import load_decoder
@@ -101,6 +102,19 @@ def test_genai_int4_batches_and_stays_near_transformers(genai, checkpoints):
 
     assert prepared.graph.abilities == Abilities()
     assert mean_kl(reference_logits(load_reference(checkpoints["llama"]), TEXTS[0]), logits) < 0.05
+
+
+def test_a_float16_graph_batches_and_stays_near_transformers(optimum, checkpoints, tmp_path):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    shutil.copytree(optimum / "gpt2", tmp_path, dirs_exist_ok=True)
+    path = tmp_path / "model.onnx"
+    onnx.save(convert_float_to_float16(onnx.load(path)), path)
+    prepared = prepare_model(str(tmp_path))
+
+    assert prepared.graph.abilities == Abilities()
+    assert prepared.graph.layout.kv[0].dtype == "float16"
+    check_logits(prepared, checkpoints["gpt2"], atol=0.03)
 
 
 def test_batch_wide_scales_get_a_warning_and_rows_stay_independent(optimum, tmp_path, caplog):

@@ -85,6 +85,13 @@ def test_a_uint8_cache_is_passed_back_as_it_is(gpt2, tmp_path):
     check_logits(prepared, gpt2, atol=0.1)
 
 
+@pytest.mark.parametrize("variant", ["silently-wrong-in-a-batch", "no-causal-mask"])
+def test_the_room_given_to_rounding_does_not_hide_a_fault(gpt2, tmp_path, variant):
+    quirks, abilities = VARIANTS[variant]
+    save_deepsparse_model(gpt2, tmp_path, cache="uint8", **quirks)
+    assert prepare_model(str(tmp_path)).graph.abilities == abilities
+
+
 def test_a_prepared_graph_describes_itself(gpt2, tmp_path):
     prepared = prepare_variant(gpt2, tmp_path / "a", "fixed-dimensions")
     graph = prepared.graph

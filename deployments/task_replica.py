@@ -73,8 +73,8 @@ class TaskReplica:
         self._requests += 1
         schema = self._pipeline.input_schema
         has_switch = schema is not None and "streaming" in schema.model_fields
-        if schema is TextGenerationInput:
-            body = parse_remote(body)
+        if schema and issubclass(schema, TextGenerationInput):
+            body = parse_remote(schema, body)
         if schema and isinstance(body, schema):
             inp = body.model_copy(update={"streaming": streaming}) if has_switch else body
             return await self._pipeline.run_async(inp)

@@ -69,11 +69,11 @@ class Pipeline(Operator):
         self._parses_input = self.input_schema is not None
         self._checks_output = self.output_schema is not None
         if not self.input_schema and router.start_route in self.ops:
-            self.input_schema = self.ops[router.start_route].input_schema
+            self.input_schema = self.ops[router.start_route].input_schema  # type: ignore[misc]
         last = [node for node, after in router.route.items() if router.end_route in after]
         gives = {self.ops[node].output_schema if node in self.ops else None for node in last}
         if not self.output_schema and len(gives) == 1 and gives != {StreamingOutput}:
-            self.output_schema = gives.pop()
+            self.output_schema = gives.pop()  # type: ignore[misc]
 
     @staticmethod
     def create(task: str, model_path: str | os.PathLike[str] | None = None, **kwargs: Any) -> Any:

@@ -2,14 +2,15 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ByteSize, Field, PositiveInt
+from pydantic import ByteSize, Field, PositiveFloat, PositiveInt
 
 from operators.errors import ModelLoadError
 from operators.generation.schemas import GenerationConfig
 from operators.models.info import PreparedModel
-from operators.models.prepare import Precision, prepare_model
+from operators.models.prepare import DEFAULT_PRECISION, Precision, prepare_model
 from operators.validation import Schema, without_ignored
 from scheduler.scheduler import Limits
+from scheduler.sessions import SessionLimits
 
 _IGNORED = (
     "alias",
@@ -27,7 +28,8 @@ BatchSize = Annotated[int, Field(ge=1, le=1024)]
 
 
 class GenerationSettings(Schema):
-    precision: Precision = "int8"
+    precision: Precision = DEFAULT_PRECISION
+    onnx_model_name: str | None = None
     sequence_length: Annotated[int, Field(ge=2)] | None = None
     continuous_batch_sizes: list[BatchSize] = [2, 4, 8, 16]
     kv_cache_memory: ByteSize = ByteSize(2 * 2**30)
@@ -36,6 +38,8 @@ class GenerationSettings(Schema):
     num_cores: PositiveInt | None = None
     generation_config: GenerationConfig = None
     force_max_tokens: bool = False
+    session_lifetime: PositiveFloat = 24 * 3600
+    session_memory: ByteSize = ByteSize(256 * 2**20)
     # DeepSparse chose between engines and graph shapes with these. One engine serves them all.
     engine_type: Literal["deepsparse", "onnxruntime"] = "onnxruntime"
     internal_kv_cache: bool = True
@@ -48,8 +52,13 @@ class GenerationSettings(Schema):
         known = cls.model_fields
         return {k: value for k, value in fields.items() if value is not None or k not in known}
 
+    @property
+    def session_limits(self) -> SessionLimits:
+        return SessionLimits(self.session_lifetime, int(self.session_memory))
+
     def prepare(self, model: str) -> PreparedModel:
-        return prepare_model(model, self.precision)
+        asked_for = self.precision if "precision" in self.model_fields_set else None
+        return prepare_model(model, asked_for, self.onnx_model_name)
 
     def limits_for(self, model: PreparedModel) -> Limits:
         per_token, longest = model.graph.kv_bytes_per_token, model.graph.max_positions

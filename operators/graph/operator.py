@@ -36,8 +36,8 @@ class Operator:
     output, or a pair of an output and a dict to merge into the inference state.
     """
 
-    input_schema: type[BaseModel] | None = None
-    output_schema: type[BaseModel] | None = None
+    input_schema: ClassVar[type[BaseModel] | None] = None
+    output_schema: ClassVar[type[BaseModel] | None] = None
     # A graph gives such an operator neither its states nor a thread of its schedulers.
     self_contained: ClassVar[bool] = False
 

@@ -35,6 +35,7 @@ BUILT_IN = (
         architectures=("ForCausalLM", "LMHeadModel"),
         generates=True,
     ),
+    Task("chat", "operators.generation.chat:ChatPipeline", aliases=("chatbot",), generates=True),
     Task(
         "text_classification",
         "operators.tasks.text_classification:TextClassificationPipeline",

@@ -227,11 +227,13 @@ class TestGenerationInAGraph:
         chunks = call(each(graph), [{"topic": t, "streaming": True} for t in ("owls", "eels")])
         assert [token for (chunk,) in chunks for token in chunk] == expected[0] + expected[1]
 
-    def test_closing_the_stream_ends_the_generation(self, graph, tiny_pipeline, monkeypatch):
-        cancelled, cancel = [], tiny_pipeline._host.cancel
-        monkeypatch.setattr(tiny_pipeline._host, "cancel", lambda id: cancelled.append(cancel(id)))
+    def test_closing_the_stream_ends_the_generation(self, graph, tiny_pipeline):
+        def steps():
+            return sum(tiny_pipeline.stats()["steps_by_batch_size"].values())
+
+        before = steps()
         stream = graph("owls", streaming=True, tokens=4000)
         next(stream)
         stream.close()
-        assert len(cancelled) == 1
         wait_until(lambda: tiny_pipeline.stats()["active_sequences"] == 0)
+        assert steps() - before < 3999

@@ -10,13 +10,13 @@ from operators.generation.chat_template import Conversation
 from operators.generation.reply import Reply
 from operators.generation.schemas import (
     ChatInput,
-    GenerationOptions,
     Message,
     TextGenerationInput,
     as_prompt_list,
 )
 from operators.generation.settings import GenerationSettings
 from operators.generation.tokenizer import Encodable, MoreText
+from operators.graph.remote import remote_request
 from operators.models.info import PreparedModel
 from operators.validation import parse
 from scheduler.messages import History, Messages, Options, Prompt, Request
@@ -52,17 +52,13 @@ def parse_remote(schema: type[TextGenerationInput], body: object) -> TextGenerat
     """Parse what came from another process, which may neither name a file nor send code."""
     if isinstance(body, TextGenerationInput):
         body = dict(body)
-    if isinstance(body, Mapping):
-        if body.get("callback") is not None:
-            raise InvalidRequestError(
-                "callback: only works in a Pipeline in your own process; "
-                "here, stream the reply and close the stream to stop it"
-            )
-        if not isinstance(body.get("generation_config"), dict | GenerationOptions | None):
-            raise InvalidRequestError(
-                "generation_config: must be an object; the server opens no files for a request"
-            )
-    return parse_input(schema, body)
+    if isinstance(body, Mapping) and body.get("callback") is not None:
+        raise InvalidRequestError(
+            "callback: only works in a Pipeline in your own process; "
+            "here, stream the reply and close the stream to stop it"
+        )
+    with remote_request():
+        return parse_input(schema, body)
 
 
 def to_encode(inp: TextGenerationInput, histories: Sequence[History] | None) -> list[Encodable]:
@@ -89,8 +85,15 @@ def _all_messages(history: History, new: Sequence[Message]) -> Messages:
 
 class Intake:
     def __init__(
-        self, model: PreparedModel, settings: GenerationSettings, default_max_score_values: int
+        self,
+        model: PreparedModel,
+        settings: GenerationSettings,
+        default_max_score_values: int,
+        *,
+        one_token: bool = False,
     ) -> None:
+        # Without a cache, each further token would cost the whole prompt again.
+        self._one_token = one_token or not model.has_cache
         self.limits = settings.limits_for(model)
         self._settings = settings
         self._model = model
@@ -107,6 +110,8 @@ class Intake:
         """`encoded` holds the token ids of `to_encode(inp, histories)`."""
         chosen = self._merge_options(inp)
         options = self._options(inp, chosen)
+        if histories and self._one_token:
+            raise InvalidRequestError("chat needs a graph with a KV cache, and this one has none")
         given = encoded or as_prompt_list(inp.prompt)
         prompts = tuple(
             self._prompt(inp, index, tokens, histories[index] if histories else History(), chosen)
@@ -121,6 +126,8 @@ class Intake:
         config = inp.generation_config or self._settings.generation_config
         for layer in (config, inp, inp.generation_kwargs):
             chosen |= {k: value for k, value in layer or () if k in chosen and value is not None}
+        if self._one_token and (chosen["max_length"] or chosen["max_new_tokens"]):
+            chosen["max_length"] = 1
         return chosen
 
     def _options(self, inp: TextGenerationInput, chosen: dict[str, Any]) -> Options:
@@ -168,7 +175,8 @@ class Intake:
         session = inp.session_ids[index] if isinstance(inp, ChatInput) and inp.session_ids else None
 
         window = self.limits.window
-        room = window - 1 if chosen["max_length"] or chosen["max_new_tokens"] else window
+        generates = chosen["max_length"] or chosen["max_new_tokens"]
+        room = window - 1 if generates and not self._one_token else window
         if len(tokens) > room and not inp.fixed_sequences_length:
             whole = " with its session's history" if history.tokens else ""
             fix = "start a new session" if session else "set fixed_sequences_length to cut its end"

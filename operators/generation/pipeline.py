@@ -3,7 +3,7 @@
 import contextlib
 import os
 import weakref
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -35,7 +35,11 @@ class TextGenerationPipeline(Pipeline):
     def __init__(self, model_path: str | os.PathLike[str], **kwargs: Any) -> None:
         self._settings = parse(GenerationSettings, kwargs)
         self._model = self._settings.prepare(os.fspath(model_path))
-        self._intake = Intake(self._model, self._settings, MAX_SCORE_VALUES)
+        if not self._model.has_cache and type(self) is TextGenerationPipeline:
+            # Only the graph tells which of the two this is, and it is known only now.
+            self.__class__ = TextGenerationPipelineNoCache
+        one_token = isinstance(self, TextGenerationPipelineNoCache)
+        self._intake = Intake(self._model, self._settings, MAX_SCORE_VALUES, one_token=one_token)
         self._tokenizer = PromptTokenizer(self._model)
         threads = available_cpus(self._settings.num_cores)
         new_engine = load_engines(self._model, self._settings, threads)
@@ -78,6 +82,10 @@ class TextGenerationPipeline(Pipeline):
         await anext(outputs)
         return self._chunks_async(outputs)
 
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """The token ids that these texts have as prompts."""
+        return self._tokenizer.encode(texts)
+
     def stats(self) -> dict[str, Any]:
         with self._host.router() as core:
             return core.scheduler.stats()
@@ -105,3 +113,9 @@ class TextGenerationPipeline(Pipeline):
             async for group in outputs:
                 for chunk in group:
                     yield chunk
+
+
+class TextGenerationPipelineNoCache(TextGenerationPipeline):
+    """Runs the model once on each prompt: for its scores, and one new token."""
+
+    _task = "text_generation"

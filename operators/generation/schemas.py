@@ -21,6 +21,7 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 
 from operators.arrays import Array
+from operators.graph.remote import is_remote
 from operators.validation import Schema
 from scheduler.messages import FinishReason
 
@@ -94,6 +95,8 @@ def _load_config(value: Any) -> Any:
         return value.to_diff_dict()
     if not isinstance(value, str | os.PathLike):
         return value
+    if is_remote():
+        raise ValueError("must be an object; the server opens no files for a request")
     try:
         return json.loads(Path(value).read_bytes())
     except (OSError, ValueError) as error:

@@ -23,7 +23,7 @@ from operators.generation.schemas import (
 )
 from operators.generation.settings import GenerationSettings
 from operators.models.info import PreparedModel
-from operators.pipeline import canonical_task
+from operators.tasks.registry import find_task
 from operators.validation import parse
 from scheduler.messages import History
 from scheduler.session_store import SessionSummary
@@ -38,7 +38,7 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
     # Preparing it here gives one error if it fails, not one from every replica's every try.
     model = settings.prepare(config.model)
 
-    is_chat = canonical_task(config.task) == "chat"
+    is_chat = find_task(config.task).name == "chat"
     # Histories are token ids, so another model must not find them.
     store_name = f"{config.name}-{model.folder.name}"
 
@@ -75,7 +75,7 @@ class GenerationEndpoint:
         router: Any,
         engines: object,  # Never called. Serve deploys only what the ingress is bound to.
     ) -> None:
-        self._model, self._settings = model, settings
+        self._model = model
         self._intake = Intake(model, settings, MAX_SCORE_VALUES)
         self._tokenizer, self._router = tokenizer, router
         self._client = RouterClient(router)
@@ -111,7 +111,6 @@ class GenerationEndpoint:
         limits = self._intake.limits
         return {
             "model_path": str(self._model.graph_path),
-            "precision": self._settings.precision,
             "form": self._model.graph.form,
             "sequence_length": limits.window,
             "continuous_batch_sizes": limits.batch_sizes,

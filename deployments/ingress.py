@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from dataclasses import asdict
 from typing import Any
 
 from fastapi import FastAPI
@@ -9,6 +10,7 @@ from fastapi import FastAPI
 from deployments.announce import announce_when_ready
 from deployments.config import ServerConfig
 from deployments.endpoint import Endpoint, EndpointPlan
+from deployments.generation import ChatEndpoint
 from deployments.link import background
 from deployments.logs import show_logs
 from deployments.routes import build_routes
@@ -33,6 +35,19 @@ class Ingress:
             async for group in groups:
                 for chunk in group:
                     yield chunk
+
+    async def list_sessions(self, endpoint: str | None = None) -> list[dict[str, Any]]:
+        return [asdict(summary) for summary in await self._chat(endpoint).list_sessions()]
+
+    async def delete_session(self, session_id: str, endpoint: str | None = None) -> bool:
+        """Returns whether there was such a session."""
+        return await self._chat(endpoint).delete_session(str(session_id))
+
+    def _chat(self, name: str | None) -> ChatEndpoint:
+        endpoint = self._endpoint(name)
+        if not isinstance(endpoint, ChatEndpoint):
+            raise InvalidRequestError("endpoint: only one with the task 'chat' has sessions")
+        return endpoint
 
     def _endpoint(self, name: str | None) -> Endpoint:
         if name is None:

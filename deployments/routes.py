@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 
 from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoint import Endpoint
+from deployments.generation import ChatEndpoint
 from deployments.responses import (
     UPLOAD_FIELD,
     ChunkStream,
@@ -18,6 +19,7 @@ from deployments.responses import (
     read_json,
     read_uploads,
 )
+from deployments.session_routes import session_routes
 from operators.errors import GenerationError, InvalidRequestError, unknown_name
 
 _COMPONENTS = "#/components/schemas/{model}"
@@ -67,9 +69,10 @@ def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> Fas
     spec = app.openapi()
     spec.setdefault("components", {}).setdefault("schemas", {}).update(components)
 
-    async def not_found(request: Request, _: Exception) -> Response:
-        message = unknown_name("route", request.url.path, spec["paths"])
-        return await error_response(request, HTTPException(404, message))
+    async def not_found(request: Request, error: Exception) -> Response:
+        if "endpoint" not in request.scope:  # No route matched, so none has said what is missing.
+            error = HTTPException(404, unknown_name("route", request.url.path, spec["paths"]))
+        return await error_response(request, error)
 
     app.add_exception_handler(404, not_found)
     return app
@@ -96,6 +99,9 @@ def _endpoint_routes(
         @routes.post("/infer/from_files", response_model=reply, openapi_extra=upload)
         async def infer_from_files(request: Request) -> Response:
             return json_response(await endpoint.infer(await read_uploads(request, from_files)))
+
+    if isinstance(endpoint, ChatEndpoint):
+        routes.include_router(session_routes(endpoint))
 
     @routes.get("")
     async def metadata() -> Response:

@@ -27,10 +27,6 @@ _IGNORED = (
 )
 
 
-def canonical_task(task: str) -> str:
-    return find_task(task).name
-
-
 class Pipeline(Operator):
     """A subclass may do without a graph: it overrides `__call__` and `run_async` instead."""
 

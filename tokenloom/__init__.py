@@ -4,8 +4,16 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from operators.errors import GenerationError, InvalidRequestError, ModelLoadError
-from operators.generation.pipeline import TextGenerationPipeline
-from operators.generation.schemas import GeneratedText, TextGenerationInput, TextGenerationOutput
+from operators.generation.chat import ChatPipeline
+from operators.generation.perplexity import Perplexity, perplexity
+from operators.generation.pipeline import TextGenerationPipeline, TextGenerationPipelineNoCache
+from operators.generation.schemas import (
+    ChatInput,
+    ChatOutput,
+    GeneratedText,
+    TextGenerationInput,
+    TextGenerationOutput,
+)
 from operators.graph.config import PipelineConfig
 from operators.graph.operator import Operator, StreamingOutput
 from operators.graph.routers import GraphRouter, LinearRouter
@@ -15,6 +23,7 @@ from operators.pipeline import Pipeline
 from operators.tasks.engine import EngineOperator
 from operators.tasks.registry import OperatorRegistry
 from operators.tasks.shortcuts import (
+    Chat,
     CodeGeneration,
     TextGeneration,
     embedding_extraction_pipeline,
@@ -29,6 +38,10 @@ if TYPE_CHECKING:
     from ray.serve import Application
 
 __all__ = [
+    "Chat",
+    "ChatInput",
+    "ChatOutput",
+    "ChatPipeline",
     "CodeGeneration",
     "EngineOperator",
     "GeneratedText",
@@ -41,6 +54,7 @@ __all__ = [
     "Operator",
     "OperatorRegistry",
     "OperatorScheduler",
+    "Perplexity",
     "Pipeline",
     "PipelineConfig",
     "PipelineState",
@@ -49,9 +63,11 @@ __all__ = [
     "TextGenerationInput",
     "TextGenerationOutput",
     "TextGenerationPipeline",
+    "TextGenerationPipelineNoCache",
     "build_app",
     "embedding_extraction_pipeline",
     "image_classification_pipeline",
+    "perplexity",
     "question_answering_pipeline",
     "sentiment_analysis_pipeline",
     "text_classification_pipeline",

@@ -14,6 +14,7 @@ def _shortcut(task: str) -> Callable[..., Any]:
     return create
 
 
+Chat = _shortcut("chat")
 CodeGeneration = _shortcut("code_generation")
 TextGeneration = _shortcut("text_generation")
 embedding_extraction_pipeline = _shortcut("embedding_extraction")

@@ -1,0 +1,77 @@
+"""Chat sessions over HTTP and handles, with two decode replicas."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from benchmarks.server import serve_run, shipped_config
+from tests.support.serving import Endpoint, connected, streamed_ids
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture(scope="module")
+def server(tiny_llama):
+    config = shipped_config()
+    kwargs = {"generation_config": {"max_new_tokens": 6, "ignore_eos": True}}
+    config["applications"][0] |= {
+        "args": {"endpoints": [{"task": "chat", "model": str(tiny_llama), "kwargs": kwargs}]},
+        "deployments": [{"name": "chat-0-decode", "num_replicas": 2}],
+    }
+    with serve_run(config) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def chat(server):
+    endpoint = Endpoint(server, "chat-0")
+    wait_until(lambda: len(endpoint.stats()["replicas"]) == 4)
+    return endpoint
+
+
+def history(chat, session):
+    return chat.http.get(f"{chat.url}/sessions/{session}").json()["tokens"]
+
+
+def test_later_turns_run_where_their_kv_is(chat, tiny_pipeline):
+    ids = ["a", "b"]
+    chat.infer(prompt=["x" * 200, "y" * 300], session_ids=ids)
+    assert all(r["kv_tokens"] for r in chat.stats()["replicas"] if r["stage"] == "decode")
+    for session in reversed(ids):
+        earlier = history(chat, session) + tiny_pipeline.encode(["more"])[0]
+        prefill, decode = chat.tokens("prefill"), chat.tokens("decode")
+        chunks = list(chat.stream(prompt="more", session_ids=session))
+        assert (chat.tokens("prefill"), chat.tokens("decode")) == (prefill, decode + 1 + 4 + 5)
+        assert {chunk["session_ids"][0] for chunk in chunks} == {session}
+        expected = tiny_pipeline(earlier, max_new_tokens=6).generations[0].token_ids
+        assert streamed_ids(chunks) == expected
+        assert history(chat, session) == earlier + expected
+
+
+def test_turns_at_once_run_in_order_and_a_dropped_one_leaves_no_trace(chat):
+    with ThreadPoolExecutor(4) as pool:
+        replies = list(pool.map(lambda _: chat.infer(prompt="ab", session_ids="s"), range(4)))
+    assert sorted(reply["prompt_tokens"][0] for reply in replies) == [2, 10, 18, 26]
+
+    stream = chat.stream(prompt="dropped", session_ids="s", max_new_tokens=4000)
+    next(stream)
+    stream.close()
+    refused = chat.post({"prompt": "x" * 4090, "session_ids": "s"})
+    assert refused.status_code == 400
+    assert "4122 tokens with its session's history" in refused.json()["error"]["message"]
+    assert chat.infer(prompt="ab", session_ids="s")["prompt_tokens"] == [34]
+
+
+def test_sessions_are_listed_and_deleted_over_http_and_handles(server, chat):
+    with connected(server) as serve:
+        handle = serve.get_app_handle("textgen")
+        [session] = handle.infer.remote({"prompt": "hi"}).result().session_ids
+        listed = handle.list_sessions.remote().result()
+        assert (listed[-1]["id"], listed[-1]["num_tokens"]) == (session, 8)
+        assert chat.http.get(f"{chat.url}/sessions").json() == {"sessions": listed}
+        assert handle.delete_session.remote(session).result() is True
+    missing = chat.http.delete(f"{chat.url}/sessions/{session}")
+    assert missing.status_code == 404
+    assert "no live session" in missing.json()["error"]["message"]
+    for summary in listed[:-1]:
+        chat.http.delete(f"{chat.url}/sessions/{summary['id']}").raise_for_status()
+    wait_until(chat.is_empty)

@@ -60,13 +60,13 @@ class Server:
                         return process.pid, argument
         raise LookupError(f"no process of this server has {text!r} in its command line")
 
-    def stop(self) -> list[psutil.Process]:
+    def stop(self, how: signal.Signals = signal.SIGINT) -> list[psutil.Process]:
         """Press Ctrl-C. Returns the processes that outlived it and had to be killed."""
         if self.process.poll() is not None:
             return []
         parent = psutil.Process(self.process.pid)
         family = [parent, *parent.children(recursive=True)]
-        self.process.send_signal(signal.SIGINT)
+        self.process.send_signal(how)
         deadline = time.monotonic() + 60
         while (alive := [p for p in family if _is_running(p)]) and time.monotonic() < deadline:
             time.sleep(0.2)

@@ -1,0 +1,67 @@
+"""Runs a server in the foreground, on a Ray of its own."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from operators.errors import InvalidRequestError, UnavailableError
+
+APP_NAME = "textgen"
+# The same as in configs/textgen.yaml, which says what they are for.
+SERVE_SWITCHES = {
+    "RAY_SERVE_PROXY_USE_GRPC": "1",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": "1073741824",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",
+}
+# No other node will join, so Ray's own ports can stay on loopback.
+_ONE_NODE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def run_standalone(config: Mapping[str, Any], *, host: str, port: int, log_level: str) -> None:
+    """Returns after Ctrl-C or SIGTERM, and raises if the server cannot start."""
+    _check_port(host, port)
+    os.environ.update(SERVE_SWITCHES | _ONE_NODE | dict(os.environ))
+    # Ray reads those when it is imported.
+    import ray
+    from ray import serve
+
+    from deployments.app import StartError, build_app
+
+    try:
+        app = build_app(config)  # A bad config or model fails here, before Ray starts.
+    except StartError as error:
+        raise InvalidRequestError(str(error)) from None
+    # At "info", Serve's own lines would bury tokenloom's.
+    level = logging.WARNING if log_level == "INFO" else logging.getLevelNamesMapping()[log_level]
+    logs = {"log_level": logging.getLevelName(level), "enable_access_log": False}
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            ray.init(address="local", include_dashboard=False, logging_level=level)
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            serve.start(http_options={"host": host, "port": port}, logging_config=logs)
+            serve.run(app, name=APP_NAME, logging_config=logs)
+            while True:
+                time.sleep(3600)
+    except Exception as error:  # Ray and Serve share no narrower base class.
+        raise UnavailableError(f"tokenloom cannot start: {error}") from None
+    finally:
+        if ray.is_initialized():
+            serve.shutdown()
+        ray.shutdown()
+
+
+def _check_port(host: str, port: int) -> None:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        raise UnavailableError(
+            f"cannot listen on {host}:{port} ({error.strerror}); choose another --host or --port"
+        ) from None

@@ -1,0 +1,125 @@
+import json
+import signal
+import socket
+
+import httpx
+import pytest
+from click.testing import CliRunner
+
+from benchmarks.server import READY, ROOT, free_port, launch, shipped_config
+from deployments.standalone import SERVE_SWITCHES
+from tests.support.models import SMOL
+from tokenloom import Pipeline, perplexity
+from tokenloom._cli import main
+
+
+def run(*args, stdin=None):
+    return CliRunner().invoke(main, list(map(str, args)), input=stdin, catch_exceptions=False)
+
+
+@pytest.fixture
+def configs(monkeypatch):
+    """The configs that `tokenloom serve` would start."""
+    started = []
+    monkeypatch.setattr(
+        "deployments.standalone.run_standalone", lambda config, **_: started.append(config)
+    )
+    return started
+
+
+def test_generate_continues_an_argument_or_standard_input():
+    given = run("generate", SMOL, "The capital of France is", "--stop", ".")
+    piped = run("generate", SMOL, "--max_new_tokens", 1, stdin="The capital of France is")
+    assert given.stdout == piped.stdout == " Paris\n"
+    assert "stopped by --max-new-tokens" in piped.stderr
+
+
+def test_chat_keeps_its_history_until_a_reset():
+    lines = "My name is Ada.\n\nWhat is my name?\n/reset\nWhat is my name?\n"
+    result = run("chat", SMOL, "--max-new-tokens", 12, "--system", "Be brief.", stdin=lines)
+
+    system = [{"role": "system", "content": "Be brief."}]
+    first, second = ([{"role": "user", "content": t}] for t in lines.split("\n")[0:3:2])
+    with Pipeline.create("chat", SMOL) as chat:
+        turns = [("a", system + first), ("a", second), ("b", system + second)]
+        replies = [chat(messages=m, session_ids=s, max_new_tokens=12) for s, m in turns]
+    assert result.stdout == "".join(f"{reply.sequences[0]}\n" for reply in replies)
+    assert replies[1].sequences != replies[2].sequences
+
+
+def test_perplexity_of_a_file(tiny_llama, tmp_path):
+    (tmp_path / "a.txt").write_text("Some text to score.")
+    result = run("perplexity", tiny_llama, tmp_path / "a.txt", "--window", 8, "--json")
+    expected = perplexity(tiny_llama, "Some text to score.", window=8)
+    assert json.loads(result.stdout)["perplexity"] == expected.perplexity
+
+
+def test_serve_takes_deepsparses_flags(configs, tiny_llama):
+    run("serve", "--model_path", "m", "--task", "sentiment-analysis", "--num-workers", 2)
+    run("serve", tiny_llama, "--num_cores", 1, "--batch_size", 4, "--precision", "float32")
+    assert configs[0]["endpoints"][0]["name"] == "sentiment_analysis"
+    assert configs[0]["num_workers"] == 2
+    endpoint = {"name": "text_generation", "task": "text_generation", "model": str(tiny_llama)}
+    endpoint |= {"batch_size": 4, "kwargs": {"precision": "float32"}}
+    assert configs[1] == {"endpoints": [endpoint], "num_cores": 1}
+
+
+@pytest.mark.parametrize(
+    ("args", "named"),
+    [
+        (["serve"], "Give one MODEL, or --config_file"),
+        (["serve", "--config_file", "absent.yaml"], "cannot read absent.yaml"),
+        (["serve", "--config_file", ROOT / "configs/textgen.yaml"], "serve run"),
+        (["serve", "zoo:a/b"], "SparseZoo"),
+        (["generate", "/no/such/model", "a"], "existing path"),
+        (["generate", SMOL, "a", "--top-p", 2], "top_p"),
+        (["perplexity", SMOL, "absent.txt"], "cannot read absent.txt"),
+    ],
+)
+def test_a_mistake_gives_its_cause_and_a_failing_status(args, named):
+    result = run(*args)
+    assert result.exit_code != 0
+    assert named in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("port_taken", "named"), [(True, "--port"), (False, "did you mean 'model'")]
+)
+def test_serve_exits_with_the_cause_if_it_cannot_start(tmp_path, port_taken, named):
+    (tmp_path / "c.yaml").write_text("endpoints: [{task: chat, modle: m}]")
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1] if port_taken else free_port()
+        command = ["tokenloom", "serve", "--config_file", f"{tmp_path}/c.yaml", f"--port={port}"]
+        with launch(command, port) as server:
+            assert server.process.wait(120) == 1
+            assert named in server.log
+            assert "Traceback" not in server.log
+
+
+def test_serve_runs_a_deepsparse_config_and_stops_on_sigterm(tiny_llama, tmp_path):
+    (tmp_path / "c.yaml").write_text(f"""
+num_cores: 1
+num_workers: 1
+loggers: {{python: }}
+endpoints:
+  - task: text-generation
+    model: {tiny_llama}
+    route: /my/model
+    kwargs: {{engine_type: deepsparse, sequence_length: 128}}
+""")
+    port = free_port()
+    command = ["tokenloom", "serve", "--config-file", f"{tmp_path}/c.yaml", "--port", str(port)]
+    with launch(command, port) as server:
+        server.wait_for(READY)
+        body = {"sequences": "a", "generation_kwargs": {"max_length": 3}}
+        reply = httpx.post(f"{server.url}/v2/models/my/model/infer", json=body, timeout=60)
+        assert reply.json()["generations"][0]["finished_reason"] == "length"
+        assert "have no effect: loggers" in server.log
+        server.wait_for("on 1 threads")
+        assert server.stop(signal.SIGTERM) == []
+        assert server.process.returncode == 0
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "configs").iterdir()))
+def test_every_shipped_config_has_the_same_serve_switches(name):
+    assert shipped_config(name)["controller_options"]["runtime_env"]["env_vars"] == SERVE_SWITCHES

@@ -1,0 +1,38 @@
+"""The `tokenloom` command."""
+
+from typing import Any
+
+import click
+
+from deployments.logs import show_logs
+from operators.errors import GenerationError, InvalidRequestError, ModelLoadError
+from tokenloom._cli.generate import chat, generate
+from tokenloom._cli.perplexity import perplexity
+from tokenloom._cli.serve import serve
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (InvalidRequestError, ModelLoadError, GenerationError) as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(
+    cls=_Commands,
+    commands=[serve, generate, chat, perplexity],
+    context_settings={
+        # DeepSparse takes `-` and `_` alike in its flags.
+        "token_normalize_func": lambda name: name.replace("_", "-"),
+        "help_option_names": ["-h", "--help"],
+        "show_default": True,
+    },
+)
+@click.version_option(package_name="tokenloom")
+def main() -> None:
+    """Serve language models on CPUs.
+
+    A MODEL is hf:org/name, org/name, a folder or an .onnx file.
+    """
+    show_logs()

@@ -1,0 +1,113 @@
+"""`tokenloom generate` and `tokenloom chat`."""
+
+import contextlib
+import sys
+import uuid
+from collections.abc import Callable, Generator
+from typing import Any
+
+import click
+
+from operators.errors import InvalidRequestError
+from operators.generation.schemas import GenerationOptions, TextGenerationOutput
+from operators.pipeline import Pipeline
+from operators.validation import parse
+from tokenloom._cli.options import given, model_options
+
+_GENERATION_OPTIONS = [
+    click.option("--max-new-tokens", default=256),
+    click.option("--temperature", default=0.0, help="0 is greedy."),
+    click.option("--top-k", type=int),
+    click.option("--top-p", type=float),
+    click.option("--repetition-penalty", type=float),
+    click.option("--seed", type=int),
+    click.option("--stop", multiple=True, help="A string that ends the text. May be repeated."),
+]
+_CUT_SHORT = {"max_new_tokens": "--max-new-tokens", "capacity": "the end of the window"}
+
+
+def _generation_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_GENERATION_OPTIONS):
+        command = option(command)
+    return model_options(command)
+
+
+@click.command()
+@click.argument("model")
+@click.argument("prompt", required=False)
+@click.option("--chat", "as_message", is_flag=True, help="Send it through the chat template.")
+@_generation_options
+def generate(model: str, prompt: str | None, as_message: bool, **flags: Any) -> None:
+    """Continue PROMPT, or standard input."""
+    if prompt is None:
+        if sys.stdin.isatty():
+            raise click.UsageError("Give a PROMPT, or pipe one in.")
+        prompt = sys.stdin.read()
+    with _load("text_generation", model, flags) as pipeline:
+        said = {"messages": [_message("user", prompt)]} if as_message else {"prompt": prompt}
+        _print(pipeline(**said, streaming=True))
+
+
+@click.command()
+@click.argument("model")
+@click.option("--system", help="The system message.")
+@_generation_options
+def chat(model: str, system: str | None, **flags: Any) -> None:
+    """Talk to MODEL. Ctrl-C takes a turn back, /reset starts again, and Ctrl-D ends."""
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives input() its editing keys)
+    with _load("chat", model, flags) as pipeline:
+        has_template = bool(pipeline.tokenizer.chat_template)
+        if not has_template:
+            if system:
+                raise click.UsageError("--system needs a model with a chat template.")
+            click.echo("This model has no chat template, so it will continue your text.", err=True)
+        click.echo("Ctrl-C takes a turn back, /reset starts again, and Ctrl-D ends.", err=True)
+        session = str(uuid.uuid4())
+        while (line := _read_line()) is not None:
+            if line == "/reset":
+                session = str(uuid.uuid4())
+            elif line:
+                is_first = session not in pipeline.sessions
+                messages = [_message("system", system)] if system and is_first else []
+                messages.append(_message("user", line))
+                _turn(
+                    pipeline, session, {"messages": messages} if has_template else {"prompt": line}
+                )
+
+
+def _load(task: str, model: str, flags: dict[str, Any]) -> Any:
+    flags = given(flags)
+    options = {name: flags.pop(name) for name in GenerationOptions.model_fields if name in flags}
+    config = parse(GenerationOptions, options | {"do_sample": True})
+    return Pipeline.create(task, model, generation_config=config, **flags)
+
+
+def _message(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
+
+
+def _read_line() -> str | None:
+    try:
+        return input("> " if sys.stdin.isatty() else "").strip()
+    except (EOFError, KeyboardInterrupt):
+        click.echo(err=True)
+        return None
+
+
+def _turn(pipeline: Any, session: str, said: dict[str, Any]) -> None:
+    try:
+        _print(pipeline(**said, session_ids=session, streaming=True))
+    except KeyboardInterrupt:
+        click.echo("\n[taken back]", err=True)
+    except InvalidRequestError as error:
+        click.echo(f"Error: {error}", err=True)
+
+
+def _print(chunks: Generator[TextGenerationOutput, None, None]) -> None:
+    with contextlib.closing(chunks):
+        for chunk in chunks:
+            piece: Any = chunk.generations[0]
+            click.echo(piece.text, nl=piece.finished)
+            if limit := _CUT_SHORT.get(piece.finished_reason):
+                click.echo(f"[stopped by {limit}]", err=True)

@@ -12,6 +12,10 @@ class PromptTooLongError(InvalidRequestError):
     """The prompt does not fit the model's window."""
 
 
+class UnknownModelError(InvalidRequestError):
+    """The request names a model that is not served. HTTP answers 404."""
+
+
 class ModelLoadError(ValueError):
     """A model cannot be found, read, or run as its authors meant."""
 

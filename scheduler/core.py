@@ -6,14 +6,16 @@ The router deployment and the in-process pipeline each put their own wires on on
 from collections import defaultdict
 
 from scheduler.messages import Cancel, Command, Event, Frame, OpenTurn, Request
-from scheduler.scheduler import Limits, Scheduler
+from scheduler.scheduler import Scheduler
 from scheduler.session_store import SessionStore
 from scheduler.sessions import SessionLimits, Sessions
 
 
 class RouterCore:
-    def __init__(self, limits: Limits, session_limits: SessionLimits, store: SessionStore) -> None:
-        self.scheduler = Scheduler(limits)
+    def __init__(
+        self, scheduler: Scheduler, session_limits: SessionLimits, store: SessionStore
+    ) -> None:
+        self.scheduler = scheduler
         self.sessions = Sessions(store, session_limits, self.scheduler.evict)
         self._events: defaultdict[str, list[Event]] = defaultdict(list)
 

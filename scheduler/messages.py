@@ -1,7 +1,7 @@
 """What the front door, the scheduler and the engines say to each other."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -22,6 +22,10 @@ class Options:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    penalize_prompt: bool = True  # Whether those two count the prompt's tokens.
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    grammar: str | None = None
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()  # Includes the model's end ids, if they apply.
     output_scores: bool = False
@@ -154,6 +158,8 @@ class Frame:
     handoffs: list[Handoff] = field(default_factory=list)
     tokens_processed: int = 0
     steps_by_batch_size: Counter[int] = field(default_factory=Counter)
+    rows_by_batch_size: Counter[int] = field(default_factory=Counter)
+    tokens_reused: int = 0  # Prompt tokens whose KV was here already.
     kv_tokens_held: int = 0
     # It holds a first or a last token, which must not wait to be merged with others.
     urgent: bool = False
@@ -163,5 +169,7 @@ class Frame:
         self.handoffs += later.handoffs
         self.tokens_processed += later.tokens_processed
         self.steps_by_batch_size += later.steps_by_batch_size
+        self.rows_by_batch_size += later.rows_by_batch_size
+        self.tokens_reused += later.tokens_reused
         self.kv_tokens_held = later.kv_tokens_held
         self.urgent |= later.urgent

@@ -6,12 +6,14 @@ A chat turn goes straight to the decode replica that kept its session's KV, if o
 Tokens are kept here, so that when a replica is lost its sequences can start again from them.
 """
 
+import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from scheduler.messages import (
+    Batch,
     Frame,
     Handoff,
     Job,
@@ -44,13 +46,15 @@ class _Sequence:
     options: Options
     kv_need: int
     generated: list[int] = field(default_factory=list)
+    queued_at: float = field(default_factory=time.monotonic)
     decode: Replica | None = None  # Holds its reservation, from admission on.
     running_on: Replica | None = None
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(self, limits: Limits, on_admit: Callable[[float], None] | None = None) -> None:
+        """`on_admit` is told how many seconds each prompt has waited."""
+        self._limits, self._on_admit = limits, on_admit
         self._replicas: dict[str, Replica] = {}
         self._requests: dict[str, dict[SequenceId, _Sequence]] = {}
         # The sequences of a group have the same tokens, and share one prefill.
@@ -144,16 +148,24 @@ class Scheduler:
                     "node": replica.node,
                     "tokens": replica.tokens_processed,
                     "kv_tokens": replica.kv_tokens_held,
+                    "batches": [self._describe(batch) for batch in replica.batches],
                 }
                 for replica in self._replicas.values()
             ],
         }
+
+    def _describe(self, batch: Batch) -> dict[str, Any]:
+        planned = (self._requests.get(s.request, {}).get(s) for s in batch.sequences)
+        live = [{**s.id._asdict(), "generated": len(s.generated)} for s in planned if s]
+        return {"size": batch.size, "sequences": live}
 
     def _admit(self) -> None:
         while self._waiting and self.can_serve() and self._reserve(self._waiting[0]):
             group = self._waiting.popleft()
             prompt, decode = group[0].prompt, group[0].decode
             assert decode
+            if self._on_admit and not group[0].generated:
+                self._on_admit(time.monotonic() - group[0].queued_at)
             # Prefill sends no scores for a chat turn, and has no work in a turn of one token.
             if prompt.session and (
                 prompt.session in decode.parked or prompt.score_from or len(prompt.tokens) == 1

@@ -18,6 +18,7 @@ from operators.models.tokenizer import load_tokenizer
 @dataclass(frozen=True)
 class Conversation:
     messages: Sequence[dict[str, Any]]
+    tools: Sequence[dict[str, Any]] | None = None
 
 
 class ChatEncoder:
@@ -41,7 +42,7 @@ class ChatEncoder:
         return self._templated
 
     def encode(self, conversation: Conversation) -> list[int]:
-        text = self._render(self._hide_controls(conversation.messages))
+        text = self._render(*self._hide_controls([conversation.messages, conversation.tools]))
         if self._mark not in text:
             return _ids(self._tokenizer, text)
         # Swap the two: the template's controls become marks, and the callers' their spelling.
@@ -51,13 +52,15 @@ class ChatEncoder:
         literal, real_id = self._literal_tokenizer
         return [real_id.get(token, token) for token in _ids(literal, text)]
 
-    def _render(self, messages: list[dict[str, Any]]) -> str:
+    def _render(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None) -> str:
         templated = self.load_template()
         if not templated.chat_template:
             raise InvalidRequestError("messages: this model has no chat template; send a prompt")
         try:
             return str(
-                templated.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+                templated.apply_chat_template(
+                    messages, tools=tools, tokenize=False, add_generation_prompt=True
+                )
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise InvalidRequestError(

@@ -39,6 +39,11 @@ class Vocabulary:
             self._bytes[token] = self._look_up(token)
         return self._bytes[token]
 
+    def spellings(self, size: int) -> list[bytes]:
+        """The bytes of each token below `size`, with control tokens spelt out."""
+        spelt = self._tokenizer.id_to_token
+        return [self._look_up(token) or (spelt(token) or "").encode() for token in range(size)]
+
     def _look_up(self, token: int) -> bytes:
         text: str = self._tokenizer.decode([*self._lead, token])[self._lead_length :]
         if "\ufffd" in text:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from operators.generation.detokenizer import Vocabulary
 from operators.generation.scores import Scores
-from operators.generation.sequence import Continuation
+from operators.generation.sequence import Continuation, Language
 from operators.models.model import Cache, LanguageModel
 from operators.models.transformer import Floats
 from scheduler.messages import Batch, Frame, Handoff, Job, Plan, SequenceId, Update
@@ -38,17 +37,15 @@ class _Row:
 
 
 class Engine:
-    def __init__(
-        self, model: LanguageModel[Any], vocabulary: Vocabulary, *, window: int, chunk_size: int
-    ) -> None:
+    def __init__(self, model: LanguageModel[Any], language: Language, chunk_size: int) -> None:
         self._model = model
-        self._vocabulary = vocabulary
-        self._window = window
+        self._language = language
         self._chunk_size = chunk_size
         self._rows: dict[SequenceId, _Row] = {}
         # The KV of each chat session between its turns, with the tokens that it was made from.
         self._parked: dict[str, tuple[Cache, list[int]]] = {}
         self._batches: tuple[Batch, ...] = ()
+        self._tokens_reused = 0
         self._turn = 0
         self._ran_chunk = False
 
@@ -72,7 +69,8 @@ class Engine:
 
     def step(self) -> Frame:
         """Run the model once: on a chunk of one prompt, or on one batch. They take turns."""
-        frame = Frame()
+        frame = Frame(tokens_reused=self._tokens_reused)
+        self._tokens_reused = 0
         behind = [row for row in self._rows.values() if row.needs_chunk]
         size, rows = self._next_batch()
         self._ran_chunk = bool(behind) and not (rows and self._ran_chunk)
@@ -87,6 +85,7 @@ class Engine:
             elif rows:
                 self._run_batch(rows, frame)
                 frame.steps_by_batch_size[size] += 1
+                frame.rows_by_batch_size[size] += len(rows)
         except Exception as error:  # The other batches can go on.
             logger.exception("A step of the model failed")
             for sequence in [sequence for row in rows for sequence in row.sequences]:
@@ -96,7 +95,7 @@ class Engine:
         return frame
 
     def _new_row(self, job: Job) -> _Row:
-        sequences = [Continuation(s, job, self._vocabulary, self._window) for s in job.sequences]
+        sequences = [Continuation(s, job, self._language) for s in job.sequences]
         score_from = None if job.generated else job.prompt.score_from
         # The logits that predict a token come from computing the one before it.
         reusable = sequences[0].tokens[: score_from - 1 if score_from else -1]
@@ -110,6 +109,7 @@ class Engine:
             # A template may render earlier turns anew, so only equal tokens are trusted.
             same = takewhile(lambda pair: pair[0] == pair[1], zip(tokens, reusable, strict=False))
             cache.truncate(sum(1 for _ in same))
+            self._tokens_reused += cache.length
             return cache
         handoff = job.handoff
         usable = handoff and handoff.fingerprint == self._model.fingerprint

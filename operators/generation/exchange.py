@@ -19,6 +19,8 @@ class Line(Protocol):
 
     async def encode(self, prompts: Sequence[Encodable]) -> list[list[int]]: ...
 
+    async def check_grammar(self, name: str, grammar: str) -> None: ...
+
     def send(self, command: Command) -> None: ...
 
     async def receive(self) -> list[Event]: ...
@@ -34,6 +36,8 @@ async def exchange(inp: TextGenerationInput, intake: Intake, line: Line) -> Outp
     """Yields an empty group once the request is accepted, and then chunks or the one output."""
     finished = False
     try:
+        if constraint := intake.constraint(inp):
+            await line.check_grammar(*constraint)
         histories = await _open_turn(inp, line) if isinstance(inp, ChatInput) else None
         prompts = to_encode(inp, histories)
         encoded = await line.encode(prompts) if prompts else []

@@ -7,6 +7,7 @@ from typing import Any
 
 from operators.errors import InvalidRequestError, PromptTooLongError
 from operators.generation.chat_template import Conversation
+from operators.generation.constraints import CONSTRAINTS, grammar_of
 from operators.generation.reply import Reply
 from operators.generation.schemas import (
     ChatInput,
@@ -21,7 +22,7 @@ from operators.models.info import PreparedModel
 from operators.validation import parse
 from scheduler.messages import History, Messages, Options, Prompt, Request
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "max_new_tokens": 100,
     "max_length": None,
     "do_sample": False,
@@ -31,6 +32,10 @@ _DEFAULTS = {
     "min_p": 0.0,
     "repetition_penalty": 1.0,
     "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "penalize_prompt": True,
+    "logit_bias": {},
+    **dict.fromkeys(CONSTRAINTS),
     "seed": None,
     "num_return_sequences": 1,
     "stop": (),
@@ -72,7 +77,7 @@ def to_encode(inp: TextGenerationInput, histories: Sequence[History] | None) -> 
             )
     if inp.messages:
         return [
-            Conversation(_all_messages(history, new))
+            Conversation(_all_messages(history, new), inp.tools)
             for history, new in zip(histories, inp.messages, strict=True)
         ]
     pairs = zip(histories, as_prompt_list(inp.prompt), strict=True)
@@ -80,7 +85,7 @@ def to_encode(inp: TextGenerationInput, histories: Sequence[History] | None) -> 
 
 
 def _all_messages(history: History, new: Sequence[Message]) -> Messages:
-    return (*(history.messages or ()), *(message.model_dump() for message in new))
+    return (*(history.messages or ()), *(message.as_dict() for message in new))
 
 
 class Intake:
@@ -121,6 +126,10 @@ class Intake:
         self._check_size(request)
         return Reply(inp, request, given, window=self.limits.window, pad_id=self._model.pad_id)
 
+    def constraint(self, inp: TextGenerationInput) -> tuple[str, str] | None:
+        """The option that constrains the output, and its grammar, for a tokenizer to check."""
+        return grammar_of(self._merge_options(inp))
+
     def _merge_options(self, inp: TextGenerationInput) -> dict[str, Any]:
         chosen: dict[str, Any] = {**_DEFAULTS, "ignore_eos": self._settings.force_max_tokens}
         config = inp.generation_config or self._settings.generation_config
@@ -138,9 +147,12 @@ class Intake:
                 "num_return_sequences: must be 1 in a chat, where a session has one history; "
                 "use the text_generation task for more"
             )
-        for name in ("stop_token_ids", "eos_token_id"):
-            self._check_ids(name, chosen[name])
+        for name in ("stop_token_ids", "eos_token_id", "logit_bias"):
+            self.check_ids(name, chosen[name])
+        constraint = grammar_of(chosen)
         end_ids = () if chosen["ignore_eos"] else (*self._model.end_ids, *chosen["eos_token_id"])
+        if constraint:  # Only the grammar may end the text, which it does with the model's ids.
+            end_ids = tuple(self._model.end_ids)
         return Options(
             max_new_tokens=chosen["max_length"] or chosen["max_new_tokens"],
             limit_reason="length" if chosen["max_length"] else "max_new_tokens",
@@ -150,6 +162,10 @@ class Intake:
             min_p=chosen["min_p"],
             repetition_penalty=chosen["repetition_penalty"],
             presence_penalty=chosen["presence_penalty"],
+            frequency_penalty=chosen["frequency_penalty"],
+            penalize_prompt=chosen["penalize_prompt"],
+            logit_bias=chosen["logit_bias"],
+            grammar=constraint[1] if constraint else None,
             stop=tuple(chosen["stop"]),
             stop_token_ids=frozenset((*chosen["stop_token_ids"], *end_ids)),
             output_scores=chosen["output_scores"],
@@ -169,7 +185,7 @@ class Intake:
         name += f"[{index}]" if inp.num_prompts > 1 else ""
         if not tokens:
             raise InvalidRequestError(f"{name}: is empty once tokenized; give some other text")
-        self._check_ids(name, tokens)
+        self.check_ids(name, tokens)
         earlier = () if inp.messages else history.tokens  # Messages were rendered with theirs.
         tokens = (*earlier, *tokens)
         session = inp.session_ids[index] if isinstance(inp, ChatInput) and inp.session_ids else None
@@ -179,7 +195,7 @@ class Intake:
         room = window - 1 if generates and not self._one_token else window
         if len(tokens) > room and not inp.fixed_sequences_length:
             whole = " with its session's history" if history.tokens else ""
-            fix = "start a new session" if session else "set fixed_sequences_length to cut its end"
+            fix = "start a new session" if session else "raise sequence_length if the model allows"
             raise PromptTooLongError(
                 f"{name}: has {len(tokens)} tokens{whole}, but sequence_length is {window}, "
                 f"which leaves room for {room}. Shorten it, or {fix}."
@@ -194,7 +210,7 @@ class Intake:
             else None,
         )
 
-    def _check_ids(self, name: str, tokens: Sequence[int]) -> None:
+    def check_ids(self, name: str, tokens: Sequence[int]) -> None:
         for token in tokens:
             if not 0 <= token < self._vocab_size:
                 raise InvalidRequestError(

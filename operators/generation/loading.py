@@ -5,6 +5,8 @@ from typing import Any
 
 from operators.generation.detokenizer import Vocabulary
 from operators.generation.engine import Engine
+from operators.generation.grammar import Grammars
+from operators.generation.sequence import Language
 from operators.generation.settings import GenerationSettings
 from operators.generation.tokenizer import open_tokenizer
 from operators.models.info import PreparedModel
@@ -19,9 +21,11 @@ def load_engines(
     """Returns a maker of engines that share one copy of the weights, and so one thread."""
     limits = settings.limits_for(prepared)
     model = _load_model(prepared, limits, threads)
-    vocabulary = Vocabulary(open_tokenizer(prepared))
+    tokenizer = open_tokenizer(prepared)
+    grammars = Grammars(tokenizer, prepared.graph.vocab_size, prepared.end_ids)
+    language = Language(Vocabulary(tokenizer), grammars, limits.window)
     chunk_size = limits.window if _needs_whole_prompts(prepared) else settings.prefill_chunk_size
-    return lambda: Engine(model, vocabulary, window=limits.window, chunk_size=chunk_size)
+    return lambda: Engine(model, language, chunk_size)
 
 
 def _load_model(prepared: PreparedModel, limits: Limits, threads: int) -> LanguageModel[Any]:

@@ -5,7 +5,7 @@ import contextlib
 import queue
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from operators.generation.local import LocalHost
@@ -22,6 +22,15 @@ class _LocalLine(ABC):
 
     @abstractmethod
     def _deliver(self, events: list[Event]) -> None: ...
+
+    @abstractmethod
+    async def _work(self, function: Callable[..., T], *args: object) -> T: ...
+
+    async def encode(self, prompts: Sequence[Encodable]) -> list[list[int]]:
+        return await self._work(self._tokenizer.encode, prompts)
+
+    async def check_grammar(self, name: str, grammar: str) -> None:
+        await self._work(self._tokenizer.grammars.check, name, grammar)
 
     def send(self, command: Command) -> None:
         self._host.send(self.request_id, command, self._deliver)
@@ -41,8 +50,8 @@ class BlockingLine(_LocalLine):
         super().__init__(host, tokenizer)
         self._inbox: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
 
-    async def encode(self, prompts: Sequence[Encodable]) -> list[list[int]]:
-        return self._tokenizer.encode(prompts)
+    async def _work(self, function: Callable[..., T], *args: object) -> T:
+        return function(*args)
 
     async def receive(self) -> list[Event]:
         return self._inbox.get()
@@ -57,8 +66,8 @@ class AsyncLine(_LocalLine):
         self._inbox: asyncio.Queue[list[Event]] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
 
-    async def encode(self, prompts: Sequence[Encodable]) -> list[list[int]]:
-        return await asyncio.to_thread(self._tokenizer.encode, prompts)
+    async def _work(self, function: Callable[..., T], *args: object) -> T:
+        return await asyncio.to_thread(function, *args)
 
     async def receive(self) -> list[Event]:
         return await self._inbox.get()

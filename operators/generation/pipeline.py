@@ -21,6 +21,7 @@ from operators.models.tokenizer import load_tokenizer
 from operators.pipeline import Pipeline
 from operators.validation import parse
 from scheduler.core import RouterCore
+from scheduler.scheduler import Scheduler
 from scheduler.session_store import SessionStore
 
 MAX_SCORE_VALUES = 2**28  # 1 GiB of float32.
@@ -43,7 +44,9 @@ class TextGenerationPipeline(Pipeline):
         self._tokenizer = PromptTokenizer(self._model)
         threads = available_cpus(self._settings.num_cores)
         new_engine = load_engines(self._model, self._settings, threads)
-        core = RouterCore(self._intake.limits, self._settings.session_limits, SessionStore())
+        core = RouterCore(
+            Scheduler(self._intake.limits), self._settings.session_limits, SessionStore()
+        )
         self._host = LocalHost(core, new_engine)
         self._close = weakref.finalize(self, self._host.close)
 

@@ -37,7 +37,8 @@ class Reply:
         self._unfinished = len(self._updates)
         self._now_streaming = 0
         self._shared: dict[str, Any] = {
-            "prompts": inp.prompt or inp.model_dump(include={"messages"})["messages"],
+            "id": request.id,
+            "prompts": inp.prompt or [[m.as_dict() for m in each] for each in inp.messages or ()],
             "prompt_tokens": [len(prompt.tokens) for prompt in request.prompts],
         }
         if inp.return_input_tokens:

@@ -16,9 +16,8 @@ def draw(seed: int, copy: int, position: int) -> float:
     return (int.from_bytes(digest, "big") >> 11) / 2**53
 
 
-def choose_token(logits: Floats, seen: Sequence[int], options: Options, chance: float) -> int:
-    """`seen` is the prompt and all tokens since, and `chance` comes from `draw`."""
-    logits = _penalized(logits, seen, options)
+def choose_token(logits: Floats, options: Options, chance: float) -> int:
+    """`chance` comes from `draw`."""
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):
         raise FloatingPointError("the model's logits are not finite")
@@ -55,11 +54,17 @@ def _nucleus_floor(weights: NDArray[np.float64], top_p: float) -> float:
     return float(ranked[min(ranked.cumsum().searchsorted(top_p * total), len(ranked) - 1)])
 
 
-def _penalized(logits: Floats, seen: Sequence[int], options: Options) -> Floats:
-    penalty = options.repetition_penalty
-    if penalty == 1 and options.presence_penalty == 0:
+def adjusted(logits: Floats, tokens: Sequence[int], prompt_length: int, options: Options) -> Floats:
+    """With the caller's biases and penalties. `tokens` are the prompt's and all since."""
+    penalty, bias = options.repetition_penalty, options.logit_bias
+    subtracts = options.presence_penalty or options.frequency_penalty
+    if penalty == 1 and not subtracts and not bias:
         return logits
-    logits, ids = logits.copy(), np.asarray(seen)
-    old = logits[ids]
-    logits[ids] = np.where(old < 0, old * penalty, old / penalty) - options.presence_penalty
+    logits, seen = logits.copy(), np.asarray(tokens)
+    logits[list(bias)] += np.array(list(bias.values()), np.float32)
+    logits[seen] *= np.where(logits[seen] < 0, penalty, 1 / penalty)
+    if subtracts:
+        counted = seen if options.penalize_prompt else seen[prompt_length:]
+        ids, counts = np.unique(counted, return_counts=True)
+        logits[ids] -= options.presence_penalty + options.frequency_penalty * counts
     return logits

@@ -90,6 +90,11 @@ def as_prompt_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) and not _is_token_ids(value) else [value]
 
 
+def _as_json_schema(value: Any) -> Any:
+    is_model = isinstance(value, type) and issubclass(value, BaseModel)
+    return value.model_json_schema() if is_model else value
+
+
 def _load_config(value: Any) -> Any:
     if hasattr(value, "to_diff_dict"):  # A transformers.GenerationConfig.
         return value.to_diff_dict()
@@ -105,7 +110,11 @@ def _load_config(value: Any) -> Any:
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[int], BeforeValidator(_as_list)]
-StopStrings = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)]
+Text = Annotated[str, Field(min_length=1), AfterValidator(_check_encodable)]
+StopStrings = Annotated[list[Text], BeforeValidator(_as_list)]
+# JSON has only strings for keys.
+LogitBias = dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]]
+JsonSchema = Annotated[dict[str, Any], BeforeValidator(_as_json_schema)]
 
 
 class GenerationOptions(Schema):
@@ -124,12 +133,22 @@ class GenerationOptions(Schema):
     min_p: float | None = Field(None, ge=0, le=1, description="Default 0, which is off.")
     repetition_penalty: float | None = Field(None, ge=0.01, le=100, description="Default 1.")
     presence_penalty: float | None = Field(None, ge=-100, le=100, description="Default 0.")
+    frequency_penalty: float | None = Field(None, ge=-100, le=100, description="Default 0.")
+    penalize_prompt: bool | None = Field(
+        None, description="Whether those two count the prompt's tokens. Default true."
+    )
+    logit_bias: LogitBias | None = Field(None, description="By token id: added to its logit.")
     seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="Default: a random one.")
     num_return_sequences: int | None = Field(None, ge=1, le=1024, description="Default 1.")
     stop: StopStrings | None = Field(None, description="Strings that end, and leave, the text.")
     stop_token_ids: TokenIds | None = Field(None, description="Ids that end the text.")
     eos_token_id: TokenIds | None = Field(None, description="End ids besides the model's own.")
     ignore_eos: bool | None = Field(None, description="Go on past the end ids.")
+    json_schema: JsonSchema | None = Field(None, description="The text is JSON of this schema.")
+    response_format: dict[str, Any] | None = Field(None, description="As in OpenAI's API.")
+    regex: Text | None = Field(None, description="The whole text matches it.")
+    choice: list[Text] | None = Field(None, min_length=1, description="The text is one of these.")
+    grammar: Text | None = Field(None, description="In llguidance's dialect of Lark.")
     output_scores: bool | None = Field(None, description="Fill `score` with raw logits.")
     logprobs: int | None = Field(
         None, ge=0, le=20, description="Fill `logprobs`, and `top_logprobs` with this many each."
@@ -147,8 +166,14 @@ GenerationConfig = Annotated[GenerationOptions | None, BeforeValidator(_load_con
 
 
 class Message(Schema):
-    role: Annotated[str, Field(min_length=1), AfterValidator(_check_encodable)]
+    role: Text
     content: Annotated[str, AfterValidator(_check_encodable)]
+    name: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
 
 
 def _as_conversations(value: Any) -> Any:
@@ -175,6 +200,7 @@ class TextGenerationInput(GenerationOptions):
     messages: Conversations | None = Field(
         None, description="In place of a prompt: a conversation, or several, for the chat template."
     )
+    tools: list[dict[str, Any]] | None = Field(None, description="For the chat template.")
     streaming: bool = False
     interleave: bool = Field(False, description="Stream all sequences at once, not one by one.")
     return_input_tokens: bool = False
@@ -199,6 +225,8 @@ class TextGenerationInput(GenerationOptions):
             raise ValueError("prompt: Field required, unless messages is given")
         if self.prompt is not None and self.messages is not None:
             raise ValueError("prompt: give either it or messages, not both")
+        if self.tools and self.messages is None:
+            raise ValueError("tools: go into the chat template, so they need messages")
         return self
 
     @property
@@ -248,6 +276,7 @@ class GeneratedText(BaseModel):
 
 
 class TextGenerationOutput(BaseModel):
+    id: str = Field("", description="Names the request in `stats`.")
     created: datetime
     prompts: Any = Field(description="As they were given.")
     generations: list[GeneratedText] | list[list[GeneratedText]] = Field(

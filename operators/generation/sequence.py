@@ -1,25 +1,37 @@
 """One sequence inside an engine: from logits to its next update."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 from operators.generation.detokenizer import TextStream, Vocabulary
-from operators.generation.sampling import choose_token, draw
+from operators.generation.grammar import Grammars, Guide
+from operators.generation.sampling import adjusted, choose_token, draw
 from operators.generation.scores import Scores
 from operators.models.transformer import Floats
 from scheduler.messages import FinishReason, Job, SequenceId, Update
 
 
+@dataclass(frozen=True)
+class Language:
+    """What all of a model's sequences share."""
+
+    vocabulary: Vocabulary
+    grammars: Grammars
+    window: int
+
+
 class Continuation:
     """Its state follows from its tokens, so any engine can take it over at any point."""
 
-    def __init__(self, id: SequenceId, job: Job, vocabulary: Vocabulary, window: int) -> None:
+    def __init__(self, id: SequenceId, job: Job, language: Language) -> None:
         self.id = id
         self.tokens = [*job.prompt.tokens, *job.generated]
         self.num_generated = len(job.generated)
-        self._seed = job.prompt.seed
+        self._prompt = job.prompt
         self._options = job.options
-        self._window = window
-        self._text = TextStream(vocabulary, job.options.stop)
+        self._language = language
+        self._text = TextStream(language.vocabulary, job.options.stop)
         for token in job.generated:
             self._text.push(token)
 
@@ -30,14 +42,26 @@ class Continuation:
                 self.id, None, "", options.limit_reason, self._scores(prompt_scores, logits)
             )
 
-        chance = draw(self._seed, self.id.copy, len(self.tokens))
-        token = choose_token(logits, self.tokens, options, chance)
+        guide = self._guide
+        allowed = adjusted(logits, self.tokens, len(self._prompt.tokens), options)
+        chance = draw(self._prompt.seed, self.id.copy, len(self.tokens))
+        token = choose_token(guide.mask(allowed) if guide else allowed, options, chance)
+        if guide:
+            guide.accept(token)
         self.tokens.append(token)
         self.num_generated += 1
         text = "" if token in options.stop_token_ids else self._text.push(token)
         if reason := self._finish_reason(token):
             text += self._text.flush()
         return Update(self.id, token, text, reason, self._scores(prompt_scores, logits, token))
+
+    @cached_property
+    def _guide(self) -> Guide | None:
+        """Made at the first step, where a failure ends this sequence alone."""
+        if self._options.grammar is None:
+            return None
+        generated = self.tokens[len(self._prompt.tokens) :]
+        return self._language.grammars.start(self._options.grammar, generated)
 
     def _scores(self, earlier: Sequence[Scores], logits: Floats, *token: int) -> Scores | None:
         if not self._options.output_scores and self._options.logprobs is None:
@@ -49,10 +73,12 @@ class Continuation:
     def _finish_reason(self, token: int) -> FinishReason | None:
         options = self._options
         called_off = options.callback is not None and options.callback(token) is False
+        if self._guide and self._guide.finished:
+            return "stop"  # Even at the limit: the output is whole.
         if self.num_generated >= options.max_new_tokens:
             return options.limit_reason
         if called_off:
             return "callback"
         if self._text.stopped or token in options.stop_token_ids:
             return "stop"
-        return "capacity" if len(self.tokens) >= self._window else None
+        return "capacity" if len(self.tokens) >= self._language.window else None

@@ -8,7 +8,9 @@ from tokenizers import Tokenizer
 
 from operators.generation.chat_template import ChatEncoder, Conversation
 from operators.generation.detokenizer import Vocabulary
+from operators.generation.grammar import Grammars
 from operators.models.info import PreparedModel
+from operators.models.source import read_json
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,14 @@ class MoreText:
     text: str
 
 
-Encodable = str | MoreText | Conversation
+@dataclass(frozen=True)
+class BareText:
+    """Text that gets no BOS."""
+
+    text: str
+
+
+Encodable = str | BareText | MoreText | Conversation
 
 
 def open_tokenizer(model: PreparedModel) -> Tokenizer:
@@ -28,18 +37,36 @@ def open_tokenizer(model: PreparedModel) -> Tokenizer:
     return tokenizer
 
 
+def describe_tokenizer(model: PreparedModel) -> dict[str, str | None]:
+    """Its special tokens and its chat template, read without loading it."""
+    folder = model.tokenizer_folder
+    config = read_json(folder / "tokenizer_config.json")
+    # A model with several templates is given the one for tools whenever there are tools.
+    names = ("additional_chat_templates/tool_use.jinja", "chat_template.jinja")
+    templates = ((folder / n).read_text("utf-8") for n in names if (folder / n).exists())
+    specials = {name: config.get(name) for name in ("bos_token", "eos_token", "pad_token")}
+    return specials | {"chat_template": next(templates, None)}
+
+
 class PromptTokenizer:
     def __init__(self, model: PreparedModel) -> None:
         self._tokenizer = open_tokenizer(model)
         self.chat = ChatEncoder(self._tokenizer, model.tokenizer_folder)
+        self.grammars = Grammars(self._tokenizer, model.graph.vocab_size, model.end_ids)
+        self.vocabulary = Vocabulary(self._tokenizer)
 
     def encode(self, prompts: Sequence[Encodable]) -> list[list[int]]:
         return [self._encode(prompt) for prompt in prompts]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))
 
     def _encode(self, prompt: Encodable) -> list[int]:
         match prompt:
             case Conversation():
                 return self.chat.encode(prompt)
+            case BareText(text):
+                return self._ids(text)
             case MoreText(text):
                 if self._adds_a_space:  # Let a newline take that space, and then drop both.
                     lead, both = self._ids("\n"), self._ids(f"\n{text}")
@@ -50,8 +77,7 @@ class PromptTokenizer:
 
     @cached_property
     def _adds_a_space(self) -> bool:
-        vocabulary = Vocabulary(self._tokenizer)
-        return b"".join(map(vocabulary.bytes_of, self._ids("a"))).startswith(b" ")
+        return b"".join(map(self.vocabulary.bytes_of, self._ids("a"))).startswith(b" ")
 
     def _ids(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         # The batch call is the one that lets other threads run meanwhile.

@@ -4,8 +4,10 @@ import pytest
 
 from operators.generation.detokenizer import Vocabulary
 from operators.generation.engine import Engine
+from operators.generation.grammar import Grammars
+from operators.generation.sequence import Language
 from scheduler.messages import Batch, Handoff, Job, Options, Plan, Prompt, SequenceId
-from tests.support.models import byte_level_tokenizer
+from tests.support.models import EOS, VOCAB_SIZE, byte_level_tokenizer
 from tests.support.scripted import ScriptedModel
 
 TOKENIZER = byte_level_tokenizer().backend_tokenizer
@@ -18,7 +20,8 @@ def model():
 
 @pytest.fixture
 def engine(model):
-    return Engine(model, Vocabulary(TOKENIZER), window=4096, chunk_size=100)
+    grammars = Grammars(TOKENIZER, VOCAB_SIZE, [EOS])
+    return Engine(model, Language(Vocabulary(TOKENIZER), grammars, window=4096), chunk_size=100)
 
 
 def job(name, length=1, stage="decode", copies=1, generated=(), handoff=None, **options):

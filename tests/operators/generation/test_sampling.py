@@ -5,7 +5,7 @@ import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from operators.generation.sampling import candidates, choose_token, draw
+from operators.generation.sampling import adjusted, candidates, choose_token, draw
 from scheduler.messages import Options
 
 
@@ -35,21 +35,30 @@ def test_the_distribution_equals_transformers(seed, temperature, top_k, top_p, m
 def test_draws_follow_the_probabilities():
     probabilities = [0.5, 0.3, 0.15, 0.05]
     logits, options = np.log(probabilities).astype(np.float32), Options(1, temperature=1.0)
-    tokens = [choose_token(logits, [0], options, draw(1, 0, n)) for n in range(5000)]
+    tokens = [choose_token(logits, options, draw(1, 0, n)) for n in range(5000)]
     np.testing.assert_allclose(np.bincount(tokens) / 5000, probabilities, atol=0.02)
 
 
-@pytest.mark.parametrize(("penalty", "expected"), [(0.4, 0), (0.6, 1)])
-def test_presence_penalty_is_taken_once_however_often_a_token_was_seen(penalty, expected):
-    logits = np.array([2.0, 1.5], np.float32)
-    assert choose_token(logits, [0, 0, 0], Options(1, presence_penalty=penalty), 0) == expected
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"presence_penalty": 0.5}, [-0.5, -0.5, 0]),
+        ({"frequency_penalty": 0.5}, [-0.5, -1.5, 0]),
+        ({"presence_penalty": 1, "frequency_penalty": 0.5, "penalize_prompt": False}, [0, -2, 0]),
+        ({"logit_bias": {2: 7, 0: -1}}, [-1, 0, 7]),
+    ],
+)
+def test_penalties_and_biases(options, expected):
+    logits = np.zeros(3, np.float32)
+    assert adjusted(logits, [0, 1, 1, 1], 2, Options(1, **options)).tolist() == expected
+    assert not logits.any()
 
 
 def test_a_tiny_temperature_is_greedy():
     logits = np.array([1.0, 3.0, 2.0], np.float32)
-    assert choose_token(logits, [0], Options(1, temperature=5e-324, top_p=0.9), 0.99) == 1
+    assert choose_token(logits, Options(1, temperature=5e-324, top_p=0.9), 0.99) == 1
 
 
 def test_broken_logits_are_an_error_and_not_a_token():
     with pytest.raises(FloatingPointError):
-        choose_token(np.array([0, np.nan], np.float32), [0], Options(1), 0)
+        choose_token(np.array([0, np.nan], np.float32), Options(1), 0)

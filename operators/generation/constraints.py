@@ -1,0 +1,75 @@
+"""A caller's constraint on the output, as a grammar in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from operators.errors import InvalidRequestError
+
+CONSTRAINTS = ("response_format", "json_schema", "regex", "choice", "grammar")
+MAX_GRAMMAR_CHARACTERS = 200_000
+
+# With free whitespace, a model can pad for ever. These also replace a schema's own settings,
+# which could otherwise switch off the errors for unsupported keywords.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    return f"%json {json.dumps({**schema, 'x-guidance': _JSON_STYLE})}"
+
+
+def schema_of(response_format: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """The JSON schema that OpenAI's `response_format` asks for, or None for free text."""
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+    raise InvalidRequestError(
+        'response_format: must be {"type": "text"}, {"type": "json_object"} or '
+        '{"type": "json_schema", "json_schema": {"schema": {...}}}'
+    )
+
+
+def grammar_of(options: Mapping[str, Any]) -> tuple[str, str] | None:
+    """The name of the option that constrains the output, and its grammar."""
+    grammars = {
+        name: grammar
+        for name in CONSTRAINTS
+        if options[name] is not None and (grammar := _grammar(name, options[name])) is not None
+    }
+    if not grammars:
+        return None
+    name, grammar = next(iter(grammars.items()))
+    if len(grammars) > 1:
+        raise InvalidRequestError(f"{name}: give only one of {', '.join(grammars)}")
+    if len(grammar) > MAX_GRAMMAR_CHARACTERS:
+        raise InvalidRequestError(
+            f"{name}: has {len(grammar)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}; "
+            "simplify it"
+        )
+    for stop in ("stop", "stop_token_ids"):
+        if options[stop]:
+            raise InvalidRequestError(
+                f"{stop}: could cut constrained output short; leave it out, since the "
+                "constraint ends the text"
+            )
+    return name, grammar
+
+
+def _grammar(name: str, value: Any) -> str | None:
+    match name:
+        case "response_format":
+            schema = schema_of(value)
+            return None if schema is None else _grammar("json_schema", schema)
+        case "json_schema":
+            return f"start: {json_rule(value)}"
+        case "regex":
+            return f"start: /{regex_to_lark(value, use_ascii='d')}/"
+        case "choice":
+            return f"start: {' | '.join(json.dumps(text, ensure_ascii=False) for text in value)}"
+    return str(value)

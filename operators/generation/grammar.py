@@ -1,0 +1,58 @@
+"""Keeps a sequence inside its grammar, by masking its own row of logits."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer
+
+from operators.errors import InvalidRequestError
+from operators.models.transformer import Floats
+
+
+class Grammars:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: Sequence[int]) -> None:
+        self._source, self._vocab_size, self._end_ids = tokenizer, vocab_size, list(end_ids)
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        size = max(self._vocab_size, self._source.get_vocab_size())
+        return LLTokenizer(self._source.to_str(), n_vocab=size, eos_token=self._end_ids or None)
+
+    def check(self, name: str, grammar: str) -> None:
+        try:
+            self.start(grammar, ()).mask(np.zeros(self._vocab_size, np.float32))
+        except ValueError as error:
+            # The rest of its message quotes the grammar and the parser's state.
+            problem = str(error).strip().partition("\n")[0][:500]
+            raise InvalidRequestError(f"{name}: cannot be enforced: {problem}") from None
+
+    def start(self, grammar: str, generated: Sequence[int]) -> "Guide":
+        guide = Guide(LLMatcher(self._tokenizer, grammar, log_level=0))
+        for token in generated:
+            guide.accept(token)
+        return guide
+
+
+class Guide:
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    @property
+    def finished(self) -> bool:
+        """Nothing more can follow."""
+        return self._matcher.is_stopped()
+
+    def mask(self, logits: Floats) -> Floats:
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        self._raise_if_failed()
+        return np.where(allowed[: len(logits)], logits, -np.inf)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._raise_if_failed()
+
+    def _raise_if_failed(self) -> None:
+        if self._matcher.is_error():  # A matcher never raises by itself.
+            raise ValueError(self._matcher.get_error())

@@ -110,12 +110,14 @@ def launch(command: Sequence[str], port: int) -> Iterator[Server]:
 
 
 @contextlib.contextmanager
-def serve_run(config: dict[str, Any], wait_for: str = READY) -> Iterator[Server]:
+def serve_run(
+    config: dict[str, Any], wait_for: str = READY, flags: Sequence[str] = ()
+) -> Iterator[Server]:
     port = free_port()
     config = config | {"http_options": config["http_options"] | {"port": port}}
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         yaml.safe_dump(config, file)
-        with launch(["serve", "run", file.name], port) as server:
+        with launch(["serve", "run", file.name, *flags], port) as server:
             server.wait_for(wait_for)
             yield server
 

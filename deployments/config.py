@@ -48,9 +48,8 @@ class ServerConfig(Schema):
     @classmethod
     def _known_integration(cls, value: Any) -> Any:
         name = value.lower() if isinstance(value, str) else value
-        if name == "openai":
-            raise ValueError("'openai' is not supported; use 'local' or 'sagemaker'")
-        return "local" if name in (None, "default") else name
+        # The OpenAI routes are always served, beside the others.
+        return "local" if name in (None, "default", "openai") else name
 
     @model_validator(mode="after")
     def _name_endpoints(self) -> Self:

@@ -9,10 +9,11 @@ from ray import serve
 from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoint import EndpointPlan
 from deployments.engine import EngineReplica
+from deployments.metrics import DoorMetrics
 from deployments.options import deployment_options
 from deployments.router import Router
 from deployments.router_client import RemoteLine, RouterClient
-from deployments.tokenizer import TokenizerReplica
+from deployments.tokenizer import TokenizerReplica, ask
 from operators.generation.exchange import Outputs, exchange, only_output
 from operators.generation.intake import Intake, parse_remote
 from operators.generation.schemas import (
@@ -22,6 +23,7 @@ from operators.generation.schemas import (
     TextGenerationOutput,
 )
 from operators.generation.settings import GenerationSettings
+from operators.generation.tokenizer import Encodable, describe_tokenizer
 from operators.models.info import PreparedModel
 from operators.tasks.registry import find_task
 from operators.validation import parse
@@ -48,7 +50,14 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
 
     # Its streams never end by themselves, so waiting for them to drain is no use.
     router = bind(
-        *(Router, "router", settings.limits_for(model), settings.session_limits, store_name),
+        *(
+            Router,
+            "router",
+            config.name,
+            settings.limits_for(model),
+            settings.session_limits,
+            store_name,
+        ),
         graceful_shutdown_timeout_s=1,
         # A replacement must find the sessions' file, so it stays on the head node.
         ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
@@ -60,7 +69,8 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
     tokenizer = bind(TokenizerReplica, "tokenizer", config.model, settings, is_chat)
     handles = {"tokenizer": tokenizer, "router": router, "engines": engines}
     endpoint = ChatEndpoint if is_chat else GenerationEndpoint
-    return config, endpoint, {"model": model, "settings": settings, **handles}
+    facts = {"model": model, "settings": settings, "tokenizer_info": describe_tokenizer(model)}
+    return config, endpoint, {"name": config.name, **facts, **handles}
 
 
 class GenerationEndpoint:
@@ -69,8 +79,10 @@ class GenerationEndpoint:
 
     def __init__(
         self,
+        name: str,
         model: PreparedModel,
         settings: GenerationSettings,
+        tokenizer_info: dict[str, str | None],
         tokenizer: Any,
         router: Any,
         engines: object,  # Never called. Serve deploys only what the ingress is bound to.
@@ -79,14 +91,32 @@ class GenerationEndpoint:
         self._intake = Intake(model, settings, MAX_SCORE_VALUES)
         self._tokenizer, self._router = tokenizer, router
         self._client = RouterClient(router)
+        self._metrics = DoorMetrics(name)
+        self._spellings: list[bytes] = []
+        self.tokenizer_info = tokenizer_info
+        self.window, self.end_ids = self._intake.limits.window, model.end_ids
 
     async def infer(self, body: Any) -> TextGenerationOutput:
-        return await only_output(await self._exchange(body, streaming=False))
+        return await only_output(self._exchange(self.input_schema, body, streaming=False))
 
-    async def stream(self, body: Any) -> Outputs:
-        async with aclosing(await self._exchange(body, streaming=True)) as groups:
-            async for group in groups:
-                yield group
+    def stream(self, body: Any) -> Outputs:
+        return self._exchange(self.input_schema, body, streaming=True)
+
+    def generate(self, body: Any) -> Outputs:
+        """A stream that belongs to no session, even on a chat endpoint."""
+        return self._exchange(TextGenerationInput, body, streaming=True)
+
+    async def encode(self, prompt: Encodable) -> list[int]:
+        return list((await ask(self._tokenizer.encode, [prompt]))[0])
+
+    async def decode(self, tokens: list[int]) -> str:
+        self._intake.check_ids("tokens", tokens)
+        return str(await ask(self._tokenizer.decode, tokens))
+
+    async def spellings(self) -> list[bytes]:
+        """The bytes of every token, by id."""
+        self._spellings = self._spellings or await ask(self._tokenizer.spellings)
+        return self._spellings
 
     async def ready(self) -> bool:
         if not self._client.link.connected.is_set():
@@ -112,14 +142,20 @@ class GenerationEndpoint:
         return {
             "model_path": str(self._model.graph_path),
             "form": self._model.graph.form,
+            "has_chat_template": self.tokenizer_info["chat_template"] is not None,
             "sequence_length": limits.window,
             "continuous_batch_sizes": limits.batch_sizes,
         }
 
-    async def _exchange(self, body: Any, *, streaming: bool) -> Outputs:
-        inp = parse_remote(self.input_schema, body).model_copy(update={"streaming": streaming})
+    async def _exchange(
+        self, schema: type[TextGenerationInput], body: Any, *, streaming: bool
+    ) -> Outputs:
+        inp = parse_remote(schema, body).model_copy(update={"streaming": streaming})
+        line = RemoteLine(self._client, self._tokenizer, self._metrics)
         await self._client.wait_until_connected()
-        return exchange(inp, self._intake, RemoteLine(self._client, self._tokenizer))
+        async with aclosing(exchange(inp, self._intake, line)) as groups:
+            async for group in groups:
+                yield group
 
 
 class ChatEndpoint(GenerationEndpoint):

@@ -1,7 +1,6 @@
 """JSON in and out of HTTP: bodies, replies, streams and errors."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from typing import Any, BinaryIO
@@ -11,15 +10,13 @@ import orjson
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 from starlette.datastructures import UploadFile
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from deployments.endpoint import ChunkGroups
-from operators.errors import GenerationError, InvalidRequestError, UnavailableError
-
-logger = logging.getLogger("tokenloom")
+from deployments.http_errors import report
+from operators.errors import InvalidRequestError
 
 UPLOAD_FIELD = "request"
 
@@ -48,15 +45,18 @@ def json_response(content: object, status: int = 200) -> Response:
 
 
 async def error_response(_: Request, error: Exception) -> Response:
-    status, body = _describe(error)
+    status, body = report(error)
     return json_response(body, status)
 
 
 class ChunkStream(StreamingResponse):
-    """DeepSparse's stream format: each chunk is a line of JSON, followed by an empty line."""
+    """A line of JSON and an empty line for each chunk: DeepSparse's format, or SSE's."""
 
-    def __init__(self, groups: ChunkGroups) -> None:
-        super().__init__(_lines(groups), media_type="text/event-stream")
+    def __init__(self, groups: ChunkGroups, prefix: bytes = b"", closing: bytes = b"") -> None:
+        lines = _lines(groups, prefix, closing)
+        super().__init__(
+            lines, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
+        )
         self._groups = groups
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -65,12 +65,14 @@ class ChunkStream(StreamingResponse):
             await super().__call__(scope, receive, send)
 
 
-async def _lines(groups: ChunkGroups) -> AsyncIterator[bytes]:
+async def _lines(groups: ChunkGroups, prefix: bytes, closing: bytes) -> AsyncIterator[bytes]:
     try:
         async for group in groups:
-            yield b"".join(_line(chunk) for chunk in group)
+            yield b"".join(prefix + _line(chunk) for chunk in group)
     except Exception as error:  # The status has gone out, so the last line carries the error.
-        yield _line(_describe(error)[1])
+        yield prefix + _line(report(error)[1])
+    if closing:
+        yield closing
 
 
 def _line(content: object) -> bytes:
@@ -91,21 +93,3 @@ def _encode_other(value: object) -> object:
     if isinstance(value, BaseModel):  # Within a list or dict that a user's graph returned.
         return value.model_dump()
     return value.tolist() if isinstance(value, np.ndarray) else to_jsonable_python(value)
-
-
-def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    message = str(getattr(error, "cause", error))  # Ray wraps an error from another replica.
-    match error:
-        case InvalidRequestError():
-            status = 400
-        case HTTPException():
-            status, message = error.status_code, error.detail
-        case UnavailableError():
-            status = 503
-        case GenerationError():
-            status = 500
-        case _:
-            logger.error("A request failed", exc_info=error)
-            status, message = 500, f"{type(error).__name__}; the server's log has the details"
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return status, {"error": {"message": message, "type": kind}}

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from deployments.link import HEARTBEAT_SECONDS, SILENCE_SECONDS, wait_for_event
+from deployments.metrics import RouterMetrics
 from deployments.run_folder import run_file
 from scheduler.core import RouterCore
 from scheduler.messages import Command, Event, Frame, History, Stage
-from scheduler.scheduler import Limits
+from scheduler.scheduler import Limits, Scheduler
 from scheduler.session_store import SessionStore, SessionSummary
 from scheduler.sessions import SessionLimits
 
@@ -29,10 +30,15 @@ class _Link:
 
 
 class Router:
-    def __init__(self, limits: Limits, session_limits: SessionLimits, store_name: str) -> None:
+    def __init__(
+        self, endpoint: str, limits: Limits, session_limits: SessionLimits, store_name: str
+    ) -> None:
         store = SessionStore(str(run_file(f"{store_name}.sqlite")))
-        self._core = RouterCore(limits, session_limits, store)
+        self._metrics = RouterMetrics(endpoint)
+        scheduler = Scheduler(limits, self._metrics.queue_wait.observe)
+        self._core = RouterCore(scheduler, session_limits, store)
         self._scheduler, self._sessions = self._core.scheduler, self._core.sessions
+        self._last_chores = 0.0  # Heartbeats keep them coming when there is no work.
         self._links: dict[str, _Link] = {}
         self._messages: Counter[str] = Counter(commands=0, plans=0, frames=0, events=0)
 
@@ -69,12 +75,15 @@ class Router:
         if isinstance(message, Frame):
             self._messages["frames"] += 1
             self._core.report(link_id, message)
+            self._metrics.count(message)
         elif message:
             self._messages["commands"] += 1
             for command in message:
                 self._core.command(link_id, command)
-        else:
-            self._sessions.expire()  # Heartbeats are this router's clock.
+        if time.monotonic() - self._last_chores > HEARTBEAT_SECONDS / 2:
+            self._last_chores = time.monotonic()
+            self._sessions.expire()
+            self._metrics.set_levels(self._scheduler.stats())
         self._spread_news()
         return True
 

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from ray.exceptions import RayTaskError
-
 from deployments.link import RouterLink
-from operators.errors import InvalidRequestError, UnavailableError
+from deployments.metrics import DoorMetrics, TokenClock
+from deployments.tokenizer import ask
+from operators.errors import UnavailableError
 from operators.generation.tokenizer import Encodable
-from scheduler.messages import Cancel, Command, Event, Update
+from scheduler.messages import Cancel, Command, Event, Request, Update
 
 _CONNECT_SECONDS = 30
 _LOST = "the connection to the router was lost; send the request again"
@@ -60,25 +60,28 @@ class RouterClient:
 class RemoteLine:
     """One request's line to the tokenizer deployment and the router."""
 
-    def __init__(self, client: RouterClient, tokenizer: Any) -> None:
+    def __init__(self, client: RouterClient, tokenizer: Any, metrics: DoorMetrics) -> None:
         self.request_id = uuid.uuid4().hex
+        self._metrics, self._clock = metrics, TokenClock(metrics)
         self._client, self._tokenizer = client, tokenizer
         self._inbox: asyncio.Queue[list[Event]] = asyncio.Queue()
 
     async def encode(self, prompts: Sequence[Encodable]) -> list[list[int]]:
-        try:
-            return list(await self._tokenizer.encode.remote(prompts))
-        except RayTaskError as error:
-            if isinstance(error.cause, InvalidRequestError):
-                raise error.cause from None
-            raise
+        return list(await ask(self._tokenizer.encode, prompts))
+
+    async def check_grammar(self, name: str, grammar: str) -> None:
+        await ask(self._tokenizer.check_grammar, name, grammar)
 
     def send(self, command: Command) -> None:
         self._client.inboxes[self.request_id] = self._inbox
         self._client.send(command)
+        if isinstance(command, Request):
+            self._metrics.prompt_tokens.inc(sum(len(p.tokens) for p in command.prompts))
 
     async def receive(self) -> list[Event]:
-        return await self._inbox.get()
+        events = await self._inbox.get()
+        self._clock.observe(event for event in events if isinstance(event, Update))
+        return events
 
     async def commit(self) -> None:
         link_id = self._client.link.id

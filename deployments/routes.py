@@ -1,16 +1,16 @@
 """The HTTP routes."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import RedirectResponse
-from pydantic import BaseModel, PydanticUserError
 from starlette.exceptions import HTTPException
 
 from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoint import Endpoint
 from deployments.generation import ChatEndpoint
+from deployments.openai.catalog import Catalog
+from deployments.openai.routes import openai_routes
 from deployments.responses import (
     UPLOAD_FIELD,
     ChunkStream,
@@ -20,9 +20,9 @@ from deployments.responses import (
     read_uploads,
 )
 from deployments.session_routes import session_routes
+from deployments.spec import Spec, json_schema, request_body
 from operators.errors import GenerationError, InvalidRequestError, unknown_name
 
-_COMPONENTS = "#/components/schemas/{model}"
 _FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}
 _UPLOAD = {"type": "object", "properties": {UPLOAD_FIELD: _FILES}, "required": [UPLOAD_FIELD]}
 
@@ -48,6 +48,7 @@ def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> Fas
     async def live() -> Response:
         return await _readiness([])
 
+    @app.get("/health")
     @app.get("/v2/health/ready")
     async def ready() -> Response:
         """200 only when every endpoint can answer."""
@@ -62,39 +63,40 @@ def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> Fas
             async def invocations(request: Request) -> Response:
                 return await _answer(only, request)
 
-    components: dict[str, Any] = {}
+    spec, catalog = Spec(), Catalog(config, endpoints)
+    app.include_router(openai_routes(catalog, spec))
     for endpoint in config.endpoints:
-        routes = _endpoint_routes(endpoint, endpoints[str(endpoint.name)], components)
-        app.include_router(routes)
-    spec = app.openapi()
-    spec.setdefault("components", {}).setdefault("schemas", {}).update(components)
+        name = str(endpoint.name)
+        app.include_router(_endpoint_routes(endpoint, endpoints[name], spec))
+        if name in catalog.generators:
+            # Some clients name no model to the tokenizer routes, and can be given this base URL.
+            own = openai_routes(catalog, spec, default=name)
+            app.include_router(own, prefix=endpoint.base_path, include_in_schema=False)
+    paths = spec.finish(app)["paths"]
 
     async def not_found(request: Request, error: Exception) -> Response:
         if "endpoint" not in request.scope:  # No route matched, so none has said what is missing.
-            error = HTTPException(404, unknown_name("route", request.url.path, spec["paths"]))
+            error = HTTPException(404, unknown_name("route", request.url.path, paths))
         return await error_response(request, error)
 
     app.add_exception_handler(404, not_found)
     return app
 
 
-def _endpoint_routes(
-    config: EndpointConfig, endpoint: Endpoint, components: dict[str, Any]
-) -> APIRouter:
+def _endpoint_routes(config: EndpointConfig, endpoint: Endpoint, spec: Spec) -> APIRouter:
     routes = APIRouter(prefix=config.base_path, tags=[str(config.name)])
 
-    # The endpoint checks the body itself, so that handles and HTTP give the same errors.
-    schema = _json_schema(endpoint.input_schema)
-    components |= schema.pop("$defs", {})
-    reply = endpoint.output_schema if _json_schema(endpoint.output_schema) else None
+    reply = endpoint.output_schema if json_schema(endpoint.output_schema) else None
 
-    @routes.post("/infer", response_model=reply, openapi_extra=_body("application/json", schema))
+    @routes.post(
+        "/infer", response_model=reply, openapi_extra=spec.json_body(endpoint.input_schema)
+    )
     async def infer(request: Request) -> Response:
         """With `"streaming": true`, the reply is one such object a line."""
         return await _answer(endpoint, request)
 
     if from_files := getattr(endpoint.input_schema, "from_files", None):
-        upload = _body("multipart/form-data", _UPLOAD)
+        upload = request_body("multipart/form-data", _UPLOAD)
 
         @routes.post("/infer/from_files", response_model=reply, openapi_extra=upload)
         async def infer_from_files(request: Request) -> Response:
@@ -126,17 +128,6 @@ async def _answer(endpoint: Endpoint, request: Request) -> Response:
     groups = endpoint.stream(body)
     await anext(groups)  # A bad request fails here, before the status goes out.
     return ChunkStream(groups)
-
-
-def _json_schema(schema: type[BaseModel] | None) -> dict[str, Any]:
-    try:
-        return schema.model_json_schema(ref_template=_COMPONENTS) if schema else {}
-    except PydanticUserError:  # A user's schema may hold types that JSON Schema cannot describe.
-        return {}
-
-
-def _body(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:
-    return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
 
 
 async def _readiness(endpoints: Iterable[Endpoint]) -> Response:

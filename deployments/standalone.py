@@ -24,7 +24,9 @@ SERVE_SWITCHES = {
 _ONE_NODE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
-def run_standalone(config: Mapping[str, Any], *, host: str, port: int, log_level: str) -> None:
+def run_standalone(
+    config: Mapping[str, Any], *, host: str, port: int, metrics_port: int | None, log_level: str
+) -> None:
     """Returns after Ctrl-C or SIGTERM, and raises if the server cannot start."""
     _check_port(host, port)
     os.environ.update(SERVE_SWITCHES | _ONE_NODE | dict(os.environ))
@@ -43,7 +45,12 @@ def run_standalone(config: Mapping[str, Any], *, host: str, port: int, log_level
     logs = {"log_level": logging.getLevelName(level), "enable_access_log": False}
     try:
         with contextlib.suppress(KeyboardInterrupt):
-            ray.init(address="local", include_dashboard=False, logging_level=level)
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                logging_level=level,
+                _metrics_export_port=metrics_port,
+            )
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             serve.start(http_options={"host": host, "port": port}, logging_config=logs)
             serve.run(app, name=APP_NAME, logging_config=logs)

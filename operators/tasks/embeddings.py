@@ -38,6 +38,7 @@ class EmbeddingOutput(BaseModel):
     truncated_tokens: list[int] | None = Field(
         None, description="If any input was too long: how many tokens each one lost."
     )
+    prompt_tokens: list[int] | None = Field(None, description="How many tokens each text ran as.")
 
 
 def embedding_output(
@@ -99,7 +100,9 @@ class PoolSentences(Operator):
             if self._normalize:
                 vector /= max(float(np.linalg.norm(vector)), 1e-12)
             vectors.append(vector)
-        return embedding_output(vectors, inference_state, self._as_numpy)
+        output = embedding_output(vectors, inference_state, self._as_numpy)
+        output.prompt_tokens = [framed.length for framed in inference_state.get_state("frames")]
+        return output
 
 
 class EmbeddingsPipeline(TaskPipeline):

@@ -21,7 +21,7 @@ def test_the_example_has_the_settings_of_the_generation_config():
     ("endpoint", "settings", "message"),
     [
         ({"task": "qa", "model": "m"}, {"num_worker": 2}, "did you mean 'num_workers'"),
-        ({"task": "qa", "model": "m"}, {"integration": "openai"}, "'openai' is not supported"),
+        ({"task": "qa", "model": "m"}, {"integration": "triton"}, "integration.*sagemaker"),
         ({"task": "qa", "model": "m", "kwargs": {"doc_strid": 1}}, {}, "'qa-0'.*'doc_stride'"),
         ({"task": "qa"}, {}, "'qa-0': model: is required"),
         ({"task": "qa", "model": "/no/such/folder"}, {}, "'qa-0'.*/no/such/folder"),

@@ -24,6 +24,7 @@ _LOG_LEVELS = ["debug", "info", "warn", "warning", "error", "critical", "fatal"]
 @click.option("--task", help="Default: what the model's architecture is for.")
 @click.option("--host", default="127.0.0.1")
 @click.option("--port", type=click.IntRange(1, 65535), default=5543)
+@click.option("--metrics-port", type=click.IntRange(1, 65535), help="For Prometheus.")
 @click.option("--batch-size", type=int)
 @click.option("--num-workers", type=int)
 @click.option("--integration", type=click.Choice(["local", "sagemaker", "openai"]))
@@ -34,6 +35,7 @@ def serve(
     config_file: Path | None,
     host: str,
     port: int,
+    metrics_port: int | None,
     integration: str | None,
     log_level: str,
     hot_reload_config: bool,
@@ -54,7 +56,9 @@ def serve(
 
     from deployments.standalone import run_standalone  # Loads Ray.
 
-    run_standalone(config, host=host, port=port, log_level=log_level.upper())
+    run_standalone(
+        config, host=host, port=port, metrics_port=metrics_port, log_level=log_level.upper()
+    )
 
 
 def _read_config(path: Path) -> dict[str, Any]:

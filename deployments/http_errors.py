@@ -1,0 +1,52 @@
+"""Every failure as an HTTP status and an OpenAI error object."""
+
+import logging
+import re
+from functools import cache
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from deployments.metrics import error_counter
+from operators.errors import (
+    GenerationError,
+    InvalidRequestError,
+    PromptTooLongError,
+    UnavailableError,
+    UnknownModelError,
+)
+
+logger = logging.getLogger("tokenloom")
+
+# The first that matches gives the status and the code.
+_KINDS: list[tuple[type[Exception], int, str | None]] = [
+    (UnknownModelError, 404, "model_not_found"),
+    (PromptTooLongError, 400, "context_length_exceeded"),
+    (InvalidRequestError, 400, None),
+    (UnavailableError, 503, None),
+    (GenerationError, 500, None),
+]
+# A refusal's message begins with the field that it is about.
+_FIELD = re.compile(r"([a-z_]+(?:\.\w+|\[\d+\])*)\S*: ")
+_errors = cache(error_counter)
+
+
+def report(error: Exception) -> tuple[int, dict[str, Any]]:
+    """Counts the error, and gives its status and body."""
+    status, code, message = _classify(error)
+    _errors().inc(tags={"status": str(status)})
+    field = _FIELD.match(message) if status < 500 else None
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    param = field[1] if field else None
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def _classify(error: Exception) -> tuple[int, str | None, str]:
+    if isinstance(error, HTTPException):
+        return error.status_code, None, error.detail
+    for kind, status, code in _KINDS:
+        if isinstance(error, kind):
+            # Ray wraps an error from another replica in its traceback.
+            return status, code, str(getattr(error, "cause", error))
+    logger.error("A request failed", exc_info=error)
+    return 500, None, f"{type(error).__name__}; the server's log has the details"

@@ -1,0 +1,89 @@
+"""Prometheus metrics, through Serve's own. Ray prefixes each name with `ray_`."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from ray.serve import metrics
+
+from scheduler.messages import Frame, SequenceId, Update
+
+_SECONDS = [0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 300]
+# Gauges, each with the same name as in the router's stats.
+_LEVELS = {
+    "active_sequences": "Sequences in prefill or decode.",
+    "waiting_sequences": "Sequences that wait to be admitted.",
+    "kv_tokens_reserved": "KV promised to active sequences.",
+    "kv_tokens_parked": "KV kept between chat turns.",
+    "kv_tokens_budget": "KV that the decode replicas may hold.",
+}
+
+
+def _metric(kind: Any, endpoint: str, name: str, text: str, *tags: str, **options: Any) -> Any:
+    metric = kind(f"tokenloom_{name}", text, tag_keys=("endpoint", *tags), **options)
+    metric.set_default_tags({"endpoint": endpoint})
+    return metric
+
+
+def _counter(endpoint: str, name: str, text: str, *tags: str) -> Any:
+    return _metric(metrics.Counter, endpoint, name, text, *tags)
+
+
+def _seconds(endpoint: str, name: str, text: str) -> Any:
+    return _metric(metrics.Histogram, endpoint, f"{name}_seconds", text, boundaries=_SECONDS)
+
+
+class RouterMetrics:
+    def __init__(self, endpoint: str) -> None:
+        self.queue_wait = _seconds(endpoint, "queue_wait", "From arrival to admission.")
+        self._steps = _counter(endpoint, "decode_steps", "Decode steps.", "batch_size")
+        self._rows = _counter(endpoint, "decode_rows", "Rows in those steps.", "batch_size")
+        self._cached = _counter(endpoint, "cached_tokens", "Prompt tokens whose KV was kept.")
+        self._levels = {n: _metric(metrics.Gauge, endpoint, n, t) for n, t in _LEVELS.items()}
+
+    def count(self, frame: Frame) -> None:
+        for size, steps in frame.steps_by_batch_size.items():
+            self._steps.inc(steps, {"batch_size": str(size)})
+            self._rows.inc(frame.rows_by_batch_size[size], {"batch_size": str(size)})
+        if frame.tokens_reused:
+            self._cached.inc(frame.tokens_reused)
+
+    def set_levels(self, stats: dict[str, Any]) -> None:
+        for name, gauge in self._levels.items():
+            gauge.set(stats[name])
+
+
+class DoorMetrics:
+    """What callers see, measured in the ingress."""
+
+    def __init__(self, endpoint: str) -> None:
+        self.first_token = _seconds(endpoint, "first_token", "From arrival to the first token.")
+        self.token_gap = _seconds(endpoint, "token_gap", "Between the tokens of a sequence.")
+        self.prompt_tokens = _counter(endpoint, "prompt_tokens", "Tokens in accepted prompts.")
+        self.generated_tokens = _counter(endpoint, "generated_tokens", "Tokens generated.")
+
+
+class TokenClock:
+    """Times one request's tokens."""
+
+    def __init__(self, door: DoorMetrics) -> None:
+        self._door = door
+        self._arrived = time.monotonic()
+        self._last: dict[SequenceId, float] = {}
+
+    def observe(self, updates: Iterable[Update]) -> None:
+        now = time.monotonic()
+        counts = Counter(update.sequence for update in updates if update.token is not None)
+        for sequence, count in counts.items():
+            if sequence in self._last:  # The tokens of one frame share its gap.
+                self._door.token_gap.observe((now - self._last[sequence]) / count)
+            else:
+                self._door.first_token.observe(now - self._arrived)
+            self._last[sequence] = now
+        if counts:
+            self._door.generated_tokens.inc(counts.total())
+
+
+def error_counter() -> Any:
+    return metrics.Counter("tokenloom_errors", "HTTP requests that failed.", tag_keys=("status",))

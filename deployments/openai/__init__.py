@@ -1,0 +1,1 @@
+"""The OpenAI API, translated to and from the endpoints' own requests."""

@@ -1,0 +1,49 @@
+"""Finds the endpoint that a request's `model` names."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from deployments.config import ServerConfig
+from deployments.endpoint import Endpoint
+from deployments.generation import GenerationEndpoint
+from operators.errors import InvalidRequestError, UnknownModelError, unknown_name
+from operators.tasks.embeddings import EmbeddingInput
+
+
+class Catalog:
+    def __init__(self, config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> None:
+        self._model_of = {str(e.name): e.model.removeprefix("hf:") for e in config.endpoints}
+        self.generators = {n: e for n, e in endpoints.items() if isinstance(e, GenerationEndpoint)}
+        self.embedders = {n: e for n, e in endpoints.items() if e.input_schema is EmbeddingInput}
+        self._created = int(time.time())
+
+    def cards(self) -> list[dict[str, Any]]:
+        """Generating models come first, since load generators take the first one."""
+        card = {"object": "model", "created": self._created, "owned_by": "tokenloom"}
+        names = (*self.generators, *self.embedders)
+        return [{"id": name, **card, "root": self._model_of[name]} for name in names]
+
+    def card(self, model: str) -> dict[str, Any]:
+        cards = {card["id"]: card for card in self.cards()}
+        return cards[self.find(model, cards)]
+
+    def find(self, model: str | None, suitable: Mapping[str, object]) -> str:
+        """An endpoint's name. Without `model`, it is the first that suits the route."""
+        if model is None:
+            named = list(suitable)
+        else:
+            plain = model.removeprefix("hf:")
+            named = [name for name in self._model_of if name == model]
+            named += [name for name, own in self._model_of.items() if own == plain]
+        for name in named:
+            if name in suitable:
+                return name
+        if not suitable:
+            raise UnknownModelError("model: this server has no model for this route")
+        if named:
+            raise InvalidRequestError(
+                f"model: {model!r} does not serve this route; use one of: {', '.join(suitable)}"
+            )
+        known = [*suitable, *(self._model_of[name] for name in suitable)]
+        raise UnknownModelError(f"model: {unknown_name('model', model, set(known))}")

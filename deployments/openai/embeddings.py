@@ -1,0 +1,42 @@
+"""`/v1/embeddings`."""
+
+import base64
+
+import numpy as np
+from starlette.responses import Response
+
+from deployments.endpoint import Endpoint
+from deployments.openai.schemas import EmbeddingBody
+from deployments.responses import json_response
+from operators.errors import InvalidRequestError, PromptTooLongError
+
+
+async def embed(body: EmbeddingBody, model: str, endpoint: Endpoint) -> Response:
+    texts = body.input if isinstance(body.input, list) else [body.input]
+    if not texts or not all(isinstance(text, str) and text for text in texts):
+        raise InvalidRequestError(
+            "input: must be a string or a list of strings, and none may be empty. Token ids are "
+            "refused, as clients make them with another vocabulary; with LangChain's "
+            "OpenAIEmbeddings, set check_embedding_ctx_length=False."
+        )
+    output = await endpoint.infer({"inputs": texts})
+    for index, lost in enumerate(output.truncated_tokens or ()):
+        if lost:
+            limit = output.prompt_tokens[index]
+            raise PromptTooLongError(
+                f"input: text {index} has {limit + lost} tokens, and the limit is {limit}; split it"
+            )
+    vectors = np.asarray(output.embeddings, "<f4")
+    if body.dimensions not in (None, vectors.shape[1]):
+        raise InvalidRequestError(f"dimensions: this model gives {vectors.shape[1]}; leave it out")
+    packed = body.encoding_format == "base64"
+    data = [
+        {
+            "object": "embedding",
+            "index": index,
+            "embedding": base64.b64encode(vector.tobytes()).decode() if packed else vector,
+        }
+        for index, vector in enumerate(vectors)
+    ]
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(output.prompt_tokens))
+    return json_response({"object": "list", "data": data, "model": model, "usage": usage})

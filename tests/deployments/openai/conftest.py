@@ -1,0 +1,53 @@
+"""One server for all the clients: a real model, a parrot and an embedder."""
+
+import openai
+import pytest
+
+from benchmarks.server import free_port, serve_run, shipped_config
+from tests.operators.tasks.checkpoints import MINILM_ONNX
+from tests.support.models import SMOL
+from tests.support.parrot import save_parrot
+
+SCRIPTS = {
+    "[two calls]": [
+        "Let me see.\n<tool",
+        '_call>\n{"name": "add",',
+        ' "arguments": {"a"',
+        ': 1, "b": 2}}\n</tool_call>',
+        '\n<tool_call>\n{"name": "mul", "arguments": {"a": 3,',
+        ' "b": 4}}\n</tool_call>',
+    ],
+    "[llama call]": ['{"name": "add", "parameters":', ' {"a": 5, "b": 6}}'],
+    "[answer]": ["It is", " three."],
+    "[stop]": ["r-e-d", " EN", "D!x"],
+}
+
+
+@pytest.fixture(scope="package")
+def metrics_port():
+    return free_port()
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory, metrics_port):
+    parrot = str(save_parrot(tmp_path_factory.mktemp("parrot"), SCRIPTS))
+    small = {"precision": "float32", "sequence_length": 1024}
+    config = shipped_config()
+    config["applications"][0]["args"]["endpoints"] = [
+        {"task": "embeddings", "name": "minilm", "model": MINILM_ONNX},
+        {
+            "task": "chat",
+            "name": "smol",
+            "model": f"hf:{SMOL}",
+            "kwargs": {"continuous_batch_sizes": [2, 4]},
+        },
+        {"task": "text_generation", "name": "parrot", "model": parrot, "kwargs": small},
+    ]
+    with serve_run(config, flags=["--metrics-export-port", str(metrics_port)]) as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def client(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as sdk:
+        yield sdk

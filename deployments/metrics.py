@@ -7,7 +7,7 @@ from typing import Any
 
 from ray.serve import metrics
 
-from scheduler.messages import Frame, SequenceId, Update
+from scheduler.messages import Frame, Update
 
 _SECONDS = [0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 300]
 # Gauges, each with the same name as in the router's stats.
@@ -70,11 +70,13 @@ class TokenClock:
     def __init__(self, door: DoorMetrics) -> None:
         self._door = door
         self._arrived = time.monotonic()
-        self._last: dict[SequenceId, float] = {}
+        self._last: dict[tuple[int, int], float] = {}
 
     def observe(self, updates: Iterable[Update]) -> None:
         now = time.monotonic()
-        counts = Counter(update.sequence for update in updates if update.token is not None)
+        counts = Counter(
+            (u.sequence.prompt, u.sequence.copy) for u in updates if u.token is not None
+        )
         for sequence, count in counts.items():
             if sequence in self._last:  # The tokens of one frame share its gap.
                 self._door.token_gap.observe((now - self._last[sequence]) / count)

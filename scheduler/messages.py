@@ -82,6 +82,8 @@ class SequenceId(NamedTuple):
     request: str
     prompt: int
     copy: int
+    # Raised when it starts again, so that frames of the run before can be told apart.
+    run: int = 0
 
 
 @dataclass(frozen=True)

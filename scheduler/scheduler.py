@@ -1,11 +1,14 @@
 """Admits requests, places their sequences on replicas, and follows them to their end.
 
-A sequence waits until a decode replica has room for all the KV that it can come to need. It
-then goes to a prefill replica, and with its first token and its KV on to that decode replica.
-A chat turn goes straight to the decode replica that kept its session's KV, if one did.
-Tokens are kept here, so that when a replica is lost its sequences can start again from them.
+A sequence waits until a decode replica has room for its KV. It then goes to a prefill replica,
+and with its first token and its KV on to that decode replica. A chat turn goes straight to the
+decode replica that kept its session's KV, if one did.
+
+Tokens are kept here, so a sequence can start again from them at any time: when its replica is
+lost, or when older sequences have grown and need its room.
 """
 
+import itertools
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -27,6 +30,10 @@ from scheduler.messages import (
 )
 from scheduler.replica import Replica
 
+# KV is promised this far ahead of a sequence, since its engine steps on without asking.
+# Promising all of max_new_tokens would let a few requests without a limit fill the budget.
+_TOKENS_AHEAD = 256
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -34,8 +41,11 @@ class Limits:
     window: int  # The most tokens in one sequence.
     kv_tokens: int  # The KV budget of each decode replica.
 
-    def kv_need(self, prompt_length: int, max_new_tokens: int) -> int:
-        return min(prompt_length + max_new_tokens, self.window)
+    def longest(self, length: int, tokens_to_go: int) -> int:
+        return min(length + tokens_to_go, self.window)
+
+    def kv_need(self, length: int, tokens_to_go: int) -> int:
+        return self.longest(length, min(tokens_to_go, _TOKENS_AHEAD))
 
 
 @dataclass(eq=False)
@@ -44,11 +54,16 @@ class _Sequence:
     client: str
     prompt: Prompt
     options: Options
-    kv_need: int
+    arrival: int
     generated: list[int] = field(default_factory=list)
     queued_at: float = field(default_factory=time.monotonic)
     decode: Replica | None = None  # Holds its reservation, from admission on.
+    reserved: int = 0
     running_on: Replica | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt.tokens) + len(self.generated)
 
 
 class Scheduler:
@@ -59,16 +74,17 @@ class Scheduler:
         self._requests: dict[str, dict[SequenceId, _Sequence]] = {}
         # The sequences of a group have the same tokens, and share one prefill.
         self._waiting: deque[list[_Sequence]] = deque()
+        self._arrivals = itertools.count()
+        self._preemptions = 0
         self._steps: Counter[int] = Counter()
 
     def submit(self, client: str, request: Request) -> None:
         """The copies of each prompt must fit one replica's budget, or they would wait for ever."""
         sequences = self._requests[request.id] = {}
         for index, prompt in enumerate(request.prompts):
-            need = self._limits.kv_need(len(prompt.tokens), request.options.max_new_tokens)
+            ids = (SequenceId(request.id, index, copy) for copy in range(request.copies))
             group = [
-                _Sequence(SequenceId(request.id, index, n), client, prompt, request.options, need)
-                for n in range(request.copies)
+                _Sequence(id, client, prompt, request.options, next(self._arrivals)) for id in ids
             ]
             sequences.update((sequence.id, sequence) for sequence in group)
             self._waiting.append(group)
@@ -97,11 +113,12 @@ class Scheduler:
     def remove_replica(self, replica_id: str) -> None:
         """Its sequences go to the front of the queue, to be computed again from their tokens."""
         replica = self._replicas.pop(replica_id)
-        for sequence in reversed(self._sequences()):
+        for sequence in self._youngest_first():
             if sequence.running_on is replica:
                 self._requeue(sequence)
             elif sequence.decode is replica:
-                sequence.decode = None  # It is in prefill, and is placed again after that.
+                # It is in prefill, and is placed again after that.
+                sequence.decode, sequence.reserved = None, 0
         self._admit()
 
     def take_plan(self, replica_id: str) -> Plan | None:
@@ -122,10 +139,13 @@ class Scheduler:
                     sequence.generated.append(update.token)
                 if update.is_last:
                     self._finish(sequence)
+                elif sequence.decode:
+                    self._promise(sequence, sequence.decode)
         for handoff in frame.handoffs:
             for sequence_id in handoff.sequences:
                 if sequence := self._running_on(replica, sequence_id):
                     self._hand_off(sequence, handoff)
+        self._keep_to_budget()
         self._admit()
         return deliveries
 
@@ -139,6 +159,7 @@ class Scheduler:
             "steps_by_batch_size": {size: self._steps[size] for size in sizes},
             "active_sequences": sum(map(len, self._requests.values())) - waiting,
             "waiting_sequences": waiting,
+            "preemptions": self._preemptions,
             "kv_tokens_reserved": sum(replica.load for replica in self._stage("decode")),
             "kv_tokens_parked": sum(sum(r.parked.values()) for r in self._stage("decode")),
             "kv_tokens_budget": self._limits.kv_tokens * len(self._stage("decode")),
@@ -156,7 +177,16 @@ class Scheduler:
 
     def _describe(self, batch: Batch) -> dict[str, Any]:
         planned = (self._requests.get(s.request, {}).get(s) for s in batch.sequences)
-        live = [{**s.id._asdict(), "generated": len(s.generated)} for s in planned if s]
+        live = [
+            {
+                "request": s.id.request,
+                "prompt": s.id.prompt,
+                "copy": s.id.copy,
+                "generated": len(s.generated),
+            }
+            for s in planned
+            if s
+        ]
         return {"size": batch.size, "sequences": live}
 
     def _admit(self) -> None:
@@ -164,7 +194,7 @@ class Scheduler:
             group = self._waiting.popleft()
             prompt, decode = group[0].prompt, group[0].decode
             assert decode
-            if self._on_admit and not group[0].generated:
+            if self._on_admit and group[0].id.run == 0:
                 self._on_admit(time.monotonic() - group[0].queued_at)
             # Prefill sends no scores for a chat turn, and has no work in a turn of one token.
             if prompt.session and (
@@ -173,23 +203,35 @@ class Scheduler:
                 self._start(group, decode)
             else:
                 self._start(group, min(self._stage("prefill"), key=lambda replica: replica.load))
-            self._trim_parked()
+            self._keep_to_budget()
 
     def _reserve(self, group: list[_Sequence]) -> bool:
         """Promise KV to the whole group or to none: where its session is, else where room is."""
-        need, budget = group[0].kv_need, self._limits.kv_tokens
+        need, budget = self._kv_need(group[0]), self._limits.kv_tokens
         session = group[0].prompt.session
         replicas = self._stage("decode")
         if sum((budget - replica.load) // need for replica in replicas) < len(group):
             return False
         for sequence in group:
             roomy = (replica for replica in replicas if replica.load + need <= budget)
-            sequence.decode = min(roomy, key=lambda r: (session not in r.parked, r.load))
-            sequence.decode.load += need
+            self._promise(sequence, min(roomy, key=lambda r: (session not in r.parked, r.load)))
         return True
 
-    def _trim_parked(self) -> None:
+    def _kv_need(self, sequence: _Sequence) -> int:
+        tokens_to_go = sequence.options.max_new_tokens - len(sequence.generated)
+        return self._limits.kv_need(sequence.length, tokens_to_go)
+
+    def _promise(self, sequence: _Sequence, replica: Replica) -> None:
+        need = self._kv_need(sequence)
+        replica.load += need - sequence.reserved
+        sequence.decode, sequence.reserved = replica, need
+
+    def _keep_to_budget(self) -> None:
+        """Parked KV gives way to running sequences, and the youngest of those to the older."""
         for replica in self._stage("decode"):
+            while replica.load > self._limits.kv_tokens:
+                self._requeue(next(s for s in self._youngest_first() if s.decode is replica))
+                self._preemptions += 1
             replica.evict_down_to(self._limits.kv_tokens)
 
     def _start(
@@ -211,12 +253,15 @@ class Scheduler:
         if sequence.decode or self._reserve([sequence]):
             assert sequence.decode
             self._start([sequence], sequence.decode, handoff)
-            self._trim_parked()
         else:
             self._requeue(sequence)
 
     def _requeue(self, sequence: _Sequence) -> None:
-        self._unplace(sequence, tell_engine=False)
+        self._unplace(sequence, tell_engine=True)
+        siblings = self._requests[sequence.id.request]
+        del siblings[sequence.id]
+        sequence.id = sequence.id._replace(run=sequence.id.run + 1)
+        siblings[sequence.id] = sequence
         self._waiting.appendleft([sequence])
 
     def _finish(self, sequence: _Sequence) -> None:
@@ -229,8 +274,8 @@ class Scheduler:
     def _unplace(self, sequence: _Sequence, *, tell_engine: bool) -> None:
         self._stop(sequence, tell_engine=tell_engine)
         if sequence.decode:
-            sequence.decode.load -= sequence.kv_need
-            sequence.decode = None
+            sequence.decode.load -= sequence.reserved
+            sequence.decode, sequence.reserved = None, 0
 
     def _stop(self, sequence: _Sequence, *, tell_engine: bool) -> None:
         if replica := sequence.running_on:
@@ -240,16 +285,18 @@ class Scheduler:
                 replica.load -= len(sequence.prompt.tokens)
             elif session := sequence.prompt.session:
                 # An engine that has yet to hear of a cancel may fill all that it was promised.
-                known = len(sequence.prompt.tokens) + len(sequence.generated)
-                replica.parked[session] = sequence.kv_need if tell_engine else known
+                replica.parked[session] = sequence.reserved if tell_engine else sequence.length
 
     def _running_on(self, replica: Replica, sequence_id: SequenceId) -> _Sequence | None:
-        """None for a sequence that was cancelled while its frame was on the way."""
+        """None for a sequence that was cancelled or preempted while its frame was on the way."""
         sequence = self._requests.get(sequence_id.request, {}).get(sequence_id)
         return sequence if sequence and sequence.running_on is replica else None
 
     def _sequences(self) -> list[_Sequence]:
         return [sequence for request in self._requests.values() for sequence in request.values()]
+
+    def _youngest_first(self) -> list[_Sequence]:
+        return sorted(self._sequences(), key=lambda sequence: -sequence.arrival)
 
     def _stage(self, stage: Stage) -> list[Replica]:
         return [replica for replica in self._replicas.values() if replica.stage == stage]

@@ -221,17 +221,17 @@ class Intake:
     def _check_size(self, request: Request) -> None:
         options, copies = request.options, request.copies
         lengths = [len(prompt.tokens) for prompt in request.prompts]
-        needs = [self.limits.kv_need(length, options.max_new_tokens) for length in lengths]
-        if copies * max(needs) > self.limits.kv_tokens:
+        need = self.limits.kv_need(max(lengths), options.max_new_tokens)
+        if copies * need > self.limits.kv_tokens:
             raise InvalidRequestError(
-                f"num_return_sequences: {copies} sequences of up to {max(needs)} tokens exceed "
-                f"the KV budget of {self.limits.kv_tokens} tokens. Ask for fewer or shorter "
+                f"num_return_sequences: {copies} sequences of {need} tokens exceed the KV "
+                f"budget of {self.limits.kv_tokens} tokens. Ask for fewer or shorter "
                 "sequences, or raise kv_cache_memory."
             )
         if options.output_scores:
             rows = max(
-                need - (prompt.score_from or len(prompt.tokens))
-                for need, prompt in zip(needs, request.prompts, strict=True)
+                self.limits.longest(length, options.max_new_tokens) - (prompt.score_from or length)
+                for length, prompt in zip(lengths, request.prompts, strict=True)
             )
             values = rows * len(lengths) * copies * self._vocab_size
             if values > self._max_score_values:

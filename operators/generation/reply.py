@@ -62,7 +62,7 @@ class Reply:
             if self._input.streaming and self._input.interleave:
                 ready.append(update)
             else:
-                _, prompt, copy = update.sequence
+                prompt, copy = update.sequence.prompt, update.sequence.copy
                 self._updates[prompt * self.request.copies + copy].append(update)
         if self._input.streaming:
             ready += self._next_in_order()

@@ -152,7 +152,7 @@ def test_cancelled_handle_calls_leave_nothing_behind(smol, serve):
     handle = serve.get_app_handle("textgen")
     body = {"prompt": "a", "max_new_tokens": 8000, "ignore_eos": True}
     calls = [handle.infer.remote(body, endpoint="text_generation-0") for _ in range(40)]
-    wait_until(lambda: smol.stats()["waiting_sequences"] > 0)  # The KV budget holds 22.
+    wait_until(lambda: smol.stats()["active_sequences"] == 40)
     for _ in range(100):
         handle.infer.remote(body, endpoint="text_generation-0").cancel()
     for call in calls:

@@ -66,7 +66,7 @@ class World:
         while self.engines[name].frames:
             for updates in self.scheduler.apply(name, self.engines[name].frames.popleft()).values():
                 for update in updates:
-                    self.received[update.sequence].append(update.token)
+                    self.received[update.sequence[:3]].append(update.token)
 
     def run(self, rounds):
         for name in list(self.engines) * rounds:
@@ -111,6 +111,19 @@ def test_a_request_waits_until_its_kv_fits():
     assert world.counts() == (2, 0, 30)
 
 
+def test_sequences_that_outgrow_the_budget_yield_to_older_ones_and_resume(monkeypatch):
+    monkeypatch.setattr("scheduler.scheduler._TOKENS_AHEAD", 5)
+    world = World(kv_tokens=64)
+    for name in "abc":
+        world.submit(name, new=50, length=5)
+    assert world.counts() == (3, 0, 30)
+    world.run(40)
+    assert [sequence.request for sequence in world.engines["decode2"].rows] == ["a"]
+    world.run(100)
+    assert list(world.received.values()) == [list(range(50))] * 3
+    assert world.scheduler.stats()["preemptions"] >= 2
+
+
 def test_load_spreads_over_decode_replicas():
     world = World(decodes=2)
     world.submit("a", prompts=4)
@@ -129,7 +142,8 @@ def test_a_lost_client_takes_only_its_own_requests_with_it():
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_random_load_with_cancels_delays_and_deaths(seed):
+def test_random_load_with_cancels_delays_preemptions_and_deaths(seed, monkeypatch):
+    monkeypatch.setattr("scheduler.scheduler._TOKENS_AHEAD", 2)
     rng = random.Random(seed)
     world = World(kv_tokens=80, decodes=rng.randint(1, 3))
     wanted = {}
@@ -150,7 +164,7 @@ def test_random_load_with_cancels_delays_and_deaths(seed):
     world.run(500)
 
     for request, (new, prompts, copies) in wanted.items():
-        streams = [tokens for s, tokens in world.received.items() if s.request == request]
+        streams = [tokens for s, tokens in world.received.items() if s[0] == request]
         assert streams == [list(range(new))] * (prompts * copies)
     assert world.counts() == (0, 0, 0)
     assert not any(engine.rows for engine in world.engines.values())

@@ -122,6 +122,14 @@ def test_the_kv_budget_queues_sequences_and_bounds_the_window(create):
         p("a", max_new_tokens=20, num_return_sequences=3)
 
 
+@pytest.mark.parametrize("task", ["text_generation", "chat"])
+def test_preempted_sequences_give_the_same_tokens(tiny_llama, tiny_pipeline, task):
+    p = Pipeline.create(task, tiny_llama, kv_cache_memory=128 * 900)
+    options = SAMPLED | {"prompt": ["a", "bb", "c"], "max_new_tokens": 400, "regex": "[a-z]{500}"}
+    assert ids(p(**options)) == ids(tiny_pipeline(**options))
+    assert p.stats()["preemptions"] > 0
+
+
 def test_the_edge_of_the_window(create):
     p = create(sequence_length=64, force_max_tokens=True)
     [full] = p("a" * 63).generations

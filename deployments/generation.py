@@ -9,10 +9,11 @@ from ray import serve
 from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoint import EndpointPlan
 from deployments.engine import EngineReplica
+from deployments.line import RemoteLine
 from deployments.metrics import DoorMetrics
 from deployments.options import deployment_options
 from deployments.router import Router
-from deployments.router_client import RemoteLine, RouterClient
+from deployments.router_client import RouterClient
 from deployments.tokenizer import TokenizerReplica, ask
 from operators.generation.exchange import Outputs, exchange, only_output
 from operators.generation.intake import Intake, parse_remote

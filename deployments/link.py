@@ -16,9 +16,9 @@ from ray.serve.handle import DeploymentHandle
 
 logger = logging.getLogger("tokenloom")
 
-HEARTBEAT_SECONDS = 2.0
-# After this long without a word, the router takes a peer for dead.
-SILENCE_SECONDS = 20.0
+HEARTBEAT_SECONDS = 1.0
+# After this long without a word, the router takes a peer for dead. A mistake costs only work.
+SILENCE_SECONDS = 8.0
 
 
 class Peer(Protocol):
@@ -38,7 +38,6 @@ class RouterLink:
     def __init__(self, router: DeploymentHandle[Any], peer: Peer, method: str, *args: Any) -> None:
         """`method` is the router's stream for this kind of peer, and `args` introduce it."""
         self.connected = asyncio.Event()
-        self.id = ""  # Each connection has its own.
         self._router: Any = router
         self._peer = peer
         self._method, self._args = method, args
@@ -56,8 +55,7 @@ class RouterLink:
     async def _stay_connected(self) -> None:
         while True:
             try:
-                self.id = uuid.uuid4().hex
-                await self._converse(self.id)
+                await self._converse(uuid.uuid4().hex)
             except Exception as error:
                 logger.debug("Lost the router: %r", error)
             finally:

@@ -11,10 +11,13 @@ from deployments.link import HEARTBEAT_SECONDS, SILENCE_SECONDS, wait_for_event
 from deployments.metrics import RouterMetrics
 from deployments.run_folder import run_file
 from scheduler.core import RouterCore
+from scheduler.limits import Limits
 from scheduler.messages import Command, Event, Frame, History, Stage
-from scheduler.scheduler import Limits, Scheduler
+from scheduler.scheduler import Scheduler
 from scheduler.session_store import SessionStore, SessionSummary
 from scheduler.sessions import SessionLimits
+
+_PATIENCE_SECONDS = 300  # Long enough for a replacement to load a large model.
 
 
 @dataclass
@@ -39,6 +42,7 @@ class Router:
         self._core = RouterCore(scheduler, session_limits, store)
         self._scheduler, self._sessions = self._core.scheduler, self._core.sessions
         self._last_chores = 0.0  # Heartbeats keep them coming when there is no work.
+        self._last_able = time.monotonic()
         self._links: dict[str, _Link] = {}
         self._messages: Counter[str] = Counter(commands=0, plans=0, frames=0, events=0)
 
@@ -46,14 +50,16 @@ class Router:
         """An engine's stream. The engine is a replica for as long as it is open."""
         link = self._links[link_id] = _Link(is_engine=True)
         self._scheduler.add_replica(link_id, stage, node)
+        fell_silent = False  # A replica that is stopped closes its stream instead.
         try:
             async for plan in self._stream(
                 link, "plans", lambda: self._scheduler.take_plan(link_id)
             ):
                 yield plan
+            fell_silent = True
         finally:
             del self._links[link_id]
-            self._scheduler.remove_replica(link_id)
+            self._core.remove_replica(link_id, crashed=fell_silent)
             self._spread_news()
 
     async def events(self, link_id: str) -> AsyncIterator[Any]:
@@ -80,17 +86,9 @@ class Router:
             self._messages["commands"] += 1
             for command in message:
                 self._core.command(link_id, command)
-        if time.monotonic() - self._last_chores > HEARTBEAT_SECONDS / 2:
-            self._last_chores = time.monotonic()
-            self._sessions.expire()
-            self._metrics.set_levels(self._scheduler.stats())
+        self._do_chores()
         self._spread_news()
         return True
-
-    async def commit(self, link_id: str, request_id: str) -> bool:
-        self._sessions.commit(request_id)
-        self._spread_news()
-        return link_id in self._links
 
     async def list_sessions(self) -> list[SessionSummary]:
         return self._sessions.summaries()
@@ -118,6 +116,18 @@ class Router:
                 yield item
             else:
                 await wait_for_event(link.news, HEARTBEAT_SECONDS)
+
+    def _do_chores(self) -> None:
+        now = time.monotonic()
+        if now - self._last_chores < HEARTBEAT_SECONDS / 2:
+            return
+        self._last_chores = now
+        self._sessions.expire()
+        self._metrics.set_levels(self._scheduler.stats())
+        if self._scheduler.can_serve():
+            self._last_able = now
+        elif now - self._last_able > _PATIENCE_SECONDS:
+            self._core.give_up(f"no prefill or no decode replica has run for {_PATIENCE_SECONDS} s")
 
     def _spread_news(self) -> None:
         events = self._core.take_events()

@@ -5,11 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
+from ray.exceptions import RayActorError
 
 from deployments.logs import show_logs
-from operators.errors import InvalidRequestError
+from operators.errors import InvalidRequestError, UnavailableError
 from operators.generation.settings import GenerationSettings
 from operators.generation.tokenizer import Encodable, PromptTokenizer
+
+_TRIES = 3
+_ANSWER_SECONDS = 120
 
 
 class TokenizerReplica:
@@ -50,8 +54,15 @@ async def _result_or_refusal(function: Callable[..., Any], *args: object) -> Any
 
 
 async def ask(method: Any, *args: object) -> Any:
-    """Call a method of a handle to the tokenizer deployment."""
-    answer = await method.remote(*args)
-    if isinstance(answer, InvalidRequestError):
-        raise answer
-    return answer
+    """Call a method of a handle to the tokenizer deployment, again if its replica dies."""
+    for _ in range(_TRIES):
+        try:
+            answer = await asyncio.wait_for(method.remote(*args), _ANSWER_SECONDS)
+        except RayActorError:
+            continue
+        except TimeoutError:
+            break
+        if isinstance(answer, InvalidRequestError):
+            raise answer
+        return answer
+    raise UnavailableError("no tokenizer replica answered; try again shortly")

@@ -5,8 +5,8 @@ The router deployment and the in-process pipeline each put their own wires on on
 
 from collections import defaultdict
 
-from scheduler.messages import Cancel, Command, Event, Frame, OpenTurn, Request
-from scheduler.scheduler import Scheduler
+from scheduler.messages import Cancel, Command, Commit, Event, Frame, OpenTurn, Request, TurnStored
+from scheduler.scheduler import Deliveries, Scheduler
 from scheduler.session_store import SessionStore
 from scheduler.sessions import SessionLimits, Sessions
 
@@ -26,15 +26,21 @@ class RouterCore:
             case Request():
                 self.sessions.watch(command)
                 self.scheduler.submit(client, command)
+            case Commit(request_id):
+                self.sessions.commit(request_id)
+                self._events[client].append(TurnStored(request_id))
             case Cancel(request_id):
                 self.scheduler.cancel(request_id)
                 self.sessions.close(request_id)
 
     def report(self, replica_id: str, frame: Frame) -> None:
-        for client, updates in self.scheduler.apply(replica_id, frame).items():
-            self._events[client] += updates
-            for update in updates:
-                self.sessions.observe(update)
+        self._deliver(self.scheduler.apply(replica_id, frame))
+
+    def remove_replica(self, replica_id: str, *, crashed: bool) -> None:
+        self._deliver(self.scheduler.remove_replica(replica_id, crashed=crashed))
+
+    def give_up(self, reason: str) -> None:
+        self._deliver(self.scheduler.fail_all(reason))
 
     def remove_client(self, client: str) -> None:
         self.scheduler.remove_client(client)
@@ -48,3 +54,9 @@ class RouterCore:
             self._events[client].append(opened)
         events, self._events = self._events, defaultdict(list)
         return events
+
+    def _deliver(self, deliveries: Deliveries) -> None:
+        for client, updates in deliveries.items():
+            self._events[client] += updates
+            for update in updates:
+                self.sessions.observe(update)

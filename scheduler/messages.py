@@ -48,6 +48,7 @@ class Request:
     prompts: tuple[Prompt, ...]
     copies: int
     options: Options
+    so_far: tuple["Update", ...] = ()  # What an earlier router delivered of it.
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,18 @@ class TurnOpened:
     request: str
     histories: tuple[History, ...]
     refusal: str | None = None
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Stores a chat turn whose sequences have all ended."""
+
+    request: str
+
+
+@dataclass(frozen=True)
+class TurnStored:
+    request: str
 
 
 class SequenceId(NamedTuple):
@@ -148,8 +161,8 @@ class Update(NamedTuple):
         return self.finish_reason is not None or self.error is not None
 
 
-Command = OpenTurn | Request | Cancel  # From a front door to the router.
-Event = TurnOpened | Update  # And back.
+Command = OpenTurn | Request | Commit | Cancel  # From a front door to the router.
+Event = TurnOpened | Update | TurnStored  # And back.
 
 
 @dataclass

@@ -12,58 +12,24 @@ import itertools
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
+from scheduler.limits import Limits
 from scheduler.messages import (
     Batch,
     Frame,
     Handoff,
     Job,
-    Options,
     Plan,
-    Prompt,
     Request,
     SequenceId,
     Stage,
     Update,
 )
 from scheduler.replica import Replica
+from scheduler.tracked import Tracked
 
-# KV is promised this far ahead of a sequence, since its engine steps on without asking.
-# Promising all of max_new_tokens would let a few requests without a limit fill the budget.
-_TOKENS_AHEAD = 256
-
-
-@dataclass(frozen=True)
-class Limits:
-    batch_sizes: tuple[int, ...]
-    window: int  # The most tokens in one sequence.
-    kv_tokens: int  # The KV budget of each decode replica.
-
-    def longest(self, length: int, tokens_to_go: int) -> int:
-        return min(length + tokens_to_go, self.window)
-
-    def kv_need(self, length: int, tokens_to_go: int) -> int:
-        return self.longest(length, min(tokens_to_go, _TOKENS_AHEAD))
-
-
-@dataclass(eq=False)
-class _Sequence:
-    id: SequenceId
-    client: str
-    prompt: Prompt
-    options: Options
-    arrival: int
-    generated: list[int] = field(default_factory=list)
-    queued_at: float = field(default_factory=time.monotonic)
-    decode: Replica | None = None  # Holds its reservation, from admission on.
-    reserved: int = 0
-    running_on: Replica | None = None
-
-    @property
-    def length(self) -> int:
-        return len(self.prompt.tokens) + len(self.generated)
+Deliveries = dict[str, list[Update]]  # By client.
 
 
 class Scheduler:
@@ -71,23 +37,32 @@ class Scheduler:
         """`on_admit` is told how many seconds each prompt has waited."""
         self._limits, self._on_admit = limits, on_admit
         self._replicas: dict[str, Replica] = {}
-        self._requests: dict[str, dict[SequenceId, _Sequence]] = {}
+        self._requests: dict[str, dict[SequenceId, Tracked]] = {}
         # The sequences of a group have the same tokens, and share one prefill.
-        self._waiting: deque[list[_Sequence]] = deque()
+        self._waiting: deque[list[Tracked]] = deque()
         self._arrivals = itertools.count()
         self._preemptions = 0
         self._steps: Counter[int] = Counter()
 
     def submit(self, client: str, request: Request) -> None:
         """The copies of each prompt must fit one replica's budget, or they would wait for ever."""
-        sequences = self._requests[request.id] = {}
-        for index, prompt in enumerate(request.prompts):
-            ids = (SequenceId(request.id, index, copy) for copy in range(request.copies))
-            group = [
-                _Sequence(id, client, prompt, request.options, next(self._arrivals)) for id in ids
-            ]
-            sequences.update((sequence.id, sequence) for sequence in group)
-            self._waiting.append(group)
+        sequences = {
+            id: Tracked(id, client, prompt, request.options, next(self._arrivals))
+            for index, prompt in enumerate(request.prompts)
+            for id in (SequenceId(request.id, index, copy) for copy in range(request.copies))
+        }
+        for update in request.so_far:
+            id = update.sequence._replace(run=0)
+            if update.is_last:
+                del sequences[id]
+            elif update.token is not None:
+                sequences[id].generated.append(update.token)
+        groups = defaultdict(list)
+        for sequence in sequences.values():
+            groups[sequence.id.prompt, *sequence.generated].append(sequence)
+        if sequences:
+            self._requests[request.id] = sequences
+        self._waiting += groups.values()
         self._admit()
 
     def cancel(self, request_id: str) -> None:
@@ -110,21 +85,29 @@ class Scheduler:
         self._replicas[replica_id] = Replica(replica_id, stage, node, self._limits.batch_sizes)
         self._admit()
 
-    def remove_replica(self, replica_id: str) -> None:
+    def remove_replica(self, replica_id: str, *, crashed: bool = False) -> Deliveries:
         """Its sequences go to the front of the queue, to be computed again from their tokens."""
         replica = self._replicas.pop(replica_id)
         for sequence in self._youngest_first():
             if sequence.running_on is replica:
+                sequence.crashes += crashed
+                sequence.crashes_in_a_row += crashed
                 self._requeue(sequence)
             elif sequence.decode is replica:
                 # It is in prefill, and is placed again after that.
                 sequence.decode, sequence.reserved = None, 0
+        killers = [sequence for sequence in self._sequences() if sequence.kills_engines]
+        deliveries = self._fail(killers, "replicas died again and again while they ran it")
         self._admit()
+        return deliveries
+
+    def fail_all(self, reason: str) -> Deliveries:
+        return self._fail(self._sequences(), reason)
 
     def take_plan(self, replica_id: str) -> Plan | None:
         return self._replicas[replica_id].take_plan()
 
-    def apply(self, replica_id: str, frame: Frame) -> dict[str, list[Update]]:
+    def apply(self, replica_id: str, frame: Frame) -> Deliveries:
         """Take in an engine's results. Returns the updates that each client should get."""
         replica = self._replicas[replica_id]
         replica.tokens_processed += frame.tokens_processed
@@ -137,6 +120,8 @@ class Scheduler:
                 deliveries[sequence.client].append(update)
                 if update.token is not None:
                     sequence.generated.append(update.token)
+                if replica.stage == "decode":
+                    sequence.crashes_in_a_row = 0
                 if update.is_last:
                     self._finish(sequence)
                 elif sequence.decode:
@@ -190,8 +175,8 @@ class Scheduler:
         return {"size": batch.size, "sequences": live}
 
     def _admit(self) -> None:
-        while self._waiting and self.can_serve() and self._reserve(self._waiting[0]):
-            group = self._waiting.popleft()
+        while self.can_serve() and (group := self._next_in_line()) and self._reserve(group):
+            self._waiting.remove(group)
             prompt, decode = group[0].prompt, group[0].decode
             assert decode
             if self._on_admit and group[0].id.run == 0:
@@ -205,7 +190,27 @@ class Scheduler:
                 self._start(group, min(self._stage("prefill"), key=lambda replica: replica.load))
             self._keep_to_budget()
 
-    def _reserve(self, group: list[_Sequence]) -> bool:
+    def _next_in_line(self) -> list[Tracked] | None:
+        on_trial = None
+        for group in self._waiting:
+            if not group[0].is_suspect:
+                return group
+            if on_trial is None:
+                on_trial = {
+                    s.id.request for s in self._sequences() if s.is_suspect and s.running_on
+                }
+            if on_trial <= {group[0].id.request}:
+                return group
+        return None
+
+    def _fail(self, sequences: list[Tracked], reason: str) -> Deliveries:
+        deliveries = defaultdict(list)
+        for request_id, client in {s.id.request: s.client for s in sequences}.items():
+            deliveries[client].append(Update.failure(request_id, reason))
+            self.cancel(request_id)
+        return deliveries
+
+    def _reserve(self, group: list[Tracked]) -> bool:
         """Promise KV to the whole group or to none: where its session is, else where room is."""
         need, budget = self._kv_need(group[0]), self._limits.kv_tokens
         session = group[0].prompt.session
@@ -217,11 +222,11 @@ class Scheduler:
             self._promise(sequence, min(roomy, key=lambda r: (session not in r.parked, r.load)))
         return True
 
-    def _kv_need(self, sequence: _Sequence) -> int:
+    def _kv_need(self, sequence: Tracked) -> int:
         tokens_to_go = sequence.options.max_new_tokens - len(sequence.generated)
         return self._limits.kv_need(sequence.length, tokens_to_go)
 
-    def _promise(self, sequence: _Sequence, replica: Replica) -> None:
+    def _promise(self, sequence: Tracked, replica: Replica) -> None:
         need = self._kv_need(sequence)
         replica.load += need - sequence.reserved
         sequence.decode, sequence.reserved = replica, need
@@ -235,7 +240,7 @@ class Scheduler:
             replica.evict_down_to(self._limits.kv_tokens)
 
     def _start(
-        self, group: Sequence[_Sequence], replica: Replica, handoff: Handoff | None = None
+        self, group: Sequence[Tracked], replica: Replica, handoff: Handoff | None = None
     ) -> None:
         first, ids = group[0], tuple(sequence.id for sequence in group)
         generated = tuple(first.generated)
@@ -248,7 +253,7 @@ class Scheduler:
             if replica.stage == "prefill":
                 replica.load += len(sequence.prompt.tokens)
 
-    def _hand_off(self, sequence: _Sequence, handoff: Handoff) -> None:
+    def _hand_off(self, sequence: Tracked, handoff: Handoff) -> None:
         self._stop(sequence, tell_engine=False)
         if sequence.decode or self._reserve([sequence]):
             assert sequence.decode
@@ -256,7 +261,7 @@ class Scheduler:
         else:
             self._requeue(sequence)
 
-    def _requeue(self, sequence: _Sequence) -> None:
+    def _requeue(self, sequence: Tracked) -> None:
         self._unplace(sequence, tell_engine=True)
         siblings = self._requests[sequence.id.request]
         del siblings[sequence.id]
@@ -264,20 +269,20 @@ class Scheduler:
         siblings[sequence.id] = sequence
         self._waiting.appendleft([sequence])
 
-    def _finish(self, sequence: _Sequence) -> None:
+    def _finish(self, sequence: Tracked) -> None:
         self._unplace(sequence, tell_engine=False)
         siblings = self._requests[sequence.id.request]
         del siblings[sequence.id]
         if not siblings:
             del self._requests[sequence.id.request]
 
-    def _unplace(self, sequence: _Sequence, *, tell_engine: bool) -> None:
+    def _unplace(self, sequence: Tracked, *, tell_engine: bool) -> None:
         self._stop(sequence, tell_engine=tell_engine)
         if sequence.decode:
             sequence.decode.load -= sequence.reserved
             sequence.decode, sequence.reserved = None, 0
 
-    def _stop(self, sequence: _Sequence, *, tell_engine: bool) -> None:
+    def _stop(self, sequence: Tracked, *, tell_engine: bool) -> None:
         if replica := sequence.running_on:
             replica.remove(sequence.id, tell_engine=tell_engine)
             sequence.running_on = None
@@ -287,15 +292,15 @@ class Scheduler:
                 # An engine that has yet to hear of a cancel may fill all that it was promised.
                 replica.parked[session] = sequence.reserved if tell_engine else sequence.length
 
-    def _running_on(self, replica: Replica, sequence_id: SequenceId) -> _Sequence | None:
+    def _running_on(self, replica: Replica, sequence_id: SequenceId) -> Tracked | None:
         """None for a sequence that was cancelled or preempted while its frame was on the way."""
         sequence = self._requests.get(sequence_id.request, {}).get(sequence_id)
         return sequence if sequence and sequence.running_on is replica else None
 
-    def _sequences(self) -> list[_Sequence]:
+    def _sequences(self) -> list[Tracked]:
         return [sequence for request in self._requests.values() for sequence in request.values()]
 
-    def _youngest_first(self) -> list[_Sequence]:
+    def _youngest_first(self) -> list[Tracked]:
         return sorted(self._sequences(), key=lambda sequence: -sequence.arrival)
 
     def _stage(self, stage: Stage) -> list[Replica]:

@@ -64,6 +64,8 @@ class Sessions:
     def watch(self, request: Request) -> None:
         if turn := self._turns.get(request.id):
             turn.request, turn.updates = request, [[] for _ in request.prompts]
+            for update in request.so_far:
+                self.observe(update)
 
     def observe(self, update: Update) -> None:
         if turn := self._turns.get(update.sequence.request):

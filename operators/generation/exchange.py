@@ -7,7 +7,7 @@ from operators.errors import GenerationError, InvalidRequestError
 from operators.generation.intake import Intake, to_encode
 from operators.generation.schemas import ChatInput, TextGenerationInput, TextGenerationOutput
 from operators.generation.tokenizer import Encodable
-from scheduler.messages import Command, Event, History, OpenTurn, TurnOpened, Update
+from scheduler.messages import Command, Commit, Event, History, OpenTurn, TurnOpened, Update
 
 Outputs = AsyncGenerator[list[TextGenerationOutput], None]
 
@@ -24,9 +24,6 @@ class Line(Protocol):
     def send(self, command: Command) -> None: ...
 
     async def receive(self) -> list[Event]: ...
-
-    async def commit(self) -> None:
-        """Store the chat turn."""
 
     def close(self, *, finished: bool) -> None:
         """Unless the request has finished, cancel all that it started."""
@@ -57,7 +54,7 @@ async def exchange(inp: TextGenerationInput, intake: Intake, line: Line) -> Outp
             if len(outputs) > 1:
                 yield outputs[:-1]
             outputs = outputs[-1:]
-            await line.commit()
+            await _ask(line, Commit(line.request_id))
         finished = True
         yield outputs
     finally:
@@ -71,10 +68,16 @@ async def only_output(outputs: Outputs) -> TextGenerationOutput:
 
 
 async def _open_turn(inp: ChatInput, line: Line) -> Sequence[History]:
-    line.send(OpenTurn(line.request_id, tuple(inp.session_ids or ())))
-    event = (await line.receive())[0]
-    if not isinstance(event, TurnOpened):
-        raise GenerationError(f"generation failed: {event.error}")
+    event = await _ask(line, OpenTurn(line.request_id, tuple(inp.session_ids or ())))
+    assert isinstance(event, TurnOpened)
     if event.refusal:
         raise InvalidRequestError(f"session_ids: {event.refusal}")
     return event.histories
+
+
+async def _ask(line: Line, command: Command) -> Event:
+    line.send(command)
+    event = (await line.receive())[0]
+    if isinstance(event, Update):
+        raise GenerationError(f"generation failed: {event.error}")
+    return event

@@ -12,7 +12,7 @@ from operators.generation.tokenizer import open_tokenizer
 from operators.models.info import PreparedModel
 from operators.models.model import LanguageModel
 from operators.models.onnx.facts import UserGraph
-from scheduler.scheduler import Limits
+from scheduler.limits import Limits
 
 
 def load_engines(

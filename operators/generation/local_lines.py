@@ -35,10 +35,6 @@ class _LocalLine(ABC):
     def send(self, command: Command) -> None:
         self._host.send(self.request_id, command, self._deliver)
 
-    async def commit(self) -> None:
-        with self._host.router() as core:
-            core.sessions.commit(self.request_id)
-
     def close(self, *, finished: bool) -> None:
         self._host.cancel(self.request_id)
 

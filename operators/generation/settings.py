@@ -9,7 +9,7 @@ from operators.generation.schemas import GenerationConfig
 from operators.models.info import PreparedModel
 from operators.models.prepare import DEFAULT_PRECISION, Precision, prepare_model
 from operators.validation import Schema, without_ignored
-from scheduler.scheduler import Limits
+from scheduler.limits import Limits
 from scheduler.sessions import SessionLimits
 
 _IGNORED = (

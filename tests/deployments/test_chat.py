@@ -1,5 +1,7 @@
 """Chat sessions over HTTP and handles, with two decode replicas."""
 
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -75,3 +77,16 @@ def test_sessions_are_listed_and_deleted_over_http_and_handles(server, chat):
     for summary in listed[:-1]:
         chat.http.delete(f"{chat.url}/sessions/{summary['id']}").raise_for_status()
     wait_until(chat.is_empty)
+
+
+def test_a_turn_and_its_session_outlive_the_router_and_the_tokenizer(server, chat, tiny_pipeline):
+    chat.infer(prompt="before", session_ids="r")
+    earlier = history(chat, "r") + tiny_pipeline.encode(["during"])[0]
+    expected = tiny_pipeline(earlier, max_new_tokens=4000).generations[0].token_ids
+    stream = chat.stream(prompt="during", session_ids="r", max_new_tokens=4000)
+    first = next(stream)
+    for stage in ("router", "tokenizer"):
+        os.kill(server.replica_pid(f"chat-0-{stage}"), signal.SIGKILL)
+    assert chat.infer(prompt="meanwhile")["generations"][0]["finished"]
+    assert streamed_ids([first, *stream]) == expected
+    assert history(chat, "r") == earlier + expected

@@ -195,22 +195,15 @@ def test_bad_input_gets_a_400_and_a_running_stream_does_not_notice(smol, tiny, s
         handle.infer.remote({"prompt": "a"}).result()
 
 
-def test_a_stream_outlives_its_decode_replica(server, smol):
-    body = {"prompt": "A lighthouse", "max_new_tokens": 120, "ignore_eos": True, **SAMPLED}
+def test_a_stream_outlives_its_decode_replica_and_then_its_router(server, smol):
+    body = {"prompt": "A lighthouse", "max_new_tokens": 200, "regex": "[a-z ]{2000}", **SAMPLED}
     expected = smol.infer(**body)["generations"][0]["token_ids"]
-    stream = smol.stream(**body)
-    head = [next(stream) for _ in range(5)]
-    os.kill(server.replica_pid("text_generation-0-decode"), signal.SIGKILL)
-    assert streamed_ids([*head, *stream]) == expected
-
-
-def test_a_lost_router_ends_streams_with_an_error_and_comes_back(server, smol):
-    stream = smol.stream(prompt="a", max_new_tokens=5000, ignore_eos=True)
-    next(stream)
-    os.kill(server.replica_pid("text_generation-0-router"), signal.SIGKILL)
-    assert "router" in list(stream)[-1]["error"]["message"]
-    assert smol.http.get(f"{server.url}/v2/health/ready").status_code == 503
+    stream, chunks = smol.stream(**body), []
+    for stage in ("decode", "router"):
+        chunks += [next(stream) for _ in range(40)]
+        assert smol.stats()["active_sequences"] == 1
+        os.kill(server.replica_pid(f"text_generation-0-{stage}"), signal.SIGKILL)
+    wait_until(lambda: smol.http.get(f"{server.url}/v2/health/ready").status_code == 503)
     assert smol.http.get(f"{server.url}/v2/health/live").status_code == 200
-    wait_until(lambda: smol.http.get(f"{server.url}/v2/health/ready").status_code == 200, 120)
-    assert smol.infer(prompt="a", max_new_tokens=2)["generations"][0]["finished"]
+    assert streamed_ids([*chunks, *stream]) == expected
     wait_until(smol.is_empty)

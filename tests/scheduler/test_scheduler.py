@@ -5,8 +5,9 @@ from collections import defaultdict, deque
 
 import pytest
 
-from scheduler.messages import Frame, Handoff, Options, Prompt, Request, Update
-from scheduler.scheduler import Limits, Scheduler
+from scheduler.limits import Limits
+from scheduler.messages import Frame, Handoff, Options, Prompt, Request, SequenceId, Update
+from scheduler.scheduler import Scheduler
 
 
 class InventedEngine:
@@ -112,7 +113,7 @@ def test_a_request_waits_until_its_kv_fits():
 
 
 def test_sequences_that_outgrow_the_budget_yield_to_older_ones_and_resume(monkeypatch):
-    monkeypatch.setattr("scheduler.scheduler._TOKENS_AHEAD", 5)
+    monkeypatch.setattr("scheduler.limits._TOKENS_AHEAD", 5)
     world = World(kv_tokens=64)
     for name in "abc":
         world.submit(name, new=50, length=5)
@@ -131,6 +132,39 @@ def test_load_spreads_over_decode_replicas():
     assert [len(world.engines[name].rows) for name in ("decode2", "decode3")] == [2, 2]
 
 
+@pytest.mark.parametrize("stage", ["prefill", "decode"])
+@pytest.mark.parametrize("order", ["pab", "apb", "abp"])
+def test_a_request_that_keeps_killing_engines_fails_alone(stage, order):
+    world, failed, crashes = World(), [], 0
+    for name in order:
+        world.submit(name, new=12)
+    for _ in range(60):
+        for name, engine in list(world.engines.items()):
+            world.plan(name)
+            jobs = [job for plan in engine.plans for job in plan.start]
+            if engine.stage == stage and any(job.sequences[0].request == "p" for job in jobs):
+                del world.engines[name]
+                lost = world.scheduler.remove_replica(name, crashed=True)
+                failed += [update.request for update in lost.get("client", ()) if update.error]
+                crashes += 1
+                world.add(stage)
+            else:
+                engine.step()
+                world.report(name)
+    assert (failed, crashes) == (["p"], 3)
+    assert world.received["a", 0, 0] == world.received["b", 0, 0] == list(range(12))
+    assert world.counts() == (0, 0, 0)
+
+
+def test_a_new_router_goes_on_from_what_the_last_one_delivered():
+    world, prompt = World(), Prompt((7,), seed=0)
+    ended, begun = SequenceId("a", 0, 0), SequenceId("a", 0, 1, run=2)
+    so_far = (Update(ended, 0, "", "stop"), Update(begun, 0), Update(begun, 1))
+    world.scheduler.submit("client", Request("a", (prompt,), 3, Options(4), so_far))
+    world.run(6)
+    assert world.received == {("a", 0, 1): [2, 3], ("a", 0, 2): [0, 1, 2, 3]}
+
+
 def test_a_lost_client_takes_only_its_own_requests_with_it():
     world = World()
     world.submit("a", client="gone")
@@ -143,7 +177,7 @@ def test_a_lost_client_takes_only_its_own_requests_with_it():
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_load_with_cancels_delays_preemptions_and_deaths(seed, monkeypatch):
-    monkeypatch.setattr("scheduler.scheduler._TOKENS_AHEAD", 2)
+    monkeypatch.setattr("scheduler.limits._TOKENS_AHEAD", 2)
     rng = random.Random(seed)
     world = World(kv_tokens=80, decodes=rng.randint(1, 3))
     wanted = {}

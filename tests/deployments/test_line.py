@@ -1,0 +1,89 @@
+"""A chat turn's line, with the router lost at each point. Real cores stand in for the routers."""
+
+import asyncio
+from unittest.mock import Mock
+
+import pytest
+
+from deployments.line import RemoteLine
+from operators.errors import UnavailableError
+from scheduler.core import RouterCore
+from scheduler.limits import Limits
+from scheduler.messages import (
+    Commit,
+    History,
+    OpenTurn,
+    Options,
+    Prompt,
+    Request,
+    SequenceId,
+    TurnStored,
+    Update,
+)
+from scheduler.scheduler import Scheduler
+from scheduler.session_store import SessionStore
+from scheduler.sessions import SessionLimits
+
+
+class Client:
+    def __init__(self):
+        self.listeners, self.store, self.answers = {}, SessionStore(), True
+        self.lose_router()
+
+    def lose_router(self):
+        scheduler = Scheduler(Limits((1,), window=64, kv_tokens=64))
+        self.core, self.answers = RouterCore(scheduler, SessionLimits(60, 10_000), self.store), True
+        for listener in self.listeners.values():
+            listener(None)
+
+    async def wait_until_connected(self):
+        pass
+
+    def send(self, command):
+        self.core.command("client", command)
+        for event in self.core.take_events().get("client", ()):
+            if self.answers:
+                self.listeners[event.request]([event])
+
+
+async def generated_turn(client):
+    line = RemoteLine(client, None, Mock())
+    line.send(OpenTurn(line.request_id, ("s",)))
+    await line.receive()
+    line.send(Request(line.request_id, (Prompt((5,), 0, session="s"),), 1, Options(1)))
+    last = Update(SequenceId(line.request_id, 0, 0), 9, "", "stop")
+    client.core.sessions.observe(last)
+    client.listeners[line.request_id]([last])
+    await line.receive()
+    return line
+
+
+@pytest.mark.parametrize("stored_before_the_loss", [False, True])
+def test_a_turn_is_stored_once_whenever_the_router_is_lost(stored_before_the_loss):
+    async def run(client):
+        line = await generated_turn(client)
+        if stored_before_the_loss:
+            client.answers = False
+            line.send(Commit(line.request_id))
+            client.lose_router()
+        else:
+            client.lose_router()
+            line.send(Commit(line.request_id))
+        assert await line.receive() == [TurnStored(line.request_id)]
+
+    client = Client()
+    asyncio.run(run(client))
+    assert client.store.get("s") == History((5, 9))
+    assert client.core.sessions.requests_of("client") == []
+
+
+def test_a_turn_whose_session_changed_meanwhile_fails():
+    async def run(client):
+        line = await generated_turn(client)
+        client.lose_router()
+        client.store.put("s", History((1, 2)), now=2e9)
+        line.send(Commit(line.request_id))
+        await line.receive()
+
+    with pytest.raises(UnavailableError, match="session has changed"):
+        asyncio.run(run(Client()))

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 
 from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 
 from deployments.config import EndpointConfig, ServerConfig
@@ -11,6 +10,7 @@ from deployments.endpoint import Endpoint
 from deployments.generation import ChatEndpoint
 from deployments.openai.catalog import Catalog
 from deployments.openai.routes import openai_routes
+from deployments.playground.routes import playground_routes
 from deployments.responses import (
     UPLOAD_FIELD,
     ChunkStream,
@@ -32,9 +32,7 @@ def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> Fas
     for error in (InvalidRequestError, GenerationError, HTTPException, Exception):
         app.add_exception_handler(error, error_response)
 
-    @app.get("/", include_in_schema=False)
-    async def home() -> Response:
-        return RedirectResponse("docs")
+    app.include_router(playground_routes())
 
     @app.get("/v2")
     async def greeting() -> str:

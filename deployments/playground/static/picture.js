@@ -1,0 +1,92 @@
+// Draws the router's stats: replicas, their batches and rows, and the gauges below them.
+
+import { byId, counted, element, say } from "./dom.js";
+
+// The latest request of each part of this page. All other rows are drawn grey.
+const ownRequests = new Map();
+
+export function nameRows(owner, request, sequences) {
+  ownRequests.set(owner, { request, sequences });
+}
+
+export function draw(stats) {
+  const stage = (name) => stats.replicas.filter((replica) => replica.stage === name);
+  const decoders = stage("decode");
+  const rows = decoders.flatMap((replica) => replica.batches).flatMap((batch) => batch.sequences);
+  const severalNodes = new Set(stats.replicas.map((replica) => replica.node)).size > 1;
+
+  drawFailure("");
+  byId("stages").textContent = `Replicas: ${["tokenizer", "prefill", "decode"]
+    .map((name) => `${stage(name).length} ${name}`)
+    .join(" → ")}`;
+  byId("replicas").replaceChildren(
+    ...decoders.map((replica, index) => drawReplica(replica, index, severalNodes)),
+  );
+  byId("waiting").textContent = stats.waiting_sequences;
+  byId("prefilling").textContent = stats.active_sequences - rows.length;
+  byId("decoding").textContent = rows.length;
+  drawKv(stats);
+  drawSteps(stats.steps_by_batch_size);
+}
+
+export function drawFailure(message) {
+  say(byId("stats-error"), message && `This picture is out of date. ${message}`);
+  byId("picture").classList.toggle("stale", Boolean(message));
+}
+
+function drawReplica(replica, index, showNode) {
+  const node = showNode ? ` on node ${replica.node.slice(0, 6)}` : "";
+  const title = element("h3", "", `Decode replica ${index + 1}${node}`);
+  const held = element("span", "muted", `holds KV for ${counted(replica.kv_tokens, "token")}`);
+  const batches = replica.batches.filter((batch) => batch.sequences.length).map(drawBatch);
+  return element(
+    "div",
+    "replica",
+    element("header", "", title, held),
+    element("div", "batches", ...batches),
+  );
+}
+
+function drawBatch({ size, sequences }) {
+  const free = Array.from({ length: size - sequences.length }, () =>
+    element("li", "row free", "free"),
+  );
+  const rows = element("ol", "", ...sequences.map(drawRow), ...free);
+  return element("div", "batch", element("h4", "", `Batch of ${size}`), rows);
+}
+
+function drawRow({ request, prompt, copy, generated }) {
+  const own = [...ownRequests.values()].find((known) => known.request === request);
+  const { name, colour } = own?.sequences[prompt] ?? {
+    name: `request ${request.slice(-6)} · ${prompt}.${copy}`,
+    colour: "other",
+  };
+  const count = element("span", "count", counted(generated, "token"));
+  const row = element("li", "row", element("span", "name", name), count);
+  row.dataset.colour = colour;
+  return row;
+}
+
+function drawKv(stats) {
+  const { kv_tokens_reserved: reserved, kv_tokens_parked: parked, kv_tokens_budget: all } = stats;
+  fill(byId("kv-reserved"), reserved, all);
+  fill(byId("kv-parked"), parked, all);
+  const text = (count) => count.toLocaleString("en");
+  const kept = parked ? `, ${text(parked)} kept for sessions` : "";
+  byId("kv").textContent = `${text(reserved)} of ${text(all)} reserved${kept}`;
+}
+
+function drawSteps(steps) {
+  const most = Math.max(...Object.values(steps));
+  const cells = Object.entries(steps).flatMap(([size, count]) => [
+    element("span", "", size),
+    element("div", "bar", fill(element("i"), count, most)),
+    element("span", "muted", count.toLocaleString("en")),
+  ]);
+  byId("steps").replaceChildren(...cells);
+}
+
+function fill(bar, part, whole) {
+  bar.style.width = part ? `max(3px, ${(100 * part) / whole}%)` : "0";
+  return bar;
+}

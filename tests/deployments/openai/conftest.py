@@ -20,6 +20,7 @@ SCRIPTS = {
     "[llama call]": ['{"name": "add", "parameters":', ' {"a": 5, "b": 6}}'],
     "[answer]": ["It is", " three."],
     "[stop]": ["r-e-d", " EN", "D!x"],
+    "[markup]": ["<img src=nowhere>", "<b>bold</b>", " &amp;"],
 }
 
 

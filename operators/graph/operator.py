@@ -1,10 +1,8 @@
 """One step of a pipeline."""
 
 import asyncio
-import contextvars
 import inspect
 from collections.abc import AsyncGenerator, Coroutine, Generator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing
 from functools import cached_property
 from typing import Any, ClassVar
@@ -12,6 +10,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel
 
 from operators.errors import GenerationError, InvalidRequestError
+from operators.graph.own_loop import wait_for
 from operators.graph.state import InferenceState, PipelineState
 from operators.validation import parse
 
@@ -56,12 +55,17 @@ class Operator:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         state, result = self._start(args, kwargs)
-        return self._finish(wait_for(result) if inspect.iscoroutine(result) else result, state)
+        if inspect.iscoroutine(result):
+            return wait_for(self._finish_async(result, state))
+        return self._finish(result, state)
 
     async def run_async(self, /, *args: Any, **kwargs: Any) -> Any:
         if not inspect.iscoroutinefunction(self.run):
             return await asyncio.to_thread(self, *args, **kwargs)
         state, result = self._start(args, kwargs)
+        return await self._finish_async(result, state)
+
+    async def _finish_async(self, result: Coroutine[Any, Any, Any], state: InferenceState) -> Any:
         return self._finish(await result, state)
 
     @cached_property
@@ -128,13 +132,9 @@ def parse_call(schema: type[BaseModel], args: tuple[Any, ...], kwargs: dict[str,
     if isinstance(given, schema | Mapping):
         return parse(schema, dict(given) | kwargs)
     required = [name for name, field in schema.model_fields.items() if field.is_required()]
-    name = next(iter(required or schema.model_fields), "input")
+    name = getattr(schema, "positional", None) or next(
+        iter(required or schema.model_fields), "input"
+    )
     if name in kwargs:
         raise InvalidRequestError(f"{name}: give it once, by position or by name")
     return parse(schema, {name: given, **kwargs})
-
-
-def wait_for(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """Run a coroutine from plain code. It gets a thread, since this one may have a loop."""
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(contextvars.copy_context().run, asyncio.run, coroutine).result()

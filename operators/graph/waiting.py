@@ -6,12 +6,14 @@ call can drive it with `drive` and needs no event loop.
 
 import asyncio
 import contextvars
+import sys
 from collections.abc import AsyncGenerator, Awaitable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing, closing, suppress
 from typing import Any, Protocol, TypeVar
 
 from operators.graph.operator import Operator
+from operators.graph.own_loop import OwnLoop
 
 T = TypeVar("T")
 Chunks = Generator[Any] | AsyncGenerator[Any]
@@ -33,11 +35,16 @@ class Waiter(Protocol):
 
 def drive(job: Awaitable[T]) -> T:
     """The result of async code that never suspends."""
+    # A loop that happens to be running must not adopt the job's generators, and close them.
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(None, None)
     try:
         next(job.__await__())
     except StopIteration as done:
         return done.value  # type: ignore[no-any-return]
-    raise AssertionError("a blocking walk has suspended")
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+    raise AssertionError("blocking code has suspended")
 
 
 class Blocking:
@@ -55,7 +62,7 @@ class Blocking:
             return [future.result() for future in futures]
 
     async def read(self, chunks: Chunks) -> AsyncGenerator[Any]:
-        with closing(chunks if isinstance(chunks, Generator) else _on_own_loop(chunks)) as plain:
+        with closing(chunks if isinstance(chunks, Generator) else OwnLoop().read(chunks)) as plain:
             for chunk in plain:
                 yield chunk
 
@@ -90,16 +97,6 @@ class OnLoop:
                 chunks.close()
 
 
-def _on_own_loop(chunks: AsyncGenerator[Any]) -> Generator[Any]:
-    """The loop gets a thread, since the caller's may be running one."""
-
-    async def step() -> Any:
-        return await anext(chunks, _END)
-
-    runner, context = asyncio.Runner(), contextvars.copy_context()
-    with ThreadPoolExecutor(1) as pool:
-        try:
-            while (chunk := pool.submit(runner.run, step(), context=context).result()) is not _END:
-                yield chunk
-        finally:
-            pool.submit(runner.close).result()  # This closes `chunks` too.
+async def next_of(items: AsyncGenerator[T], default: T) -> T:
+    """`anext` for `drive`: a loop adopts a generator at that call, not at the await."""
+    return await anext(items, default)

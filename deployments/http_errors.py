@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from deployments.metrics import error_counter
 from operators.errors import (
@@ -44,6 +45,8 @@ def report(error: Exception) -> tuple[int, dict[str, Any]]:
 def _classify(error: Exception) -> tuple[int, str | None, str]:
     if isinstance(error, HTTPException):
         return error.status_code, None, error.detail
+    if isinstance(error, ClientDisconnect):
+        return 400, None, "the client left before it had sent the whole body"
     for kind, status, code in _KINDS:
         if isinstance(error, kind):
             # Ray wraps an error from another replica in its traceback.

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoint import Endpoint
@@ -29,7 +30,7 @@ _UPLOAD = {"type": "object", "properties": {UPLOAD_FIELD: _FILES}, "required": [
 
 def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> FastAPI:
     app = FastAPI(title="tokenloom", version="2", redoc_url=None)
-    for error in (InvalidRequestError, GenerationError, HTTPException, Exception):
+    for error in (InvalidRequestError, GenerationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(error, error_response)
 
     app.include_router(playground_routes())

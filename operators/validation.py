@@ -1,16 +1,21 @@
 """Strict pydantic models, and their errors as one readable line."""
 
+import json
 import logging
 import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
+import orjson
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from operators.errors import InvalidRequestError, unknown_name
 
 logger = logging.getLogger("tokenloom")
 
+MAX_JSON_DEPTH = 64
+
+T = TypeVar("T")
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
@@ -54,6 +59,28 @@ def describe(error: ValidationError) -> str:
         field = ".".join(map(str, problem["loc"]))
         problems.append(f"{field}: {message}" if field else message)
     return "; ".join(problems)
+
+
+def check_json(value: T) -> T:
+    """Refuse what would later fail to be stored, sent or rendered as JSON."""
+    level: list[Any] = [value]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        nested = (
+            v.values() if isinstance(v, dict) else v
+            for v in level
+            if isinstance(v, dict | list | tuple)
+        )
+        level = [item for items in nested for item in items]
+        if not level:
+            break
+    else:
+        raise ValueError(f"is nested more than {MAX_JSON_DEPTH} levels deep; flatten it")
+    try:
+        json.dumps(value, allow_nan=False)
+        orjson.dumps(value)  # Also refuses huge integers and half surrogate pairs.
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"must hold only JSON values ({error})") from None
+    return value
 
 
 def without_ignored(fields: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:

@@ -5,7 +5,17 @@ The router deployment and the in-process pipeline each put their own wires on on
 
 from collections import defaultdict
 
-from scheduler.messages import Cancel, Command, Commit, Event, Frame, OpenTurn, Request, TurnStored
+from scheduler.messages import (
+    Cancel,
+    Command,
+    Commit,
+    Event,
+    Frame,
+    OpenTurn,
+    Request,
+    TurnStored,
+    Update,
+)
 from scheduler.scheduler import Deliveries, Scheduler
 from scheduler.session_store import SessionStore
 from scheduler.sessions import SessionLimits, Sessions
@@ -28,7 +38,9 @@ class RouterCore:
                 self.scheduler.submit(client, command)
             case Commit(request_id):
                 self.sessions.commit(request_id)
-                self._events[client].append(TurnStored(request_id))
+                error = self.sessions.close(request_id)
+                answer = Update.failure(request_id, error) if error else TurnStored(request_id)
+                self._events[client].append(answer)
             case Cancel(request_id):
                 self.scheduler.cancel(request_id)
                 self.sessions.close(request_id)

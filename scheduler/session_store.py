@@ -8,6 +8,7 @@ from typing import Any
 from scheduler.messages import History
 
 FORMAT_VERSION = 1
+StoreError = sqlite3.Error
 
 # A session that ended by itself keeps its row, so that a later turn can be told why.
 _SCHEMA = f"""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from scheduler.messages import History, OpenTurn, Request, TurnOpened, Update
-from scheduler.session_store import SessionStore, SessionSummary
+from scheduler.session_store import SessionStore, SessionSummary, StoreError
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class _Turn:
     request: Request | None = None
     updates: list[list[Update]] = field(default_factory=list)  # For each prompt.
     deleted: set[str] = field(default_factory=set)
+    failed: bool = False
 
     @property
     def generated(self) -> bool:
@@ -39,6 +40,7 @@ class Sessions:
         """`on_gone` is told of each session that no longer exists, so that its KV can go."""
         self._store, self._limits, self._on_gone, self._clock = store, limits, on_gone, clock
         self._turns: dict[str, _Turn] = {}  # By request, in order of arrival.
+        self._unstored: dict[str, str] = {}
 
     def queue(self, client: str, turn: OpenTurn) -> None:
         self._turns[turn.request] = _Turn(client, turn.sessions)
@@ -48,7 +50,7 @@ class Sessions:
         # A caller may start the next turn without reading the last one's stream to its end.
         wanted = {s for turn in self._turns.values() if not turn.opened for s in turn.sessions}
         for request_id, turn in list(self._turns.items()):
-            if turn.generated and wanted.intersection(turn.sessions):
+            if (turn.generated or turn.failed) and wanted.intersection(turn.sessions):
                 self.commit(request_id)
 
         opened = []
@@ -68,32 +70,27 @@ class Sessions:
                 self.observe(update)
 
     def observe(self, update: Update) -> None:
-        if turn := self._turns.get(update.sequence.request):
+        if (turn := self._turns.get(update.request)) and turn.request:
+            turn.failed |= update.error is not None
             turn.updates[update.sequence.prompt].append(update._replace(scores=None))
 
     def commit(self, request_id: str) -> None:
         turn = self._turns.get(request_id)
-        if not (turn and turn.request and turn.generated):
-            return
-        for session, prompt, updates in zip(
-            turn.sessions, turn.request.prompts, turn.updates, strict=True
-        ):
-            tokens = (*prompt.tokens, *(u.token for u in updates if u.token is not None))
-            messages = prompt.messages
-            if messages is not None and len(tokens) > len(prompt.tokens):
-                text = "".join(update.text for update in updates)
-                messages = (*messages, {"role": "assistant", "content": text})
-            if session not in turn.deleted:
-                self._store.put(session, History(tokens, messages), self._clock())
-        self.close(request_id)
+        if turn and turn.generated:
+            try:
+                self._store_turn(turn)
+            except StoreError as error:
+                self._unstored[request_id] = f"the turn could not be stored: {error}"
+        self._release(request_id)
         self.expire()
 
-    def close(self, request_id: str) -> None:
-        """Let the next turn go ahead. Without a commit, the sessions stay as they were."""
-        turn = self._turns.pop(request_id, None)
-        for session in turn.sessions if turn and turn.opened else ():
-            if self._store.get(session) is None:
-                self._on_gone(session)
+    def close(self, request_id: str) -> str | None:
+        """Let the next turn go ahead. Returns the error, if this one's commit had failed.
+
+        Without a commit, the sessions stay as they were.
+        """
+        self._release(request_id)
+        return self._unstored.pop(request_id, None)
 
     def requests_of(self, client: str) -> list[str]:
         return [request_id for request_id, turn in self._turns.items() if turn.client == client]
@@ -127,6 +124,25 @@ class Sessions:
                 return
             self._store.end(idle[0].id, reason)
             self._on_gone(idle[0].id)
+
+    def _store_turn(self, turn: _Turn) -> None:
+        assert turn.request
+        for session, prompt, updates in zip(
+            turn.sessions, turn.request.prompts, turn.updates, strict=True
+        ):
+            tokens = (*prompt.tokens, *(u.token for u in updates if u.token is not None))
+            messages = prompt.messages
+            if messages is not None and len(tokens) > len(prompt.tokens):
+                text = "".join(update.text for update in updates)
+                messages = (*messages, {"role": "assistant", "content": text})
+            if session not in turn.deleted:
+                self._store.put(session, History(tokens, messages), self._clock())
+
+    def _release(self, request_id: str) -> None:
+        turn = self._turns.pop(request_id, None)
+        for session in turn.sessions if turn and turn.opened else ():
+            if self._store.get(session) is None:
+                self._on_gone(session)
 
     def _answer(self, request_id: str, turn: _Turn) -> TurnOpened:
         for session in turn.sessions:

@@ -1,14 +1,21 @@
 """Keeps a sequence inside its grammar, by masking its own row of logits."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
 from operators.errors import InvalidRequestError
 from operators.models.transformer import Floats
+
+_LIMITS = LLParserLimits(verbose_errors=False)
+# The matcher reads ahead through text that the grammar forces, to tokenize it as the model would.
+# Counted repeats can force megabytes, and the whole batch would wait while it did.
+_MAY_FORCE_MUCH = re.compile(r"\)\{[1-9]|\{[0-9]{4}")
+NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
 class Grammars:
@@ -24,12 +31,12 @@ class Grammars:
         try:
             self.start(grammar, ()).mask(np.zeros(self._vocab_size, np.float32))
         except ValueError as error:
-            # The rest of its message quotes the grammar and the parser's state.
-            problem = str(error).strip().partition("\n")[0][:500]
-            raise InvalidRequestError(f"{name}: cannot be enforced: {problem}") from None
+            raise InvalidRequestError(f"{name}: {error}") from None
 
     def start(self, grammar: str, generated: Sequence[int]) -> "Guide":
-        guide = Guide(LLMatcher(self._tokenizer, grammar, log_level=0))
+        if _MAY_FORCE_MUCH.search(grammar) and not grammar.startswith(NO_FORCING):
+            grammar = NO_FORCING + grammar
+        guide = Guide(LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS))
         for token in generated:
             guide.accept(token)
         return guide
@@ -55,4 +62,5 @@ class Guide:
 
     def _raise_if_failed(self) -> None:
         if self._matcher.is_error():  # A matcher never raises by itself.
-            raise ValueError(self._matcher.get_error())
+            problem = self._matcher.get_error().strip().partition("\n")[0][:500]
+            raise ValueError(f"cannot be enforced: {problem}")

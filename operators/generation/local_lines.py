@@ -5,7 +5,7 @@ import contextlib
 import queue
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from operators.generation.local import LocalHost
@@ -40,7 +40,7 @@ class _LocalLine(ABC):
 
 
 class BlockingLine(_LocalLine):
-    """Its coroutines block instead of suspending, so `run_blocking` needs no event loop."""
+    """Its coroutines block instead of suspending, so `drive` needs no event loop."""
 
     def __init__(self, host: LocalHost, tokenizer: PromptTokenizer) -> None:
         super().__init__(host, tokenizer)
@@ -71,12 +71,3 @@ class AsyncLine(_LocalLine):
     def _deliver(self, events: list[Event]) -> None:
         with contextlib.suppress(RuntimeError):  # The caller's loop has closed.
             self._loop.call_soon_threadsafe(self._inbox.put_nowait, events)
-
-
-def run_blocking(work: Awaitable[T]) -> T:
-    try:
-        work.__await__().send(None)
-    except StopIteration as done:
-        result: T = done.value
-        return result
-    raise RuntimeError("a blocking call tried to suspend")

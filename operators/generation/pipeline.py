@@ -1,5 +1,6 @@
 """Text generation in the caller's process."""
 
+import asyncio
 import contextlib
 import os
 import weakref
@@ -8,15 +9,16 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from operators.cpus import available_cpus
-from operators.errors import InvalidRequestError
+from operators.errors import GenerationError, InvalidRequestError
 from operators.generation.exchange import Outputs, exchange, only_output
 from operators.generation.intake import Intake, parse_input
 from operators.generation.loading import load_engines
 from operators.generation.local import LocalHost
-from operators.generation.local_lines import AsyncLine, BlockingLine, run_blocking
+from operators.generation.local_lines import AsyncLine, BlockingLine
 from operators.generation.schemas import TextGenerationInput, TextGenerationOutput
 from operators.generation.settings import GenerationSettings
 from operators.generation.tokenizer import PromptTokenizer
+from operators.graph.waiting import drive, next_of
 from operators.models.tokenizer import load_tokenizer
 from operators.pipeline import Pipeline
 from operators.validation import parse
@@ -36,9 +38,12 @@ class TextGenerationPipeline(Pipeline):
     def __init__(self, model_path: str | os.PathLike[str], **kwargs: Any) -> None:
         self._settings = parse(GenerationSettings, kwargs)
         self._model = self._settings.prepare(os.fspath(model_path))
-        if not self._model.has_cache and type(self) is TextGenerationPipeline:
+        if not self._model.has_cache and type(self) in (
+            TextGenerationPipeline,
+            TextGenerationPipelineNoCache,
+        ):
             # Only the graph tells which of the two this is, and it is known only now.
-            self.__class__ = TextGenerationPipelineNoCache
+            self.__class__, self._task = TextGenerationPipelineNoCache, "text_generation"
         one_token = isinstance(self, TextGenerationPipelineNoCache)
         self._intake = Intake(self._model, self._settings, MAX_SCORE_VALUES, one_token=one_token)
         self._tokenizer = PromptTokenizer(self._model)
@@ -72,18 +77,18 @@ class TextGenerationPipeline(Pipeline):
         inp = parse_input(self.input_schema, self._fields(args, kwargs))
         outputs = exchange(inp, self._intake, BlockingLine(self._host, self._tokenizer))
         if not inp.streaming:
-            return run_blocking(only_output(outputs))
-        run_blocking(anext(outputs))  # A bad request fails here, before there is a stream.
+            return drive(only_output(outputs))
+        drive(next_of(outputs, []))  # A bad request fails here, before there is a stream.
         return self._chunks(outputs)
 
-    async def run_async(self, *args: Any, inference_state: object = None, **kwargs: Any) -> Any:
+    async def run_async(self, *args: Any, **kwargs: Any) -> Any:
         """As a call, but with `streaming=True` the result is an async generator."""
         inp = parse_input(self.input_schema, self._fields(args, kwargs))
         outputs = exchange(inp, self._intake, AsyncLine(self._host, self._tokenizer))
         if not inp.streaming:
             return await only_output(outputs)
         await anext(outputs)
-        return self._chunks_async(outputs)
+        return self._chunks_async(outputs, asyncio.get_running_loop())
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The token ids that these texts have as prompts."""
@@ -97,6 +102,7 @@ class TextGenerationPipeline(Pipeline):
         self._close()
 
     def _fields(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        kwargs.pop("inference_state", None)  # DeepSparse needed one.
         if len(args) == 1 and isinstance(args[0], TextGenerationInput):
             return {**dict(args[0]), **kwargs}
         if args and len(args) + len(kwargs.keys() & {"prompt", "sequences"}) > 1:
@@ -106,12 +112,16 @@ class TextGenerationPipeline(Pipeline):
     # These two are methods so that an open stream keeps its pipeline alive.
     def _chunks(self, outputs: Outputs) -> Iterator[TextGenerationOutput]:
         try:
-            while group := run_blocking(anext(outputs, None)):
+            while group := drive(next_of(outputs, [])):
                 yield from group
         finally:
-            run_blocking(outputs.aclose())
+            drive(outputs.aclose())
 
-    async def _chunks_async(self, outputs: Outputs) -> AsyncIterator[TextGenerationOutput]:
+    async def _chunks_async(
+        self, outputs: Outputs, loop: asyncio.AbstractEventLoop
+    ) -> AsyncIterator[TextGenerationOutput]:
+        if loop is not asyncio.get_running_loop():
+            raise GenerationError("an async stream must be read on the event loop that began it")
         async with contextlib.aclosing(outputs):
             async for group in outputs:
                 for chunk in group:
@@ -120,5 +130,3 @@ class TextGenerationPipeline(Pipeline):
 
 class TextGenerationPipelineNoCache(TextGenerationPipeline):
     """Runs the model once on each prompt: for its scores, and one new token."""
-
-    _task = "text_generation"

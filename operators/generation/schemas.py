@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import (
@@ -22,7 +22,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from operators.arrays import Array
 from operators.graph.remote import is_remote
-from operators.validation import Schema
+from operators.validation import Schema, check_json
 from scheduler.messages import FinishReason
 
 Prompts = str | list[str] | list[int] | list[list[int]]
@@ -32,13 +32,28 @@ _BOOKKEEPING_KEYS = {
     "_commit_hash",
     "_from_model_config",
     "bos_token_id",
+    "cache_implementation",
+    "output_attentions",
+    "output_hidden_states",
     "pad_token_id",
     "return_dict_in_generate",
     "transformers_version",
     "use_cache",
 }
 # Hugging Face features that are not built here, with the value that switches each one off.
-_UNSUPPORTED_KEYS = {"num_beams": 1, "no_repeat_ngram_size": 0, "min_length": 0, "typical_p": 1}
+_UNSUPPORTED_KEYS = {
+    "num_beams": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "typical_p": 1,
+    "min_new_tokens": 0,
+    "length_penalty": 1,
+    "early_stopping": False,
+    "num_beam_groups": 1,
+    "diversity_penalty": 0,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+}
 
 
 def _plain(value: Any) -> Any:
@@ -109,12 +124,21 @@ def _load_config(value: Any) -> Any:
 
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
-TokenIds = Annotated[list[int], BeforeValidator(_as_list)]
+TokenIds = Annotated[list[int], Field(max_length=4096), BeforeValidator(_as_list)]
 Text = Annotated[str, Field(min_length=1), AfterValidator(_check_encodable)]
-StopStrings = Annotated[list[Text], BeforeValidator(_as_list)]
+# Each stop string and each bias costs time in steps that other requests share.
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(_check_encodable)]],
+    Field(max_length=64),
+    BeforeValidator(_as_list),
+]
 # JSON has only strings for keys.
-LogitBias = dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]]
-JsonSchema = Annotated[dict[str, Any], BeforeValidator(_as_json_schema)]
+LogitBias = Annotated[
+    dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]],
+    Field(max_length=4096),
+]
+JsonObject = Annotated[dict[str, Any], AfterValidator(check_json)]
+JsonSchema = Annotated[JsonObject, BeforeValidator(_as_json_schema)]
 
 
 class GenerationOptions(Schema):
@@ -145,7 +169,7 @@ class GenerationOptions(Schema):
     eos_token_id: TokenIds | None = Field(None, description="End ids besides the model's own.")
     ignore_eos: bool | None = Field(None, description="Go on past the end ids.")
     json_schema: JsonSchema | None = Field(None, description="The text is JSON of this schema.")
-    response_format: dict[str, Any] | None = Field(None, description="As in OpenAI's API.")
+    response_format: JsonObject | None = Field(None, description="As in OpenAI's API.")
     regex: Text | None = Field(None, description="The whole text matches it.")
     choice: list[Text] | None = Field(None, min_length=1, description="The text is one of these.")
     grammar: Text | None = Field(None, description="In llguidance's dialect of Lark.")
@@ -159,7 +183,11 @@ class GenerationOptions(Schema):
         for name, off in _UNSUPPORTED_KEYS.items():
             if _plain(fields.pop(name, None)) not in (None, off):
                 raise ValueError(f"{name} is not supported; leave it out or set it to {off}")
-        return {k: _plain(value) for k, value in fields.items() if k not in _BOOKKEEPING_KEYS}
+        return {
+            k: _plain(value)
+            for k, value in fields.items()
+            if k not in _BOOKKEEPING_KEYS and (value is not None or k in cls.model_fields)
+        }
 
 
 GenerationConfig = Annotated[GenerationOptions | None, BeforeValidator(_load_config)]
@@ -168,9 +196,9 @@ GenerationConfig = Annotated[GenerationOptions | None, BeforeValidator(_load_con
 class Message(Schema):
     role: Text
     content: Annotated[str, AfterValidator(_check_encodable)]
-    name: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
-    tool_call_id: str | None = None
+    name: Text | None = None
+    tool_calls: list[JsonObject] | None = None
+    tool_call_id: Annotated[str, AfterValidator(_check_encodable)] | None = None
 
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True)
@@ -194,13 +222,15 @@ class TextGenerationInput(GenerationOptions):
         json_schema_extra={"examples": [{"prompt": "Once upon a time", "max_new_tokens": 20}]}
     )
 
+    positional: ClassVar[str] = "prompt"
+
     prompt: Annotated[
         Prompts | None, PlainValidator(_check_prompts, json_schema_input_type=Prompts | None)
     ] = None
     messages: Conversations | None = Field(
         None, description="In place of a prompt: a conversation, or several, for the chat template."
     )
-    tools: list[dict[str, Any]] | None = Field(None, description="For the chat template.")
+    tools: list[JsonObject] | None = Field(None, description="For the chat template.")
     streaming: bool = False
     interleave: bool = Field(False, description="Stream all sequences at once, not one by one.")
     return_input_tokens: bool = False

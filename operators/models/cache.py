@@ -14,6 +14,8 @@ from operators.errors import ModelLoadError
 
 logger = logging.getLogger("tokenloom")
 
+_NEVER_READ = (".csv", ".ipynb", ".jsonl", ".log", ".md", ".out", ".py", ".yaml", ".yml")
+
 
 def cache_root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenloom"
@@ -21,11 +23,11 @@ def cache_root() -> Path:
 
 
 def stamps(folder: Path) -> list[tuple[str, int, int]]:
-    """Changes whenever a file in the folder does."""
+    """Changes whenever a file in the folder does that could be part of a model."""
     return [
         (path.name, path.stat().st_size, path.stat().st_mtime_ns)
         for path in sorted(folder.iterdir())
-        if path.is_file()
+        if path.is_file() and path.suffix not in _NEVER_READ and not path.name.startswith(".")
     ]
 
 

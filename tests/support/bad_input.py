@@ -1,6 +1,14 @@
 """Bodies that the tiny Llama must refuse, in-process and served, and what the error must name."""
 
+import json
+
+DEEP = json.loads('{"a":' * 100 + "1" + "}" * 100)
 BAD_BODIES = [
+    ({"prompt": "a", "json_schema": DEEP}, "json_schema: is nested more than 64"),
+    (
+        {"messages": [{"role": "user", "content": "a", "tool_calls": [DEEP]}]},
+        "tool_calls.0: is nested",
+    ),
     ({}, "prompt: Field required"),
     ({"prompt": 7}, "prompt: must be a string"),
     ({"prompt": ["a", 7]}, "prompt: must be a string"),

@@ -1,5 +1,6 @@
 import asyncio
 import random
+import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,7 @@ import pytest
 
 from tests.support.models import BOS, EOS, SMOL, save_tiny_model, sentencepiece_tokenizer
 from tests.support.waiting import wait_until
-from tokenloom import Pipeline
+from tokenloom import GenerationError, Pipeline
 
 SHORT = {"generation_config": {"max_new_tokens": 6, "ignore_eos": True}}
 
@@ -121,6 +122,26 @@ def test_a_refused_or_cancelled_turn_leaves_the_session_as_it_was(create):
     assert new_ids(chat("d", session_ids="disturbed")) == new_ids(chat("d", session_ids="calm"))
 
 
+def test_a_failed_turn_blocks_no_other_even_if_nobody_reads_it(create):
+    chat = create()
+    unread = chat("a", session_ids="s", streaming=True, callback=lambda _: 1 / 0)
+    assert chat("b", session_ids="s").prompt_tokens == [1]
+    with pytest.raises(GenerationError, match="ZeroDivisionError"):
+        list(unread)
+
+
+def test_a_turn_that_cannot_be_stored_says_so(create, monkeypatch):
+    def full(*_):
+        raise sqlite3.OperationalError("database or disk is full")
+
+    chat = create()
+    with monkeypatch.context() as patch:
+        patch.setattr("scheduler.session_store.SessionStore.put", full)
+        with pytest.raises(GenerationError, match="could not be stored: database or disk is full"):
+            chat("a", session_ids="s")
+    assert chat("b", session_ids="s").prompt_tokens == [1]
+
+
 def test_many_conversations_in_little_kv_each_equal_their_cold_run(create, tiny_pipeline):
     chat, rng = create(kv_cache_memory=128 * 250), random.Random(0)  # Room for 250 tokens.
     said = {f"word{n}": [] for n in range(20)}
@@ -166,6 +187,7 @@ def test_a_turn_scores_its_own_prompt(create, tiny_pipeline):
         ({"prompt": "a", "num_return_sequences": 2}, "must be 1 in a chat"),
         ({"prompt": "a", "messages": user("b")}, "not both"),
         ({"messages": []}, "messages"),
+        ({"messages": [user("a")[0] | {"tool_calls": [{"n": np.int64(3)}]}]}, "only JSON values"),
         ({"messages": [{"role": "user", "contnet": "a"}]}, "did you mean 'content'"),
         ({"messages": user("a")}, "no chat template"),
     ],

@@ -88,6 +88,12 @@ def test_a_model_that_loves_newlines_cannot_pad_and_its_neighbour_stays_free(
     assert bound.text in ('{"ok": true}', '{"ok": false}')
 
 
+def test_a_regex_that_forces_a_megabyte_is_followed_a_token_at_a_time(tiny_pipeline):
+    assert (
+        tiny_pipeline("a", regex="(a{1000}){1000}", max_new_tokens=3).generations[0].text == "aaa"
+    )
+
+
 def test_a_grammar_that_ends_at_the_limit_reports_stop(tiny_pipeline):
     reasons = [
         tiny_pipeline("a", choice=["abc"], max_new_tokens=n).generations[0].finished_reason

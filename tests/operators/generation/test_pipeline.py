@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from tests.support.bad_input import BAD_BODIES
 from tests.support.models import VOCAB_SIZE, load_reference, reference_greedy
 from tests.support.waiting import wait_until
-from tokenloom import GenerationError, Pipeline, TextGenerationInput
+from tokenloom import GenerationError, InferenceState, Operator, Pipeline, TextGenerationInput
 
 SAMPLED = {"do_sample": True, "seed": 3, "max_new_tokens": 20}
 
@@ -88,6 +88,27 @@ def test_async_streams_share_batches(create):
     assert streamed == ids(p(["a", "b"], max_new_tokens=300))
 
 
+def test_a_stream_never_ends_in_silence_with_the_loop_that_began_it(tiny_pipeline):
+    options = {"streaming": True, "max_new_tokens": 5}
+
+    class Generate(Operator):
+        input_schema = TextGenerationInput
+
+        async def run(self, inp):
+            return await tiny_pipeline.run_async(inp, **options)
+
+    async def blocking_call():
+        return tiny_pipeline("a", inference_state=InferenceState(), **options)
+
+    async def read(stream):
+        return [chunk async for chunk in stream]
+
+    assert len(list(Generate()("a"))) == len(list(asyncio.run(blocking_call()))) == 5
+    orphan = asyncio.run(tiny_pipeline.run_async("a", **options))
+    with pytest.raises(GenerationError, match="event loop that began it"):
+        asyncio.run(read(orphan))
+
+
 def test_six_threads_run_in_steps_of_four_and_two(create):
     p = create(continuous_batch_sizes=[2, 4], force_max_tokens=True)
     all_in = threading.Event()
@@ -144,7 +165,7 @@ def test_the_edge_of_the_window(create):
     assert cut.input_tokens["input_ids"].shape == (2, 64)
 
 
-def test_precedence_of_options_and_no_leak_between_calls(create, tmp_path):
+def test_precedence_of_options_and_no_leak_between_calls(create, tiny_llama, tmp_path):
     p = create(generation_config={"max_new_tokens": 2}, force_max_tokens=True)
     (tmp_path / "c.json").write_text(json.dumps({"max_new_tokens": 7, "_from_model_config": True}))
     for options, length in [
@@ -154,6 +175,8 @@ def test_precedence_of_options_and_no_leak_between_calls(create, tmp_path):
         ({"max_new_tokens": 4, "max_length": 6}, 6),
         ({"generation_config": str(tmp_path / "c.json")}, 7),
         ({"generation_config": GenerationConfig(max_new_tokens=8)}, 8),
+        ({"generation_config": GenerationConfig(max_new_tokens=9).to_dict()}, 9),
+        ({"generation_config": tiny_llama / "generation_config.json"}, 100),
         ({"generation_config": {"top_k": 3}}, 100),
         ({"max_new_tokens": None}, 2),
     ]:

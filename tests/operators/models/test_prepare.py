@@ -14,6 +14,7 @@ from tokenloom import ModelLoadError
 def test_a_build_is_reused_until_the_model_changes(tmp_path, capsys):
     first = prepare_model(str(save_tiny_model(tmp_path)), "float32")
     assert "Building float32" in capsys.readouterr().err
+    (tmp_path / "server.log").touch()
     assert prepare_model(str(tmp_path), "float32") == first
     assert "Building" not in capsys.readouterr().err
 

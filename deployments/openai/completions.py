@@ -47,6 +47,8 @@ class _Completions:
             if not isinstance(prompt, str):
                 prompt = b"".join(self._spellings[t] for t in echoed).decode(errors="replace")
             text, tokens = prompt + text, echoed + tokens
+            # A BOS or a leading space that the tokenizer added is not in the echoed text.
+            self._offsets[index] = len(prompt) - sum(map(self._characters, echoed))
         self._offsets.setdefault(index, 0)
         logprobs = None if piece.logprobs is None else self._logprobs(index, tokens, piece)
         if not (text or logprobs or piece.finished):
@@ -72,12 +74,15 @@ class _Completions:
         ]
         offsets = []
         for token in tokens:
-            offsets.append(self._offsets[index])
-            # A character is counted at its first byte.
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._spellings[token])
+            offsets.append(max(0, self._offsets[index]))
+            self._offsets[index] += self._characters(token)
         texts = [token_text(self._spellings[token]) for token in tokens]
         lists = (texts, [*unscored, *own], [*unscored, *maps], offsets)
         return dict(zip(_LOGPROB_LISTS, lists, strict=True))
+
+    def _characters(self, token: int) -> int:
+        """A character is counted at its first byte."""
+        return sum(byte & 0xC0 != 0x80 for byte in self._spellings[token])
 
     def _best_of_each_text(self, best_first: list[tuple[int, float]]) -> dict[str, float]:
         best: dict[str, float] = {}

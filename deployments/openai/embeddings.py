@@ -10,6 +10,8 @@ from deployments.openai.schemas import EmbeddingBody
 from deployments.responses import json_response
 from operators.errors import InvalidRequestError, PromptTooLongError
 
+_MAX_TEXTS = 2048  # As at OpenAI.
+
 
 async def embed(body: EmbeddingBody, model: str, endpoint: Endpoint) -> Response:
     texts = body.input if isinstance(body.input, list) else [body.input]
@@ -19,6 +21,8 @@ async def embed(body: EmbeddingBody, model: str, endpoint: Endpoint) -> Response
             "refused, as clients make them with another vocabulary; with LangChain's "
             "OpenAIEmbeddings, set check_embedding_ctx_length=False."
         )
+    if len(texts) > _MAX_TEXTS:
+        raise InvalidRequestError(f"input: has {len(texts)} texts, and the limit is {_MAX_TEXTS}")
     output = await endpoint.infer({"inputs": texts})
     for index, lost in enumerate(output.truncated_tokens or ()):
         if lost:

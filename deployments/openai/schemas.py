@@ -1,9 +1,15 @@
 """OpenAI's request bodies. Unknown fields are ignored, and null means unset."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from operators.generation.schemas import JsonObject
+
+
+def _stop_strings(stop: str | list[str]) -> list[str]:
+    return [string for string in ([stop] if isinstance(stop, str) else stop) if string]
 
 
 class Body(BaseModel):
@@ -34,14 +40,15 @@ class Sampling(Body):
     top_k: int = 0
     min_p: float | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
+    stop: Annotated[str | list[str], AfterValidator(_stop_strings)] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
-    response_format: dict[str, Any] | None = None
+    response_format: JsonObject | None = None
+    json_schema: JsonObject | None = None
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
@@ -56,7 +63,8 @@ class GenerationBody(Sampling):
 
     def native_options(self) -> dict[str, Any]:
         return self.model_dump(include=set(Sampling.model_fields)) | {
-            "do_sample": True,
+            # OpenAI's top_p of 0 keeps only the best token; a generation request's keeps all.
+            "do_sample": self.top_p != 0,
             "penalize_prompt": False,
             "num_return_sequences": self.n,
             "streaming": True,
@@ -69,11 +77,18 @@ class GenerationBody(Sampling):
 
 
 class CompletionBody(GenerationBody):
-    unsupported = {"suffix": ("",), "best_of": (1,)}
+    unsupported = {"suffix": ("",)}
 
     prompt: Any = Field(description="A string, a list of token ids, or a list of either.")
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=20)
+    best_of: int | None = Field(None, description="Only the value of n, which ranks nothing.")
+
+    @model_validator(mode="after")
+    def _ranks_nothing(self) -> Self:
+        if self.best_of not in (None, 1, self.n):
+            raise ValueError("best_of: is not supported unless it equals n; leave it out")
+        return self
 
 
 def _joined_text(content: Any) -> Any:
@@ -116,7 +131,7 @@ class ChatMessage(Body):
 class Function(Body):
     name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")
     description: str | None = None
-    parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
+    parameters: JsonObject = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 class Tool(Body):
@@ -144,7 +159,7 @@ class ChatBody(GenerationBody):
     parallel_tool_calls: bool = True
 
     def own_name(self, native: str) -> str:
-        from_tools = self.tools and not self.grammar and native in ("grammar", "json_schema")
+        from_tools = native == "grammar" and self.grammar is None
         return "tools" if from_tools else super().own_name(native)
 
 

@@ -118,6 +118,7 @@ class ToolCallParser:
                 self._begin_call(name)
                 given = rest.get("arguments", rest.get("parameters", {}))
                 text = given if isinstance(given, str) else json.dumps(given)
+                text = text.encode(errors="backslashreplace").decode()  # Lone surrogates.
                 self._parts.append(Arguments(self._calls - 1, text))
                 return True
         return self._not_a_call(start + length)

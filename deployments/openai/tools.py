@@ -7,7 +7,9 @@ from typing import Any
 
 from deployments.openai.schemas import ChatBody, ChatMessage, Function
 from operators.errors import InvalidRequestError, unknown_name
-from operators.generation.constraints import json_rule, schema_of
+from operators.generation.constraints import CONSTRAINTS, json_rule, schema_of
+from operators.generation.grammar import NO_FORCING
+from operators.validation import check_json
 
 Json = dict[str, Any]
 
@@ -32,6 +34,11 @@ def plan_tools(body: ChatBody, template: str | None) -> ToolPlan:
     request: Json = {"messages": template_messages(body.messages, knows_tools)}
     if not functions:
         return ToolPlan(request)
+    for name in CONSTRAINTS:
+        if name != "response_format" and getattr(body, name) is not None:
+            raise InvalidRequestError(
+                f"{name}: leaves no way to call a tool; use response_format, or tool_choice 'none'"
+            )
     if knows_tools:
         request["tools"] = [tool.model_dump(exclude_none=True) for tool in body.tools]
     elif forced:
@@ -48,15 +55,19 @@ def plan_tools(body: ChatBody, template: str | None) -> ToolPlan:
     if forced:
         many = body.parallel_tool_calls and body.tool_choice == "required"
         more = f' ("\\n" call){{0,{_MAX_FORCED_CALLS - 1}}}' if many else ""
-        grammar = f"start: call{more}\ncall: {json_rule(_any_of(calls))}"
-        request |= {"grammar": grammar, "response_format": None}
+        request |= _constrained(f"start: call{more}\ncall: {json_rule(_any_of(calls))}")
     elif answer is not None:
-        request |= {"json_schema": _any_of([*calls, answer]), "response_format": None}
+        request |= _constrained(f"start: {json_rule(_any_of([*calls, _without_id(answer)]))}")
     return ToolPlan(request, frozenset(function.name for function in functions))
 
 
 def template_messages(messages: Sequence[ChatMessage], knows_tools: bool) -> list[Json]:
     return [_for_template(m) if knows_tools else _as_plain_text(m) for m in messages]
+
+
+def _constrained(rules: str) -> Json:
+    # Forcing would turn fixed text such as "</s>" into a control token, which the rules refuse.
+    return {"grammar": NO_FORCING + rules, "response_format": None}
 
 
 def _chosen(body: ChatBody) -> tuple[list[Function], bool]:
@@ -91,9 +102,8 @@ def _for_template(message: ChatMessage) -> Json:
         fields["role"] = "system"
     if message.tool_calls:
         fields["tool_calls"] = [call.model_dump() for call in message.tool_calls]
-        for call in fields[
-            "tool_calls"
-        ]:  # Templates expect objects, and write the JSON themselves.
+        # Templates expect objects, and write the JSON themselves.
+        for call in fields["tool_calls"]:
             call["function"]["arguments"] = _parsed(call["function"]["arguments"])
     return fields
 
@@ -109,7 +119,7 @@ def _as_plain_text(message: ChatMessage) -> Json:
 
 def _parsed(arguments: str) -> Any:
     try:
-        return json.loads(arguments or "{}")
+        return check_json(json.loads(arguments or "{}"))
     except (ValueError, RecursionError):  # A call that was cut short is still history.
         return arguments
 
@@ -121,13 +131,19 @@ def _instructions(functions: Sequence[Function]) -> str:
 
 
 def _call_schema(function: Function) -> Json:
-    arguments = _moved({**function.parameters, "type": "object"}, "/properties/arguments")
+    parameters = _without_id(function.parameters) | {"type": "object"}
+    arguments = _moved(parameters, "/properties/arguments")
     return {
         "type": "object",
         "properties": {"name": {"const": function.name}, "arguments": arguments},
         "required": ["name", "arguments"],
         "additionalProperties": False,
     }
+
+
+def _without_id(schema: Mapping[str, Any]) -> Json:
+    """References would start from an `$id`, and not from the schema that this one joins."""
+    return {key: value for key, value in schema.items() if key != "$id"}
 
 
 def _any_of(schemas: Sequence[Mapping[str, Any]]) -> Json:

@@ -12,6 +12,7 @@ from tests.support.waiting import wait_until
 USER = [{"role": "user", "content": "[answer]"}]
 FUNCTION = {"type": "function", "function": {"name": "f"}}
 UNIQUE = {"type": "array", "uniqueItems": True}
+DEEP = '{"items":' * 300 + "{}" + "}" * 300
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +25,10 @@ def post(http, path, **body):
     response = http.post(path, json=body)
     assert response.status_code == 200, response.text
     return response.json()
+
+
+def function_of(parameters):
+    return {"type": "function", "function": {"name": "f", "parameters": parameters}}
 
 
 def test_echo_scores_every_prompt_token(http):
@@ -84,6 +89,39 @@ def test_null_is_unset_zero_is_not_and_unknown_fields_are_ignored(http):
     assert [usage(max_completion_tokens=2), usage(max_tokens=1), usage(max_tokens=0)] == [2, 1, 0]
 
 
+def test_odd_but_legal_options(http):
+    def texts(**fields):
+        body = {"model": "parrot", "prompt": "[answer]", **fields}
+        return [choice["text"] for choice in post(http, "/v1/completions", **body)["choices"]]
+
+    assert texts(n=2, best_of=2, stop="", max_tokens=2**31 - 1) == ["It is three."] * 2
+    assert texts(top_p=0, temperature=100) == ["It is three."]
+    assert texts(json_schema={"const": 7}) == ["7"]
+
+
+@pytest.mark.parametrize(
+    "arguments", [r'{"a": "\ud800"}', DEEP, '{"a": '], ids=["lone", "deep", "cut"]
+)
+def test_any_arguments_are_taken_as_history(http, arguments):
+    call = {"id": "1", "function": {"name": "f", "arguments": arguments}}
+    assert post(
+        http, "/tokenize", model="parrot", messages=[{"role": "assistant", "tool_calls": [call]}]
+    )["tokens"]
+
+
+def test_a_forced_call_keeps_its_references_and_spells_out_control_tokens(http):
+    parameters = {
+        "$id": "urn:example:f",
+        "$defs": {"end": {"const": "</s>"}},
+        "properties": {"a": {"$ref": "#/$defs/end"}},
+        "required": ["a"],
+        "additionalProperties": False,
+    }
+    body = {"model": "parrot", "messages": USER, "tools": [function_of(parameters)]}
+    [choice] = post(http, "/v1/chat/completions", tool_choice=FUNCTION, **body)["choices"]
+    assert choice["message"]["tool_calls"][0]["function"]["arguments"] == '{"a": "</s>"}'
+
+
 def test_a_stream_is_sse_with_its_usage_last(http):
     body = {"model": "parrot", "messages": USER, "stream": True}
     options = {"include_usage": True, "continuous_usage_stats": True}
@@ -116,9 +154,7 @@ def test_a_stream_is_sse_with_its_usage_last(http):
         (
             {
                 "messages": USER,
-                "tools": [
-                    {"type": "function", "function": {"name": "f", "parameters": {"not": {}}}}
-                ],
+                "tools": [function_of({"not": {}})],
                 "tool_choice": "required",
             },
             "tools",
@@ -130,6 +166,15 @@ def test_a_stream_is_sse_with_its_usage_last(http):
             },
             "response_format",
         ),
+        ({"messages": USER, "tools": [FUNCTION], "grammar": 'start: "a"'}, "grammar"),
+        ({"messages": USER, "response_format": json.loads(DEEP)}, "response_format"),
+        (
+            {"messages": USER, "tools": [function_of(json.loads(DEEP))]},
+            "tools.0.function.parameters",
+        ),
+        ({"prompt": "a", "stop": ["b"] * 65}, "stop"),
+        ({"prompt": ["a"] * 9, "n": 128}, "prompt"),
+        ({"prompt": "a", "seed": 2**70}, "seed"),
         ({"prompt": ""}, "prompt"),
         ({"prompt": []}, "prompt"),
         ({"prompt": [-1]}, "prompt"),

@@ -29,6 +29,7 @@ def parse(text, step):
         (f'{ADD}\n{{"name":"mul","arguments":{{}}}}', "", [["add", ADD_ARGUMENTS], ["mul", "{}"]]),
         ('{"name": "mul", "parameters": {"x": {}}, "id": {"n": 1}}; ', "", [["mul", '{"x": {}}']]),
         ('{"type": "function", "parameters": {"x": 1}, "name": "add"}', "", [["add", '{"x": 1}']]),
+        (r'{"name": "add", "arguments": "[\"\ud800\"]"}', "", [["add", r'["\ud800"]']]),
     ],
 )
 def test_calls_are_found_however_the_text_is_cut(text, content, calls, step):

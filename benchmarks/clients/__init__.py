@@ -1,0 +1,1 @@
+"""Checks with evaluation tools that are not among the project's dependencies."""

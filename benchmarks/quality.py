@@ -1,4 +1,4 @@
-"""How far int8 is from float32: mean KL and perplexity on held-out prose."""
+"""How far a quantized form is from float32: mean KL and perplexity on held-out prose."""
 
 import argparse
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from benchmarks.common import DEFAULT_MODEL, held_out_tokens, open_model, print_table
-from operators.models.prepare import prepare_model
+from operators.models.prepare import Precision, prepare_model
 from operators.models.quality import log_softmax, mean_kl
 
 CHUNK = 128
@@ -18,15 +18,15 @@ class Quality:
     tokens: int
     kl: float
     float32_perplexity: float
-    int8_perplexity: float
+    perplexity: float
 
     @property
     def perplexity_change(self) -> float:
-        return self.int8_perplexity / self.float32_perplexity - 1
+        return self.perplexity / self.float32_perplexity - 1
 
 
-def measure(name: str) -> Quality:
-    prepared = [prepare_model(name, "float32"), prepare_model(name, "int8")]
+def measure(name: str, precision: Precision = "int8") -> Quality:
+    prepared = [prepare_model(name, "float32"), prepare_model(name, precision)]
     tokens = held_out_tokens(prepared[0])[: prepared[0].graph.max_positions]
     runs = [(model, model.new_cache()) for model in map(open_model, prepared)]
     predicted = len(tokens) - 1
@@ -44,9 +44,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     both = [DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct"]
     parser.add_argument("models", nargs="*", default=both)
-    results = {name: measure(name) for name in parser.parse_args().models}
+    parser.add_argument("--precision", choices=["int8", "int4"], default="int8")
+    args = parser.parse_args()
+    results = {name: measure(name, args.precision) for name in args.models}
     print_table(
-        ["Model", "Form", "Tokens", "Mean KL", "float32 perplexity", "int8 over float32"],
+        ["Model", "Form", "Tokens", "Mean KL", "float32 perplexity", "Change in perplexity"],
         [
             [
                 n,

@@ -46,19 +46,12 @@ class Server:
 
     def replica_pid(self, deployment: str) -> int:
         """The process of one of the deployment's replicas in this server."""
-        return self._find(f":{deployment}")[0]
+        return find_processes(self.process.pid, f":{deployment}")[0].pid
 
     @property
     def ray_address(self) -> str:
-        return self._find("--gcs-address=")[1].partition("--gcs-address=")[2].split()[0]
-
-    def _find(self, text: str) -> tuple[int, str]:
-        for process in psutil.Process(self.process.pid).children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                for argument in process.cmdline():
-                    if text in argument:
-                        return process.pid, argument
-        raise LookupError(f"no process of this server has {text!r} in its command line")
+        [process, *_] = find_processes(self.process.pid, "--gcs-address=")
+        return " ".join(process.cmdline()).partition("--gcs-address=")[2].split()[0]
 
     def stop(self, how: signal.Signals = signal.SIGINT) -> list[psutil.Process]:
         """Press Ctrl-C. Returns the processes that outlived it and had to be killed."""
@@ -77,6 +70,24 @@ class Server:
         return alive
 
 
+def find_processes(ancestor: int, text: str) -> list[psutil.Process]:
+    """Those of its descendants that have `text` in their command line."""
+    found = []
+    for process in psutil.Process(ancestor).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [process] if text in " ".join(process.cmdline()) else []
+    return found
+
+
+def memory_gb(pid: int) -> float:
+    """Of a process and its descendants, with shared pages counted once (PSS)."""
+    parent, total = psutil.Process(pid), 0
+    for process in (parent, *parent.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total / 1e9
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -85,6 +96,14 @@ def free_port() -> int:
 
 def shipped_config(name: str = "textgen.yaml") -> dict[str, Any]:
     return dict(yaml.safe_load((ROOT / "configs" / name).read_text()))
+
+
+def throughput_config(model: str, **kwargs: Any) -> dict[str, Any]:
+    config = shipped_config("throughput.yaml")
+    [endpoint] = config["applications"][0]["args"]["endpoints"]
+    endpoint["model"] = model
+    endpoint["kwargs"] |= kwargs
+    return config
 
 
 @contextlib.contextmanager

@@ -1,96 +1,128 @@
-"""Served tokens a second, first-token time and token gaps, over HTTP through all deployments."""
+"""tokenloom, served and in-process, beside its peers: one at a time, in alternation."""
 
 import argparse
-import asyncio
-import itertools
-import json
-import random
-import time
-from dataclasses import dataclass
+import statistics
+import sys
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
-import httpx
-import numpy as np
-
-from benchmarks.common import DEFAULT_MODEL, held_out_tokens, print_table, spread
-from benchmarks.server import serve_run, shipped_config
-from operators.generation.tokenizer import open_tokenizer
+from benchmarks import sides
+from benchmarks.common import DEFAULT_MODEL, print_table, spread
+from benchmarks.load import Case, Prompts, Run
+from benchmarks.quality import measure
+from benchmarks.server import memory_gb
 from operators.models.prepare import prepare_model
 
-
-@dataclass(frozen=True)
-class Run:
-    tokens_a_second: float
-    first_token_ms: float
-    median_gap_ms: float
-    p99_gap_ms: float
-
-
-async def token_times(http: httpx.AsyncClient, url: str, prompt: str, count: int) -> list[float]:
-    """When the request was sent, and then when each token came."""
-    times = [time.perf_counter()]
-    body = {"prompt": prompt, "streaming": True, "max_new_tokens": count, "ignore_eos": True}
-    async with http.stream("POST", url, json=body) as response:
-        response.raise_for_status()
-        async for line in response.aiter_lines():
-            if line:
-                times += [time.perf_counter()] * len(json.loads(line)["generations"])
-    if len(times) != count + 1:
-        raise RuntimeError(f"asked for {count} tokens and got {len(times) - 1}")
-    return times
+CASES = {
+    "1": Case(1, requests=3),
+    "4": Case(4),
+    "16": Case(16),
+    "16-sampled": Case(16, sampling={"temperature": 0.8, "top_p": 0.95}),
+    "16-prefix": Case(16, requests=3, tokens_in=32, tokens_out=32, shared_prefix=512),
+    "16-long": Case(16, requests=1, tokens_in=1280),
+    "160": Case(160, requests=1),
+}
+PLAIN = ["1", "4", "16"]
+RATIOS = [("served", "peer"), ("served", "pipeline"), ("pipeline", "openvino")]
+Results = dict[tuple[str, str], list[Run]]  # By side and case, one for each round.
 
 
-async def load(url: str, prompts_by_client: list[list[str]], count: int) -> Run:
-    """All clients start together, and each sends its next request when its last one ends."""
-    async with httpx.AsyncClient(timeout=300, limits=httpx.Limits(), trust_env=False) as http:
+def run_case(side: sides.Side, case: Case, prompts: Prompts) -> Run:
+    texts = prompts.for_clients(case)
+    if case.shared_prefix:  # Every client's first request warms the cache, and is not timed.
+        side.run(replace(case, tokens_out=2), [own[:1] for own in texts])
+        texts = [own[1:] for own in texts]
+    return side.run(case, texts)
 
-        async def client(prompts: list[str]) -> list[list[float]]:
-            return [await token_times(http, url, prompt, count) for prompt in prompts]
 
-        start = time.perf_counter()
-        results = await asyncio.gather(*map(client, prompts_by_client))
-        seconds = time.perf_counter() - start
-    times = np.array(list(itertools.chain(*results)))
-    waits = np.diff(times) * 1000
-    gaps = np.percentile(waits[:, 1:], [50, 99])
-    return Run(waits.size / seconds, float(np.median(waits[:, 0])), *gaps)
+def ratios(results: Results, top: tuple[str, str], bottom: tuple[str, str], of: str) -> str:
+    pairs = zip(results.get(top, ()), results.get(bottom, ()), strict=False)
+    values = [getattr(a, of) / getattr(b, of) for a, b in pairs]
+    return spread(values, 2) if values else ""
+
+
+def report(results: Results, memory: dict[tuple[str, str], list[float]], cases: list[str]) -> None:
+    titles = ["Tokens a second", "First token, ms", "Mean gap, ms", "p99 gap, ms", "PSS, GB"]
+    print_table(
+        ["Side", "Case", *titles],
+        [
+            [*key, *(spread([vars(r)[n] for r in runs]) for n in vars(runs[0]))]
+            + [f"{max(memory[key]):.2f}"]
+            for key, runs in results.items()
+        ],
+    )
+    print()
+    print_table(
+        ["Case", *(f"{a} over {b}" for a, b in RATIOS), "First token, served over peer"],
+        [
+            [case, *(ratios(results, (a, case), (b, case), "tokens_a_second") for a, b in RATIOS)]
+            + [ratios(results, ("served", case), ("peer", case), "first_token_ms")]
+            for case in cases
+        ],
+    )
+    if sampled := ratios(results, ("served", "16-sampled"), ("served", "16"), "tokens_a_second"):
+        print(f"\nServed, sampled over greedy: {sampled}")
+
+
+def plot(results: Results, cases: list[str], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(8, 3.6), layout="constrained").subplots()
+    names = list(dict.fromkeys(side for side, _ in results))
+    width = 0.8 / len(names)
+    for offset, side in enumerate(names):
+        own = {n: results[side, c] for n, c in enumerate(cases) if (side, c) in results}
+        rates = [[run.tokens_a_second for run in runs] for runs in own.values()]
+        medians = [statistics.median(each) for each in rates]
+        errors = [[m - min(r), max(r) - m] for m, r in zip(medians, rates, strict=True)]
+        places = [n - 0.4 + (offset + 0.5) * width for n in own]
+        axes.bar(places, medians, width, yerr=list(zip(*errors, strict=True)), label=side)
+    axes.set_xticks(range(len(cases)), cases)
+    axes.set(title=title, xlabel="Clients", ylabel="Tokens a second (median and range)")
+    axes.legend()
+    axes.figure.savefig(path, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[2, 4])
-    parser.add_argument("--clients", type=int, nargs="+", default=[1, 4, 16])
-    parser.add_argument("--tokens-in", type=int, default=128)
-    parser.add_argument("--tokens-out", type=int, default=128)
-    parser.add_argument("--requests", type=int, default=1, help="for each client in each run")
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--precision", default="int8")
+    parser.add_argument("--peer", help="starts an OpenAI-compatible server on {port}")
+    parser.add_argument("--peer-kl", help="as the peer's own tool measures it, for the report")
+    parser.add_argument("--openvino", nargs=2, metavar=("PYTHON", "MODEL_FILE"))
+    parser.add_argument("--no-pipeline", action="store_true", help="leave the in-process side out")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES)[:5])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--plot", type=Path, default=Path("serving.png"))
     args = parser.parse_args()
 
-    model = prepare_model(args.model, "int8")
-    tokenizer, tokens, rng = open_tokenizer(model), held_out_tokens(model), random.Random(0)
+    model, precision = prepare_model(args.model, args.precision), args.precision
+    plain = [case for case in args.cases if case in PLAIN]
+    plan = {"served": (partial(sides.served, args.model, precision=precision), args.cases)}
+    if args.peer:
+        cases = [case for case in args.cases if case != "16-sampled"]
+        plan["peer"] = partial(sides.peer_server, args.peer), cases
+    if plain and not args.no_pipeline:
+        plan["pipeline"] = partial(sides.in_process, args.model, precision=precision), plain
+    if args.openvino:
+        plan["openvino"] = partial(sides.openvino, *args.openvino), plain
 
-    def prompt() -> str:
-        start = rng.randrange(len(tokens) - args.tokens_in)
-        return str(tokenizer.decode(tokens[start : start + args.tokens_in]))
-
-    config = shipped_config()
-    endpoint = config["applications"][0]["args"]["endpoints"][0]
-    endpoint["model"] = args.model
-    endpoint["kwargs"]["continuous_batch_sizes"] = args.batch_sizes
-    runs: dict[int, list[Run]] = {clients: [] for clients in args.clients}
-    with serve_run(config) as server:
-        url = f"{server.url}/v2/models/text_generation-0/infer"
-        asyncio.run(load(url, [[prompt()]] * 2, 16))  # Warms up.
-        for _, clients in itertools.product(range(args.runs), args.clients):
-            prompts = [[prompt() for _ in range(args.requests)] for _ in range(clients)]
-            runs[clients].append(asyncio.run(load(url, prompts, args.tokens_out)))
-    print_table(
-        ["Clients", "Tokens a second", "Median first token, ms", "Median gap, ms", "p99 gap, ms"],
-        [
-            [clients, *(spread([getattr(run, name) for run in own]) for name in vars(own[0]))]
-            for clients, own in runs.items()
-        ],
-    )
+    results, memory = defaultdict(list), defaultdict(list)
+    for seed in range(args.rounds):
+        for name, (start, cases) in plan.items():
+            with start() as side:
+                run_case(side, Case(4, requests=1, tokens_out=16), Prompts(model, seed=10**6))
+                for case in cases:
+                    prompts = Prompts(model, seed=len(CASES) * seed + list(CASES).index(case))
+                    results[name, case].append(run_case(side, CASES[case], prompts))
+                    memory[name, case].append(memory_gb(side.pid))
+                    print(name, case, results[name, case][-1], file=sys.stderr)
+    report(results, memory, args.cases)
+    plot(results, args.cases, args.model, args.plot)
+    if precision != "float32":
+        print(f"Mean KL: tokenloom {measure(args.model, precision).kl:.4f}, peer {args.peer_kl}")
 
 
 if __name__ == "__main__":

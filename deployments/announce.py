@@ -1,6 +1,7 @@
 """Prints the one line that says the server is ready."""
 
 import asyncio
+import ipaddress
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from ray.serve.context import _get_global_client
 
 from deployments.config import ServerConfig
 from deployments.endpoint import Endpoint
+from deployments.keys import KEYS_VARIABLE
 
 logger = logging.getLogger("tokenloom")
 
@@ -29,8 +31,21 @@ async def announce_when_ready(config: ServerConfig, endpoints: Mapping[str, Endp
     scheme = "https" if http.get("ssl_certfile") else "http"
     host = f"[{http['host']}]" if ":" in http["host"] else http["host"]
     url = f"{scheme}://{host}:{http['port']}{app['route_prefix'].rstrip('/')}"
+    if not config.api_keys and not _is_loopback(http["host"]):
+        logger.warning(
+            "Listening on %s without API keys: anyone who can reach it can use the models and "
+            "read every chat session. Set api_keys or %s.",
+            *(host, KEYS_VARIABLE),
+        )
     paths = ", ".join(f"{endpoint.base_path}/infer" for endpoint in config.endpoints)
     logger.info("tokenloom is ready at %s (POST %s)", url, paths)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _serve_details() -> dict[str, Any]:

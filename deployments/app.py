@@ -1,8 +1,10 @@
 """Builds the Serve application from a server config."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
+import ray
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
@@ -10,12 +12,16 @@ from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoint import EndpointPlan
 from deployments.generation import plan_generation
 from deployments.ingress import Ingress
+from deployments.keys import DIGEST_PREFIX, KEYS_VARIABLE
 from deployments.logs import show_logs
 from deployments.options import deployment_options
 from deployments.task import plan_task
 from operators.errors import InvalidRequestError
 from operators.tasks.registry import BUILT_IN, find_task
 from operators.validation import parse, without_ignored
+from scheduler.stores.base import StoreError
+
+logger = logging.getLogger("tokenloom")
 
 
 class StartError(RayServeException, ValueError):
@@ -28,12 +34,28 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
         config = parse(ServerConfig, args)
     except InvalidRequestError as error:
         raise StartError(f"tokenloom cannot start: {error}") from None
+    _warn_if_keys_were_logged(args)
     plans = [_plan(endpoint, config) for endpoint in config.endpoints]
     if all(find_task(endpoint.task).generates for endpoint in config.endpoints):
         without_ignored({"num_workers": config.num_workers}, ["num_workers"])
-    ingress: Any = serve.deployment(**deployment_options("ingress"))(serve.ingress()(Ingress))
+    # It remembers the open requests, so it must not go down with a worker node.
+    options = deployment_options("ingress", on_head=True)
+    ingress: Any = serve.deployment(**options)(serve.ingress()(Ingress))
     application: serve.Application = ingress.bind(config, plans)
     return application
+
+
+def _warn_if_keys_were_logged(args: Mapping[str, Any]) -> None:
+    """Serve logs the `args` of a config file before it calls the builder, in a Ray task."""
+    in_task = ray.is_initialized() and ray.get_runtime_context().get_task_id()
+    keys = args.get("api_keys") or []
+    listed = [keys] if isinstance(keys, str) else keys
+    if in_task and not all(key.startswith(DIGEST_PREFIX) for key in listed):
+        logger.warning(
+            "Ray Serve has logged this config, with its api_keys. Give each as %s<its digest>, "
+            "or set %s in their place.",
+            *(DIGEST_PREFIX, KEYS_VARIABLE),
+        )
 
 
 def _plan(endpoint: EndpointConfig, config: ServerConfig) -> EndpointPlan:
@@ -42,5 +64,5 @@ def _plan(endpoint: EndpointConfig, config: ServerConfig) -> EndpointPlan:
         if task in BUILT_IN and not endpoint.model:
             raise InvalidRequestError("model: is required; give a folder or 'hf:org/name'")
         return (plan_generation if task.generates else plan_task)(endpoint, config)
-    except ValueError as error:  # A bad option, a model that cannot load, or a wrong graph.
+    except (ValueError, StoreError) as error:  # Such as a bad option, model or graph.
         raise StartError(f"tokenloom cannot start endpoint {endpoint.name!r}: {error}") from None

@@ -1,10 +1,22 @@
 """The server's config: the `args` of a Serve application, in DeepSparse's format."""
 
 from collections import Counter
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, PrivateAttr, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    PrivateAttr,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
+from deployments.keys import as_digests, digests_from_environment
+from operators.generation.settings import StorePlace
 from operators.validation import Schema, without_ignored
 
 _NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$"
@@ -26,6 +38,11 @@ class EndpointConfig(Schema):
             fields, ("bucketing", "data_logging", "logging_config", "middlewares")
         )
 
+    @field_serializer("kwargs")
+    def _without_secrets(self, kwargs: dict[str, Any] | None) -> dict[str, Any] | None:
+        """A store's URL may hold a password."""
+        return kwargs and {name: v for name, v in kwargs.items() if name != "session_store"}
+
     @property
     def base_path(self) -> str:
         return f"{self._prefix}/{self.route.strip('/') if self.route else self.name}"
@@ -38,6 +55,12 @@ class ServerConfig(Schema):
     # How many batches each model runs at once. Generation has replicas instead.
     num_workers: PositiveInt | None = None
     integration: Literal["local", "sagemaker"] = "local"
+    api_keys: Annotated[list[str], BeforeValidator(as_digests)] = Field([], exclude=True)
+    session_store: StorePlace | None = Field(None, exclude=True, repr=False)
+    max_queued_requests: PositiveInt = 256
+    request_timeout: PositiveFloat = 3600
+    max_body_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(32 * 2**20)
+    max_reply_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(2**30)
 
     @classmethod
     def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -50,6 +73,11 @@ class ServerConfig(Schema):
         name = value.lower() if isinstance(value, str) else value
         # The OpenAI routes are always served, beside the others.
         return "local" if name in (None, "default", "openai") else name
+
+    @model_validator(mode="after")
+    def _add_keys_from_environment(self) -> Self:
+        self.api_keys = [*self.api_keys, *digests_from_environment()]
+        return self
 
     @model_validator(mode="after")
     def _name_endpoints(self) -> Self:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import queue
 import threading
 import time
@@ -22,6 +23,7 @@ from operators.generation.loading import load_engines
 from operators.generation.settings import GenerationSettings
 from scheduler.messages import Frame, Job, Plan, Stage
 from scheduler.outbox import FrameOutbox
+from scheduler.stats import Demand
 
 logger = logging.getLogger("tokenloom")
 
@@ -53,13 +55,24 @@ class EngineReplica:
         self._epoch = 0
         self._plans: queue.SimpleQueue[tuple[int, Plan]] = queue.SimpleQueue()
         self._outbox = FrameOutbox()
-        self._link = RouterLink(router, self, "plans", stage, node)
+        self._step_timeout = settings.step_timeout
+        self._step_began: float | None = None
+        introduction = stage, node, prepared.graph.fingerprint, context.current_actor
+        self._link = RouterLink(router, self, "plans", *introduction)
         self._thread = threading.Thread(target=self._run, name="tokenloom-engine", daemon=True)
         self._thread.start()
 
     async def check_health(self) -> None:
         if not self._thread.is_alive():
             raise RuntimeError("the engine's thread has stopped")
+        began = self._step_began
+        if began is not None and time.monotonic() - began > self._step_timeout:
+            logger.error("A step has run for over step_timeout (%g s); exiting", self._step_timeout)
+            # Nothing else ends a thread, and it holds the turn that its neighbours wait for.
+            os._exit(1)
+
+    async def record_autoscaling_stats(self) -> Demand:
+        return self._link.demand
 
     async def __del__(self) -> None:
         # Serve awaits this when it stops the replica. Closing tells the router at once.
@@ -90,6 +103,7 @@ class EngineReplica:
         while True:
             plans = [self._plans.get()] if self._engine.idle else []
             with self._turn:
+                self._step_began = time.monotonic()
                 while not self._plans.empty():
                     plans.append(self._plans.get())
                 for plan_epoch, plan in plans:
@@ -98,6 +112,7 @@ class EngineReplica:
                         epoch = plan_epoch
                     self._engine.apply(plan)
                 frame = self._engine.step()
+                self._step_began = None
             self._loop.call_soon_threadsafe(self._post, epoch, frame, time.monotonic())
 
     def _post(self, epoch: int, frame: Frame, made_at: float) -> None:

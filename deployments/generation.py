@@ -2,10 +2,13 @@
 
 import asyncio
 from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ray import serve
 
+from deployments.admission import Admission, check_input
 from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoint import EndpointPlan
 from deployments.engine import EngineReplica
@@ -24,45 +27,39 @@ from operators.generation.schemas import (
     TextGenerationOutput,
 )
 from operators.generation.settings import GenerationSettings
-from operators.generation.tokenizer import Encodable, describe_tokenizer
+from operators.generation.tokenizer import Encodable, describe_tokenizer, vocabulary_digest
+from operators.graph.remote import owned
 from operators.models.info import PreparedModel
 from operators.tasks.registry import find_task
 from operators.validation import parse
 from scheduler.messages import History
-from scheduler.session_store import SessionSummary
+from scheduler.stores.address import StoreAddress
+from scheduler.stores.base import SessionSummary
 
 MAX_SCORE_VALUES = 2**24  # About 170 MB as JSON.
 _PROBE_SECONDS = 5
 
 
 def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPlan:
-    defaults = {"num_cores": server.num_cores, "batch_size": config.batch_size}
+    defaults = {
+        "num_cores": server.num_cores,
+        "batch_size": config.batch_size,
+        "session_store": server.session_store,
+    }
     settings = parse(GenerationSettings, defaults | (config.kwargs or {}))
     # Preparing it here gives one error if it fails, not one from every replica's every try.
     model = settings.prepare(config.model)
-
     is_chat = find_task(config.task).name == "chat"
-    # Histories are token ids, so another model must not find them.
-    store_name = f"{config.name}-{model.folder.name}"
+    store = _store_address(str(config.name), model, settings) if is_chat else None
 
     def bind(replica_class: type, stage: str, *args: Any, **options: Any) -> Any:
-        options = deployment_options(f"{config.name}-{stage}") | options
+        # A router's replacement must find the sessions' file, so it stays on the head node.
+        options |= deployment_options(f"{config.name}-{stage}", on_head=stage == "router")
         return serve.deployment(**options)(replica_class).bind(*args)
 
+    limits = settings.limits_for(model), settings.session_limits
     # Its streams never end by themselves, so waiting for them to drain is no use.
-    router = bind(
-        *(
-            Router,
-            "router",
-            config.name,
-            settings.limits_for(model),
-            settings.session_limits,
-            store_name,
-        ),
-        graceful_shutdown_timeout_s=1,
-        # A replacement must find the sessions' file, so it stays on the head node.
-        ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
-    )
+    router = bind(Router, "router", config.name, *limits, store, graceful_shutdown_timeout_s=1)
     engines = [
         bind(EngineReplica, stage, stage, config.model, settings, router)
         for stage in ("prefill", "decode")
@@ -71,7 +68,15 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
     handles = {"tokenizer": tokenizer, "router": router, "engines": engines}
     endpoint = ChatEndpoint if is_chat else GenerationEndpoint
     facts = {"model": model, "settings": settings, "tokenizer_info": describe_tokenizer(model)}
-    return config, endpoint, {"name": config.name, **facts, **handles}
+    return config, endpoint, {"name": config.name, "server": server, **facts, **handles}
+
+
+def _store_address(name: str, model: PreparedModel, settings: GenerationSettings) -> StoreAddress:
+    """Without a place, the router keeps a file of its own."""
+    address = StoreAddress(settings.session_store or "", name, vocabulary_digest(model))
+    if address.place:
+        address.open()  # As for the model: one error, here.
+    return address
 
 
 class GenerationEndpoint:
@@ -81,6 +86,7 @@ class GenerationEndpoint:
     def __init__(
         self,
         name: str,
+        server: ServerConfig,
         model: PreparedModel,
         settings: GenerationSettings,
         tokenizer_info: dict[str, str | None],
@@ -92,6 +98,7 @@ class GenerationEndpoint:
         self._intake = Intake(model, settings, MAX_SCORE_VALUES)
         self._tokenizer, self._router = tokenizer, router
         self._client = RouterClient(router)
+        self._admission = Admission(server)
         self._metrics = DoorMetrics(name)
         self._spellings: list[bytes] = []
         self.tokenizer_info = tokenizer_info
@@ -101,7 +108,7 @@ class GenerationEndpoint:
         return await only_output(self._exchange(self.input_schema, body, streaming=False))
 
     def stream(self, body: Any) -> Outputs:
-        return self._exchange(self.input_schema, body, streaming=True)
+        return self._exchange(self.input_schema, body, streaming=True, repeats_prompts=True)
 
     def generate(self, body: Any) -> Outputs:
         """A stream that belongs to no session, even on a chat endpoint."""
@@ -149,14 +156,26 @@ class GenerationEndpoint:
         }
 
     async def _exchange(
-        self, schema: type[TextGenerationInput], body: Any, *, streaming: bool
+        self,
+        schema: type[TextGenerationInput],
+        body: Any,
+        *,
+        streaming: bool,
+        repeats_prompts: bool = False,
     ) -> Outputs:
-        inp = parse_remote(schema, body).model_copy(update={"streaming": streaming})
-        line = RemoteLine(self._client, self._tokenizer, self._metrics)
-        await self._client.wait_until_connected()
-        async with aclosing(exchange(inp, self._intake, line)) as groups:
-            async for group in groups:
-                yield group
+        line = RemoteLine(self._client, self._tokenizer, self._admission, self._metrics)
+        try:
+            inp = parse_remote(schema, body).model_copy(update={"streaming": streaming})
+            repeated = check_input(inp) * (1 + 2 * inp.return_input_tokens) * repeats_prompts
+            check = partial(
+                self._admission.check_reply, limits=self._intake.limits, repeated_bytes=repeated
+            )
+            await self._client.wait_until_connected()
+            async with aclosing(exchange(inp, self._intake, line, check)) as groups:
+                async for group in groups:
+                    yield group
+        finally:
+            line.close(finished=False)  # In case the exchange never began.
 
 
 class ChatEndpoint(GenerationEndpoint):
@@ -165,13 +184,15 @@ class ChatEndpoint(GenerationEndpoint):
 
     async def list_sessions(self) -> list[SessionSummary]:
         await self._client.wait_until_connected()
-        return list(await self._router.list_sessions.remote())
+        prefix = owned("")
+        summaries = await self._router.list_sessions.remote(prefix)
+        return [replace(summary, id=summary.id.removeprefix(prefix)) for summary in summaries]
 
     async def get_session(self, session_id: str) -> History | None:
         await self._client.wait_until_connected()
-        history: History | None = await self._router.get_session.remote(session_id)
+        history: History | None = await self._router.get_session.remote(owned(session_id))
         return history
 
     async def delete_session(self, session_id: str) -> bool:
         await self._client.wait_until_connected()
-        return bool(await self._router.delete_session.remote(session_id))
+        return bool(await self._router.delete_session.remote(owned(session_id)))

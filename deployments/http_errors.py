@@ -10,12 +10,15 @@ from starlette.requests import ClientDisconnect
 
 from deployments.metrics import error_counter
 from operators.errors import (
+    DeadlineError,
     GenerationError,
     InvalidRequestError,
+    OverloadedError,
     PromptTooLongError,
     UnavailableError,
     UnknownModelError,
 )
+from scheduler.stores.base import StoreError
 
 logger = logging.getLogger("tokenloom")
 
@@ -24,7 +27,10 @@ _KINDS: list[tuple[type[Exception], int, str | None]] = [
     (UnknownModelError, 404, "model_not_found"),
     (PromptTooLongError, 400, "context_length_exceeded"),
     (InvalidRequestError, 400, None),
+    (OverloadedError, 429, "rate_limit_exceeded"),
     (UnavailableError, 503, None),
+    (DeadlineError, 504, None),
+    (StoreError, 503, None),
     (GenerationError, 500, None),
 ]
 # A refusal's message begins with the field that it is about.
@@ -44,7 +50,11 @@ def report(error: Exception) -> tuple[int, dict[str, Any]]:
 
 def _classify(error: Exception) -> tuple[int, str | None, str]:
     if isinstance(error, HTTPException):
-        return error.status_code, None, error.detail
+        return (
+            error.status_code,
+            "invalid_api_key" if error.status_code == 401 else None,
+            error.detail,
+        )
     if isinstance(error, ClientDisconnect):
         return 400, None, "the client left before it had sent the whole body"
     for kind, status, code in _KINDS:

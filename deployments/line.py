@@ -7,8 +7,10 @@ import asyncio
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
+from deployments.admission import Admission
 from deployments.metrics import DoorMetrics, TokenClock
 from deployments.router_client import RouterClient
 from deployments.tokenizer import ask
@@ -30,10 +32,16 @@ _MAX_RESUMES = 3  # In a row, with no token between them.
 
 
 class RemoteLine:
-    def __init__(self, client: RouterClient, tokenizer: Any, metrics: DoorMetrics) -> None:
+    def __init__(
+        self, client: RouterClient, tokenizer: Any, admission: Admission, metrics: DoorMetrics
+    ) -> None:
+        """It holds a place in the queue until all of its sequences have begun, or it is closed."""
+        admission.enter(self)
         self.request_id = uuid.uuid4().hex
-        self._client, self._tokenizer = client, tokenizer
+        self._client, self._tokenizer, self._admission = client, tokenizer, admission
         self._metrics, self._clock = metrics, TokenClock(metrics)
+        self._deadline = asyncio.get_running_loop().time() + admission.timeout
+        self._unbegun: set[tuple[int, int]] = set()
         self._inbox: asyncio.Queue[list[Event] | None] = asyncio.Queue()
         self._said: list[Command] = []
         self._opened: TurnOpened | None = None
@@ -54,19 +62,29 @@ class RemoteLine:
             self._client.send(command)
         if isinstance(command, Request):
             self._metrics.prompt_tokens.inc(sum(len(prompt.tokens) for prompt in command.prompts))
+            self._unbegun = set(product(range(len(command.prompts)), range(command.copies)))
 
     async def receive(self) -> list[Event]:
-        while (events := await self._inbox.get()) is None:
-            await self._resume()
+        try:
+            async with asyncio.timeout_at(self._deadline):
+                while (events := await self._inbox.get()) is None:
+                    await self._resume()
+        except TimeoutError:
+            raise self._admission.deadline_error() from None
         updates = [event for event in events if isinstance(event, Update)]
         self._clock.observe(updates)
-        self._updates += [update._replace(scores=None) for update in updates]
+        self._updates += [u if u.scores is None else u._replace(scores=None) for u in updates]
+        if self._unbegun:
+            self._unbegun -= {(u.sequence.prompt, u.sequence.copy) for u in updates}
+            if not self._unbegun:
+                self._admission.leave(self)
         self._resumes = 0
         if isinstance(events[0], TurnOpened):
             self._opened = events[0]
         return events
 
     def close(self, *, finished: bool) -> None:
+        self._admission.leave(self)
         if self._client.listeners.pop(self.request_id, None) and not finished:
             self._client.send(Cancel(self.request_id))
 
@@ -97,7 +115,9 @@ class RemoteLine:
         [again] = events
         if again == self._opened:
             return True
-        assert isinstance(again, TurnOpened)
+        if not isinstance(again, TurnOpened):  # The store failed.
+            self._inbox.put_nowait(events)
+            return False
         if not self._is_stored_in(again):
             raise UnavailableError(
                 "the router was lost, and the session has changed since; send the turn again"

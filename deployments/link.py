@@ -14,6 +14,8 @@ from typing import Any, Protocol
 
 from ray.serve.handle import DeploymentHandle
 
+from scheduler.stats import Demand
+
 logger = logging.getLogger("tokenloom")
 
 HEARTBEAT_SECONDS = 1.0
@@ -38,6 +40,7 @@ class RouterLink:
     def __init__(self, router: DeploymentHandle[Any], peer: Peer, method: str, *args: Any) -> None:
         """`method` is the router's stream for this kind of peer, and `args` introduce it."""
         self.connected = asyncio.Event()
+        self.demand: Demand = {}  # As the router last gave it.
         self._router: Any = router
         self._peer = peer
         self._method, self._args = method, args
@@ -89,8 +92,10 @@ class RouterLink:
             heartbeat = loop.time() + HEARTBEAT_SECONDS
             while (wait := self._wait(heartbeat - loop.time())) > 0:
                 await wait_for_event(self._news, wait)
-            if not await self._router.tell.remote(link_id, self._peer.take_message()):
+            answer = await self._router.tell.remote(link_id, self._peer.take_message())
+            if answer is None:
                 return
+            self.demand = answer
 
     def _wait(self, until_heartbeat: float) -> float:
         due = self._peer.due_in()

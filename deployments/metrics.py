@@ -16,6 +16,7 @@ _LEVELS = {
     "waiting_sequences": "Sequences that wait to be admitted.",
     "kv_tokens_reserved": "KV promised to active sequences.",
     "kv_tokens_parked": "KV kept between chat turns.",
+    "kv_tokens_cached": "KV in the prefix caches.",
     "kv_tokens_budget": "KV that the decode replicas may hold.",
 }
 

@@ -16,16 +16,20 @@ from starlette.types import Receive, Scope, Send
 
 from deployments.endpoint import ChunkGroups
 from deployments.http_errors import report
-from operators.errors import InvalidRequestError
+from operators.errors import InvalidRequestError, OverloadedError
 
 UPLOAD_FIELD = "request"
 
 
 async def read_json(request: Request) -> Any:
     try:
-        return orjson.loads(await request.body())
+        body = orjson.loads(await request.body())
+        orjson.dumps(body)  # Refuses what is too deep to be passed between replicas.
     except orjson.JSONDecodeError as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+    except orjson.JSONEncodeError:
+        raise InvalidRequestError("the body is nested over 254 levels deep; flatten it") from None
+    return body
 
 
 async def read_uploads(request: Request, from_files: Callable[[list[BinaryIO]], Any]) -> Any:
@@ -46,7 +50,11 @@ def json_response(content: object, status: int = 200) -> Response:
 
 async def error_response(_: Request, error: Exception) -> Response:
     status, body = report(error)
-    return json_response(body, status)
+    response = json_response(body, status)
+    response.headers.update(getattr(error, "headers", None) or {})
+    if isinstance(error, OverloadedError):
+        response.headers["Retry-After"] = str(error.retry_after)
+    return response
 
 
 class ChunkStream(StreamingResponse):

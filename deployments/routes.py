@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoint import Endpoint
 from deployments.generation import ChatEndpoint
+from deployments.guard import Guard
 from deployments.openai.catalog import Catalog
 from deployments.openai.routes import openai_routes
 from deployments.playground.routes import playground_routes
@@ -23,17 +24,24 @@ from deployments.responses import (
 from deployments.session_routes import session_routes
 from deployments.spec import Spec, json_schema, request_body
 from operators.errors import GenerationError, InvalidRequestError, unknown_name
+from scheduler.stores.base import StoreError
 
+_HEALTH = ("/health", "/ping", "/v2/health/live", "/v2/health/ready")
 _FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}
 _UPLOAD = {"type": "object", "properties": {UPLOAD_FIELD: _FILES}, "required": [UPLOAD_FIELD]}
 
 
 def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> FastAPI:
     app = FastAPI(title="tokenloom", version="2", redoc_url=None)
-    for error in (InvalidRequestError, GenerationError, HTTPException, ClientDisconnect, Exception):
+    expected = (InvalidRequestError, GenerationError, StoreError, HTTPException, ClientDisconnect)
+    for error in (*expected, Exception):
         app.add_exception_handler(error, error_response)
 
-    app.include_router(playground_routes())
+    playground = playground_routes()
+    app.include_router(playground)
+    open_paths = {*_HEALTH, *(getattr(route, "path", "") for route in playground.routes)}
+    open_paths |= {f"{endpoint.base_path}/ready" for endpoint in config.endpoints}
+    app.add_middleware(Guard, config=config, open_paths=open_paths)
 
     @app.get("/v2")
     async def greeting() -> str:

@@ -11,11 +11,13 @@ from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
+from deployments.admission import Admission
 from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoint import ChunkGroups, EndpointPlan
 from deployments.options import deployment_options
 from deployments.task_replica import TaskReplica
 from operators.errors import InvalidRequestError, UnavailableError
+from operators.graph.remote import OWNER
 from operators.pipeline import Pipeline
 from operators.tasks.base import TaskPipeline
 from operators.tasks.registry import find_task, registered_tasks
@@ -36,7 +38,7 @@ def plan_task(config: EndpointConfig, server: ServerConfig) -> EndpointPlan:
     deployment: Any = serve.deployment(**deployment_options(f"{config.name}-pipeline"))(TaskReplica)
     # Users' classes travel with the deployment: nothing else would register them in a replica.
     replicas = deployment.bind(config.task, arguments, registered_tasks())
-    return config, TaskEndpoint, {"replicas": replicas, **parts}
+    return config, TaskEndpoint, {"replicas": replicas, "server": server, **parts}
 
 
 def _arguments(config: EndpointConfig, server: ServerConfig) -> dict[str, Any]:
@@ -52,6 +54,7 @@ class TaskEndpoint:
     def __init__(
         self,
         replicas: Any,
+        server: ServerConfig,
         input_schema: type[BaseModel] | None,
         output_schema: type[BaseModel] | None,
         metadata: dict[str, Any],
@@ -59,19 +62,29 @@ class TaskEndpoint:
         self.input_schema, self.output_schema = input_schema, output_schema
         self._replicas, self._metadata = replicas, metadata
         self._streams = replicas.options(stream=True)
+        self._admission = Admission(server)
 
     async def infer(self, body: Any) -> Any:
-        with _outages():
-            return _unless_refused(await self._replicas.infer.remote(body))
+        with self._admitted() as deadline:
+            call = self._replicas.infer.remote(body, OWNER.get())
+            try:
+                async with asyncio.timeout_at(deadline):
+                    return _unless_refused(await call)
+            finally:
+                call.cancel()
 
     async def stream(self, body: Any) -> ChunkGroups:
-        groups = self._streams.stream.remote(body)
-        try:
-            with _outages():
-                async for group in groups:
+        with self._admitted() as deadline:
+            groups = self._streams.stream.remote(body, OWNER.get())
+            try:
+                while True:
+                    async with asyncio.timeout_at(deadline):
+                        group = await anext(groups, None)
+                    if group is None:
+                        return
                     yield _unless_refused(group)
-        finally:
-            groups.cancel()  # Leaving the loop does not stop the replica's generator.
+            finally:
+                groups.cancel()  # Leaving the loop does not stop the replica's generator.
 
     async def ready(self) -> bool:
         try:
@@ -97,18 +110,24 @@ class TaskEndpoint:
     def metadata(self) -> dict[str, Any]:
         return self._metadata
 
+    @contextlib.contextmanager
+    def _admitted(self) -> Iterator[float]:
+        """Gives the deadline. The ingress cannot see a call begin, so it is queued to its end."""
+        ticket = object()
+        self._admission.enter(ticket)
+        try:
+            yield asyncio.get_running_loop().time() + self._admission.timeout
+        except TimeoutError:
+            raise self._admission.deadline_error() from None
+        except (RayActorError, BackPressureError, DeploymentUnavailableError) as error:
+            raise UnavailableError(
+                f"the endpoint's replica is down or full ({type(error).__name__}); try again"
+            ) from None
+        finally:
+            self._admission.leave(ticket)
+
 
 def _unless_refused(answer: Any) -> Any:
     if isinstance(answer, InvalidRequestError):
         raise answer
     return answer
-
-
-@contextlib.contextmanager
-def _outages() -> Iterator[None]:
-    try:
-        yield
-    except (RayActorError, BackPressureError, DeploymentUnavailableError) as error:
-        raise UnavailableError(
-            f"the endpoint's replica is down or full ({type(error).__name__}); try again"
-        ) from None

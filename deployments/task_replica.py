@@ -29,9 +29,9 @@ class TaskReplica:
         self._pipeline = await asyncio.to_thread(Pipeline.create, task, **arguments)
         self._requests = 0
 
-    async def infer(self, body: Any) -> Any:
+    async def infer(self, body: Any, owner: str) -> Any:
         try:
-            with remote_request():
+            with remote_request(owner):
                 output = await self._call(body, streaming=False)
         except InvalidRequestError as error:
             return error
@@ -42,10 +42,10 @@ class TaskReplica:
             )
         return output
 
-    async def stream(self, body: Any) -> AsyncIterator[Any]:
+    async def stream(self, body: Any, owner: str) -> AsyncIterator[Any]:
         """Lists of chunks. The first is empty, and says that the request has been accepted."""
         try:
-            with remote_request():
+            with remote_request(owner):
                 output = await self._call(body, streaming=True)
             if not isinstance(output, Generator | AsyncGenerator):
                 yield []
@@ -53,11 +53,11 @@ class TaskReplica:
                 return
             async with aclosing(OnLoop().read(output)) as chunks:
                 # Generators check their input only when they are first read.
-                group = await _next_group(chunks)
+                group = await _next_group(chunks, owner)
                 yield []
                 while group:
                     yield group
-                    group = await _next_group(chunks)
+                    group = await _next_group(chunks, owner)
         except InvalidRequestError as error:
             yield error
 
@@ -90,9 +90,9 @@ class TaskReplica:
         return await self._pipeline.run_async(**fields)
 
 
-async def _next_group(chunks: AsyncIterator[Any]) -> list[Any]:
+async def _next_group(chunks: AsyncIterator[Any], owner: str) -> list[Any]:
     """One chunk, or none at the end."""
-    with remote_request():
+    with remote_request(owner):
         async for chunk in chunks:
             return [chunk]
     return []

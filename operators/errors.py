@@ -28,6 +28,18 @@ class UnavailableError(GenerationError):
     """A part of the server is down for now. HTTP answers 503."""
 
 
+class OverloadedError(GenerationError):
+    """The server's queue is full. HTTP answers 429."""
+
+    def __init__(self, message: str, retry_after: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after  # Seconds.
+
+
+class DeadlineError(GenerationError):
+    """The request took longer than the server allows. HTTP answers 504."""
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     """Say that `name` is unknown, and offer the nearest known one or all of them."""
     names = sorted(known)

@@ -17,8 +17,9 @@ from scheduler.messages import (
     Update,
 )
 from scheduler.scheduler import Deliveries, Scheduler
-from scheduler.session_store import SessionStore
 from scheduler.sessions import SessionLimits, Sessions
+from scheduler.stats import Stats
+from scheduler.stores.base import SessionStore
 
 
 class RouterCore:
@@ -26,6 +27,7 @@ class RouterCore:
         self, scheduler: Scheduler, session_limits: SessionLimits, store: SessionStore
     ) -> None:
         self.scheduler = scheduler
+        self.stats = Stats(scheduler)
         self.sessions = Sessions(store, session_limits, self.scheduler.evict)
         self._events: defaultdict[str, list[Event]] = defaultdict(list)
 
@@ -46,6 +48,7 @@ class RouterCore:
                 self.sessions.close(request_id)
 
     def report(self, replica_id: str, frame: Frame) -> None:
+        self.stats.count(frame)
         self._deliver(self.scheduler.apply(replica_id, frame))
 
     def remove_replica(self, replica_id: str, *, crashed: bool) -> None:

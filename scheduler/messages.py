@@ -40,6 +40,7 @@ class Prompt:
     score_from: int | None = None  # The first of its own tokens to be scored. At least 1.
     session: str | None = None
     messages: Messages | None = None  # For a session to keep, if the tokens came from messages.
+    owner: str = ""  # Only prompts of the same owner share cached prefixes.
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class History:
 class TurnOpened:
     request: str
     histories: tuple[History, ...]
-    refusal: str | None = None
+    expired: tuple[int, str] | None = None  # Which of the sessions has ended, and why.
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,7 @@ class Handoff:
     sequences: tuple[SequenceId, ...]
     fingerprint: str
     kv: Any
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,7 @@ class Update(NamedTuple):
     finish_reason: FinishReason | None = None
     scores: Any = None
     error: str | None = None
+    cached_tokens: int = 0  # With a first token: how much of the prompt needed no computing.
 
     @staticmethod
     def failure(request: str, error: str) -> "Update":
@@ -176,6 +179,9 @@ class Frame:
     rows_by_batch_size: Counter[int] = field(default_factory=Counter)
     tokens_reused: int = 0  # Prompt tokens whose KV was here already.
     kv_tokens_held: int = 0
+    # Changes to its prefix cache: each block's digest, and whether it is there now.
+    prefixes: dict[bytes, bool] = field(default_factory=dict)
+    drafts: Counter[str] = field(default_factory=Counter)  # Tokens "proposed" and "accepted".
     # It holds a first or a last token, which must not wait to be merged with others.
     urgent: bool = False
 
@@ -187,4 +193,6 @@ class Frame:
         self.rows_by_batch_size += later.rows_by_batch_size
         self.tokens_reused += later.tokens_reused
         self.kv_tokens_held = later.kv_tokens_held
+        self.prefixes |= later.prefixes
+        self.drafts += later.drafts
         self.urgent |= later.urgent

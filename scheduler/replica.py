@@ -1,10 +1,21 @@
 """The scheduler's view of one engine replica."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from scheduler.batching import regroup
-from scheduler.messages import Batch, Job, Plan, SequenceId, Stage
+from scheduler.messages import Batch, Frame, Job, Plan, SequenceId, Stage
+from scheduler.prefixes import BLOCK_TOKENS
+
+
+@dataclass
+class _RunningJob:
+    sequences: int
+    tokens: int
+    digests: Sequence[bytes]
+    is_sent: bool = False
 
 
 @dataclass(eq=False)
@@ -12,36 +23,64 @@ class Replica:
     id: str
     stage: Stage
     node: str
+    fingerprint: str
     batch_sizes: Sequence[int]
-    # Decode: KV promised to admitted sequences. Prefill: tokens of the jobs that it has.
+    on_change: Callable[[str], None]  # Told its id when it has a new plan to take.
+    # Decode: the sequences admitted to it, and the KV promised to them.
+    # Prefill: the jobs that it has, and their tokens.
+    count: int = 0
     load: int = 0
     tokens_processed: int = 0
     kv_tokens_held: int = 0
     batches: tuple[Batch, ...] = ()
+    # Blocks in its prefix cache, and blocks that its running sequences will soon put there.
+    prefixes: set[bytes] = field(default_factory=set)
+    coming: Counter[bytes] = field(default_factory=Counter)
     # Tokens of KV kept between chat turns, by session, least recently used first.
     parked: dict[str, int] = field(default_factory=dict)
-    # In arrival order, each with whether the engine has been told of it.
-    _running: dict[SequenceId, bool] = field(default_factory=dict)
+    _running: dict[SequenceId, _RunningJob] = field(default_factory=dict)  # In arrival order.
     _unsent_jobs: list[Job] = field(default_factory=list)
     _unsent_drops: list[SequenceId] = field(default_factory=list)
     _unsent_evictions: list[str] = field(default_factory=list)
     _changed: bool = False
 
-    def start(self, job: Job) -> None:
-        self._running |= dict.fromkeys(job.sequences, False)
+    def start(self, job: Job, digests: Sequence[bytes]) -> None:
+        running = _RunningJob(len(job.sequences), len(job.prompt.tokens), digests)
+        self._running |= dict.fromkeys(job.sequences, running)
+        self._count(running, +1)
         self._unsent_jobs.append(job)
-        self._changed = True
+        self._change()
 
     def remove(self, sequence: SequenceId, *, tell_engine: bool) -> None:
         """An engine lets go of a sequence that it ended itself, and need not be told."""
-        if self._running.pop(sequence) and tell_engine:
+        running = self._running.pop(sequence)
+        running.sequences -= 1
+        if running.sequences == 0:
+            self._count(running, -1)
+        if running.is_sent and tell_engine:
             self._unsent_drops.append(sequence)
-        self._changed = True
+        self._change()
+
+    def observe(self, frame: Frame) -> None:
+        self.tokens_processed += frame.tokens_processed
+        self.kv_tokens_held = frame.kv_tokens_held
+        for digest, is_there in frame.prefixes.items():
+            (self.prefixes.add if is_there else self.prefixes.discard)(digest)
+
+    def cached_tokens(self, digests: Sequence[bytes]) -> int:
+        """How much of a prompt it has, or is about to have. The engine has the last word."""
+
+        def lacks(digest: bytes) -> bool:
+            return digest not in self.prefixes and digest not in self.coming
+
+        if not digests or lacks(digests[0]):
+            return 0
+        return bisect_left(digests, True, key=lacks) * BLOCK_TOKENS
 
     def evict(self, session: str) -> None:
         if self.parked.pop(session, None) is not None:
             self._unsent_evictions.append(session)
-            self._changed = True
+            self._change()
 
     def evict_down_to(self, kv_tokens: int) -> None:
         """Running sequences come first: parked KV has only the room that they leave."""
@@ -64,8 +103,22 @@ class Replica:
         if self.stage == "decode":
             self.batches = regroup(previous, self._running, self.batch_sizes)
         drops, evictions = tuple(self._unsent_drops), tuple(self._unsent_evictions)
-        self._running = dict.fromkeys(self._running, True)
+        for job in jobs:
+            self._running[job.sequences[0]].is_sent = True
         self._unsent_jobs, self._unsent_drops, self._unsent_evictions = [], [], []
         self._changed = False
         plan = Plan(tuple(jobs), drops, self.batches, evictions)
         return None if plan == Plan(batches=previous) else plan
+
+    def _count(self, job: _RunningJob, sign: int) -> None:
+        for digest in job.digests:
+            self.coming[digest] += sign
+            if not self.coming[digest]:
+                del self.coming[digest]
+        if self.stage == "prefill":
+            self.count += sign
+            self.load += sign * job.tokens
+
+    def _change(self) -> None:
+        self._changed = True
+        self.on_change(self.id)

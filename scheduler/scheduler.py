@@ -1,8 +1,8 @@
-"""Admits requests, places their sequences on replicas, and follows them to their end.
+"""Follows each sequence from its arrival to its end.
 
-A sequence waits until a decode replica has room for its KV. It then goes to a prefill replica,
-and with its first token and its KV on to that decode replica. A chat turn goes straight to the
-decode replica that kept its session's KV, if one did.
+A sequence waits (waiting.py) until a decode replica has room for it (placement.py). It then goes
+to a prefill replica, and with its first token and its KV on to that decode replica. If the decode
+replica has most of that KV already, the sequence goes straight there.
 
 Tokens are kept here, so a sequence can start again from them at any time: when its replica is
 lost, or when older sequences have grown and need its room.
@@ -10,24 +10,15 @@ lost, or when older sequences have grown and need its room.
 
 import itertools
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 
 from scheduler.limits import Limits
-from scheduler.messages import (
-    Batch,
-    Frame,
-    Handoff,
-    Job,
-    Plan,
-    Request,
-    SequenceId,
-    Stage,
-    Update,
-)
+from scheduler.messages import Frame, Handoff, Job, Plan, Request, SequenceId, Stage, Update
+from scheduler.placement import Placement
 from scheduler.replica import Replica
-from scheduler.tracked import Tracked
+from scheduler.tracked import Group, Tracked
+from scheduler.waiting import Answer, WaitingLine
 
 Deliveries = dict[str, list[Update]]  # By client.
 
@@ -35,14 +26,16 @@ Deliveries = dict[str, list[Update]]  # By client.
 class Scheduler:
     def __init__(self, limits: Limits, on_admit: Callable[[float], None] | None = None) -> None:
         """`on_admit` is told how many seconds each prompt has waited."""
-        self._limits, self._on_admit = limits, on_admit
-        self._replicas: dict[str, Replica] = {}
-        self._requests: dict[str, dict[SequenceId, Tracked]] = {}
-        # The sequences of a group have the same tokens, and share one prefill.
-        self._waiting: deque[list[Tracked]] = deque()
+        self.limits = limits
+        self.placement = Placement(limits)
+        self.waiting = WaitingLine()
+        self.replicas: dict[str, Replica] = {}
+        self.requests: dict[str, dict[SequenceId, Tracked]] = {}
+        self.preemptions = 0
+        self._on_admit = on_admit
         self._arrivals = itertools.count()
-        self._preemptions = 0
-        self._steps: Counter[int] = Counter()
+        self._on_trial: set[Tracked] = set()
+        self._replanned: set[str] = set()
 
     def submit(self, client: str, request: Request) -> None:
         """The copies of each prompt must fit one replica's budget, or they would wait for ever."""
@@ -58,250 +51,216 @@ class Scheduler:
             elif update.token is not None:
                 sequences[id].generated.append(update.token)
         groups = defaultdict(list)
-        for sequence in sequences.values():
-            groups[sequence.id.prompt, *sequence.generated].append(sequence)
+        for id, sequence in sequences.items():
+            part = id.copy // self.limits.group_size
+            groups[id.prompt, part, *sequence.generated].append(sequence)
         if sequences:
-            self._requests[request.id] = sequences
-        self._waiting += groups.values()
+            self.requests[request.id] = sequences
+        for group in groups.values():
+            self.waiting.add(group)
         self._admit()
 
     def cancel(self, request_id: str) -> None:
-        if request_id not in self._requests:
-            return
-        for sequence in self._requests.pop(request_id).values():
-            self._unplace(sequence, tell_engine=True)
-        self._waiting = deque(group for group in self._waiting if group[0].id.request != request_id)
-        self._admit()
+        if request_id in self.requests:
+            self._drop(request_id)
+            self._admit()
 
     def remove_client(self, client: str) -> None:
         for request_id in {s.id.request for s in self._sequences() if s.client == client}:
-            self.cancel(request_id)
+            self._drop(request_id)
+        self._admit()
 
     def evict(self, session: str) -> None:
-        for replica in self._stage("decode"):
+        for replica in self.placement.decode:
             replica.evict(session)
 
-    def add_replica(self, replica_id: str, stage: Stage, node: str) -> None:
-        self._replicas[replica_id] = Replica(replica_id, stage, node, self._limits.batch_sizes)
+    def add_replica(self, replica_id: str, stage: Stage, node: str, fingerprint: str = "") -> None:
+        sizes = self.limits.batch_sizes
+        replica = Replica(replica_id, stage, node, fingerprint, sizes, self._replanned.add)
+        self.replicas[replica_id] = replica
+        self._stage_of(replica).append(replica)
         self._admit()
 
     def remove_replica(self, replica_id: str, *, crashed: bool = False) -> Deliveries:
         """Its sequences go to the front of the queue, to be computed again from their tokens."""
-        replica = self._replicas.pop(replica_id)
+        replica = self.replicas.pop(replica_id)
+        self._stage_of(replica).remove(replica)
         for sequence in self._youngest_first():
             if sequence.running_on is replica:
                 sequence.crashes += crashed
                 sequence.crashes_in_a_row += crashed
                 self._requeue(sequence)
             elif sequence.decode is replica:
-                # It is in prefill, and is placed again after that.
-                sequence.decode, sequence.reserved = None, 0
+                self._withdraw(sequence)  # It is in prefill, and is placed again after that.
         killers = [sequence for sequence in self._sequences() if sequence.kills_engines]
-        deliveries = self._fail(killers, "replicas died again and again while they ran it")
-        self._admit()
-        return deliveries
+        return self._fail(killers, "replicas died again and again while they ran it")
 
     def fail_all(self, reason: str) -> Deliveries:
         return self._fail(self._sequences(), reason)
 
+    def take_replanned(self) -> set[str]:
+        """The replicas whose plans have changed since the last call."""
+        replanned = {id for id in self._replanned if id in self.replicas}
+        self._replanned.clear()
+        return replanned
+
     def take_plan(self, replica_id: str) -> Plan | None:
-        return self._replicas[replica_id].take_plan()
+        return self.replicas[replica_id].take_plan()
 
     def apply(self, replica_id: str, frame: Frame) -> Deliveries:
         """Take in an engine's results. Returns the updates that each client should get."""
-        replica = self._replicas[replica_id]
-        replica.tokens_processed += frame.tokens_processed
-        replica.kv_tokens_held = frame.kv_tokens_held
-        self._steps += frame.steps_by_batch_size
-
+        replica = self.replicas[replica_id]
+        replica.observe(frame)
         deliveries = defaultdict(list)
+        advanced: dict[Tracked, None] = {}
+        made_room = bool(frame.handoffs or self._on_trial)
         for update in frame.updates:
             if sequence := self._running_on(replica, update.sequence):
                 deliveries[sequence.client].append(update)
+                advanced[sequence] = None
                 if update.token is not None:
                     sequence.generated.append(update.token)
-                if replica.stage == "decode":
-                    sequence.crashes_in_a_row = 0
                 if update.is_last:
                     self._finish(sequence)
-                elif sequence.decode:
-                    self._promise(sequence, sequence.decode)
+                    made_room = True
+        for sequence in advanced:
+            if sequence.decode:
+                self._promise(sequence, sequence.decode)
+            if replica.stage == "decode":
+                sequence.crashes_in_a_row = 0
+                self._on_trial.discard(sequence)
         for handoff in frame.handoffs:
             for sequence_id in handoff.sequences:
                 if sequence := self._running_on(replica, sequence_id):
                     self._hand_off(sequence, handoff)
-        self._keep_to_budget()
-        self._admit()
+        for decode in dict.fromkeys(s.decode for s in advanced if s.decode):
+            made_room |= self._keep_to_budget(decode)
+        if made_room:
+            self._admit()
         return deliveries
 
     def can_serve(self) -> bool:
-        return bool(self._stage("prefill") and self._stage("decode"))
-
-    def stats(self) -> dict[str, Any]:
-        waiting = sum(map(len, self._waiting))
-        sizes = sorted({1, *self._limits.batch_sizes})
-        return {
-            "steps_by_batch_size": {size: self._steps[size] for size in sizes},
-            "active_sequences": sum(map(len, self._requests.values())) - waiting,
-            "waiting_sequences": waiting,
-            "preemptions": self._preemptions,
-            "kv_tokens_reserved": sum(replica.load for replica in self._stage("decode")),
-            "kv_tokens_parked": sum(sum(r.parked.values()) for r in self._stage("decode")),
-            "kv_tokens_budget": self._limits.kv_tokens * len(self._stage("decode")),
-            "replicas": [
-                {
-                    "stage": replica.stage,
-                    "node": replica.node,
-                    "tokens": replica.tokens_processed,
-                    "kv_tokens": replica.kv_tokens_held,
-                    "batches": [self._describe(batch) for batch in replica.batches],
-                }
-                for replica in self._replicas.values()
-            ],
-        }
-
-    def _describe(self, batch: Batch) -> dict[str, Any]:
-        planned = (self._requests.get(s.request, {}).get(s) for s in batch.sequences)
-        live = [
-            {
-                "request": s.id.request,
-                "prompt": s.id.prompt,
-                "copy": s.id.copy,
-                "generated": len(s.generated),
-            }
-            for s in planned
-            if s
-        ]
-        return {"size": batch.size, "sequences": live}
+        return bool(self.placement.prefill and self.placement.decode)
 
     def _admit(self) -> None:
-        while self.can_serve() and (group := self._next_in_line()) and self._reserve(group):
-            self._waiting.remove(group)
-            prompt, decode = group[0].prompt, group[0].decode
-            assert decode
-            if self._on_admit and group[0].id.run == 0:
-                self._on_admit(time.monotonic() - group[0].queued_at)
-            # Prefill sends no scores for a chat turn, and has no work in a turn of one token.
-            if prompt.session and (
-                prompt.session in decode.parked or prompt.score_from or len(prompt.tokens) == 1
-            ):
-                self._start(group, decode)
-            else:
-                self._start(group, min(self._stage("prefill"), key=lambda replica: replica.load))
-            self._keep_to_budget()
+        self.waiting.offer(self._try_to_start)
 
-    def _next_in_line(self) -> list[Tracked] | None:
-        on_trial = None
-        for group in self._waiting:
-            if not group[0].is_suspect:
-                return group
-            if on_trial is None:
-                on_trial = {
-                    s.id.request for s in self._sequences() if s.is_suspect and s.running_on
-                }
-            if on_trial <= {group[0].id.request}:
-                return group
-        return None
+    def _try_to_start(self, group: Group) -> Answer:
+        first, request = group[0], group[0].id.request
+        if first.is_suspect and any(other.id.request != request for other in self._on_trial):
+            return Answer.NOT_NOW
+        running = len(self.requests[request]) - self.waiting.sequences_of(request)
+        if refusal := self.placement.refusal(group, running):
+            return refusal
+        if self._on_admit and first.id.run == 0:
+            self._on_admit(time.monotonic() - first.queued_at)
+        decodes = [decode for sequence in group if (decode := self._reserve(sequence))]
+        engine = self.placement.first_stop(group, decodes[0])
+        if engine.stage == "prefill":
+            self._start(group, engine)
+        else:
+            for sequence, decode in zip(group, decodes, strict=True):
+                self._start([sequence], decode)
+        for decode in decodes:
+            decode.evict_down_to(self.limits.kv_tokens)
+        return Answer.STARTED
 
-    def _fail(self, sequences: list[Tracked], reason: str) -> Deliveries:
-        deliveries = defaultdict(list)
-        for request_id, client in {s.id.request: s.client for s in sequences}.items():
-            deliveries[client].append(Update.failure(request_id, reason))
-            self.cancel(request_id)
-        return deliveries
+    def _reserve(self, sequence: Tracked) -> Replica | None:
+        if decode := self.placement.decode_for(sequence):
+            decode.count += 1
+            self._promise(sequence, decode)
+        return decode
 
-    def _reserve(self, group: list[Tracked]) -> bool:
-        """Promise KV to the whole group or to none: where its session is, else where room is."""
-        need, budget = self._kv_need(group[0]), self._limits.kv_tokens
-        session = group[0].prompt.session
-        replicas = self._stage("decode")
-        if sum((budget - replica.load) // need for replica in replicas) < len(group):
-            return False
-        for sequence in group:
-            roomy = (replica for replica in replicas if replica.load + need <= budget)
-            self._promise(sequence, min(roomy, key=lambda r: (session not in r.parked, r.load)))
-        return True
+    def _promise(self, sequence: Tracked, decode: Replica) -> None:
+        need = self.placement.kv_need(sequence)
+        decode.load += need - sequence.reserved
+        sequence.decode, sequence.reserved = decode, need
 
-    def _kv_need(self, sequence: Tracked) -> int:
-        tokens_to_go = sequence.options.max_new_tokens - len(sequence.generated)
-        return self._limits.kv_need(sequence.length, tokens_to_go)
+    def _withdraw(self, sequence: Tracked) -> None:
+        if decode := sequence.decode:
+            decode.count -= 1
+            decode.load -= sequence.reserved
+            sequence.decode, sequence.reserved = None, 0
 
-    def _promise(self, sequence: Tracked, replica: Replica) -> None:
-        need = self._kv_need(sequence)
-        replica.load += need - sequence.reserved
-        sequence.decode, sequence.reserved = replica, need
+    def _keep_to_budget(self, decode: Replica) -> bool:
+        """The youngest sequences give way to the older. Returns whether any had to."""
+        before = self.preemptions
+        while decode.load > self.limits.kv_tokens:
+            self._requeue(next(s for s in self._youngest_first() if s.decode is decode))
+            self.preemptions += 1
+        decode.evict_down_to(self.limits.kv_tokens)
+        return self.preemptions > before
 
-    def _keep_to_budget(self) -> None:
-        """Parked KV gives way to running sequences, and the youngest of those to the older."""
-        for replica in self._stage("decode"):
-            while replica.load > self._limits.kv_tokens:
-                self._requeue(next(s for s in self._youngest_first() if s.decode is replica))
-                self._preemptions += 1
-            replica.evict_down_to(self._limits.kv_tokens)
-
-    def _start(
-        self, group: Sequence[Tracked], replica: Replica, handoff: Handoff | None = None
-    ) -> None:
+    def _start(self, group: Group, replica: Replica, handoff: Handoff | None = None) -> None:
         first, ids = group[0], tuple(sequence.id for sequence in group)
-        generated = tuple(first.generated)
         if session := first.prompt.session:
             replica.parked.pop(session, None)  # The turn takes it over.
             self.evict(session)
-        replica.start(Job(ids, first.prompt, generated, first.options, replica.stage, handoff))
+        job = Job(ids, first.prompt, tuple(first.generated), first.options, replica.stage, handoff)
+        replica.start(job, first.digests if self.limits.prefix_tokens else ())
         for sequence in group:
             sequence.running_on = replica
-            if replica.stage == "prefill":
-                replica.load += len(sequence.prompt.tokens)
+            if sequence.is_suspect:
+                self._on_trial.add(sequence)
 
     def _hand_off(self, sequence: Tracked, handoff: Handoff) -> None:
         self._stop(sequence, tell_engine=False)
-        if sequence.decode or self._reserve([sequence]):
-            assert sequence.decode
-            self._start([sequence], sequence.decode, handoff)
+        if decode := sequence.decode or self._reserve(sequence):
+            self._start([sequence], decode, handoff)
+            decode.evict_down_to(self.limits.kv_tokens)
         else:
             self._requeue(sequence)
 
-    def _requeue(self, sequence: Tracked) -> None:
-        self._unplace(sequence, tell_engine=True)
-        siblings = self._requests[sequence.id.request]
-        del siblings[sequence.id]
-        sequence.id = sequence.id._replace(run=sequence.id.run + 1)
-        siblings[sequence.id] = sequence
-        self._waiting.appendleft([sequence])
-
-    def _finish(self, sequence: Tracked) -> None:
-        self._unplace(sequence, tell_engine=False)
-        siblings = self._requests[sequence.id.request]
-        del siblings[sequence.id]
-        if not siblings:
-            del self._requests[sequence.id.request]
-
-    def _unplace(self, sequence: Tracked, *, tell_engine: bool) -> None:
-        self._stop(sequence, tell_engine=tell_engine)
-        if sequence.decode:
-            sequence.decode.load -= sequence.reserved
-            sequence.decode, sequence.reserved = None, 0
-
     def _stop(self, sequence: Tracked, *, tell_engine: bool) -> None:
+        self._on_trial.discard(sequence)
         if replica := sequence.running_on:
             replica.remove(sequence.id, tell_engine=tell_engine)
             sequence.running_on = None
-            if replica.stage == "prefill":
-                replica.load -= len(sequence.prompt.tokens)
-            elif session := sequence.prompt.session:
+            if replica.stage == "decode" and (session := sequence.prompt.session):
                 # An engine that has yet to hear of a cancel may fill all that it was promised.
                 replica.parked[session] = sequence.reserved if tell_engine else sequence.length
 
+    def _requeue(self, sequence: Tracked) -> None:
+        self._stop(sequence, tell_engine=True)
+        self._withdraw(sequence)
+        siblings = self.requests[sequence.id.request]
+        del siblings[sequence.id]
+        sequence.id = sequence.id._replace(run=sequence.id.run + 1)
+        siblings[sequence.id] = sequence
+        self.waiting.add([sequence], first=True)
+
+    def _finish(self, sequence: Tracked) -> None:
+        self._stop(sequence, tell_engine=False)
+        self._withdraw(sequence)
+        siblings = self.requests[sequence.id.request]
+        del siblings[sequence.id]
+        if not siblings:
+            del self.requests[sequence.id.request]
+
+    def _drop(self, request_id: str) -> None:
+        self.waiting.remove(request_id)
+        for sequence in self.requests.pop(request_id).values():
+            self._stop(sequence, tell_engine=True)
+            self._withdraw(sequence)
+
+    def _fail(self, sequences: Iterable[Tracked], reason: str) -> Deliveries:
+        deliveries = defaultdict(list)
+        for request_id, client in {s.id.request: s.client for s in sequences}.items():
+            deliveries[client].append(Update.failure(request_id, reason))
+            self._drop(request_id)
+        self._admit()
+        return deliveries
+
     def _running_on(self, replica: Replica, sequence_id: SequenceId) -> Tracked | None:
         """None for a sequence that was cancelled or preempted while its frame was on the way."""
-        sequence = self._requests.get(sequence_id.request, {}).get(sequence_id)
+        sequence = self.requests.get(sequence_id.request, {}).get(sequence_id)
         return sequence if sequence and sequence.running_on is replica else None
 
     def _sequences(self) -> list[Tracked]:
-        return [sequence for request in self._requests.values() for sequence in request.values()]
+        return [sequence for request in self.requests.values() for sequence in request.values()]
 
     def _youngest_first(self) -> list[Tracked]:
         return sorted(self._sequences(), key=lambda sequence: -sequence.arrival)
 
-    def _stage(self, stage: Stage) -> list[Replica]:
-        return [replica for replica in self._replicas.values() if replica.stage == stage]
+    def _stage_of(self, replica: Replica) -> list[Replica]:
+        return self.placement.prefill if replica.stage == "prefill" else self.placement.decode

@@ -1,11 +1,12 @@
 """Chat sessions: one turn at a time on each, stored whole or not at all."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from scheduler.messages import History, OpenTurn, Request, TurnOpened, Update
-from scheduler.session_store import SessionStore, SessionSummary, StoreError
+from scheduler.messages import Event, History, OpenTurn, Request, TurnOpened, Update
+from scheduler.stores.base import SessionStore, SessionSummary, StoreError
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class _Turn:
     request: Request | None = None
     updates: list[list[Update]] = field(default_factory=list)  # For each prompt.
     deleted: set[str] = field(default_factory=set)
+    stored: set[str] = field(default_factory=set)  # Those that have a history.
     failed: bool = False
 
     @property
@@ -45,7 +47,7 @@ class Sessions:
     def queue(self, client: str, turn: OpenTurn) -> None:
         self._turns[turn.request] = _Turn(client, turn.sessions)
 
-    def open_turns(self) -> list[tuple[str, TurnOpened]]:
+    def open_turns(self) -> list[tuple[str, Event]]:
         """Open every turn that is first in line on all of its sessions."""
         # A caller may start the next turn without reading the last one's stream to its end.
         wanted = {s for turn in self._turns.values() if not turn.opened for s in turn.sessions}
@@ -113,12 +115,16 @@ class Sessions:
 
     def expire(self) -> None:
         """End sessions that are too old or over the budget, but none in the middle of a turn."""
+        with contextlib.suppress(StoreError):  # Turns report it, and this is tried again soon.
+            self._expire()
+
+    def _expire(self) -> None:
         busy = {s for turn in self._turns.values() if turn.opened for s in turn.sessions}
         lifetime, memory = self._limits.lifetime_seconds, self._limits.memory_bytes
         while idle := [s for s in self._store.oldest_first(len(busy) + 1) if s.id not in busy]:
             if self._clock() - idle[0].last_used > lifetime:
                 reason = f"it was idle for longer than session_lifetime ({lifetime:g} s)"
-            elif self._store.size > memory:
+            elif self._store.size() > memory:
                 reason = f"it was the oldest when sessions outgrew session_memory ({memory} bytes)"
             else:
                 return
@@ -127,6 +133,7 @@ class Sessions:
 
     def _store_turn(self, turn: _Turn) -> None:
         assert turn.request
+        histories = {}
         for session, prompt, updates in zip(
             turn.sessions, turn.request.prompts, turn.updates, strict=True
         ):
@@ -136,17 +143,23 @@ class Sessions:
                 text = "".join(update.text for update in updates)
                 messages = (*messages, {"role": "assistant", "content": text})
             if session not in turn.deleted:
-                self._store.put(session, History(tokens, messages), self._clock())
+                histories[session] = History(tokens, messages)
+        self._store.put(histories, self._clock())
+        turn.stored.update(histories)
 
     def _release(self, request_id: str) -> None:
         turn = self._turns.pop(request_id, None)
-        for session in turn.sessions if turn and turn.opened else ():
-            if self._store.get(session) is None:
+        if turn and turn.opened:
+            for session in set(turn.sessions) - (turn.stored - turn.deleted):
                 self._on_gone(session)
 
-    def _answer(self, request_id: str, turn: _Turn) -> TurnOpened:
-        for session in turn.sessions:
-            if reason := self._store.why_ended(session):
-                fix = "Use a new id, or delete this session to start it afresh."
-                return TurnOpened(request_id, (), f"session {session!r} expired: {reason}. {fix}")
-        return TurnOpened(request_id, tuple(self._store.get(s) or History() for s in turn.sessions))
+    def _answer(self, request_id: str, turn: _Turn) -> Event:
+        try:
+            for index, session in enumerate(turn.sessions):
+                if reason := self._store.why_ended(session):
+                    return TurnOpened(request_id, (), (index, reason))
+            histories = {session: self._store.get(session) for session in turn.sessions}
+        except StoreError as error:
+            return Update.failure(request_id, f"session_store cannot be read: {error}")
+        turn.stored.update(session for session, history in histories.items() if history)
+        return TurnOpened(request_id, tuple(found or History() for found in histories.values()))

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from scheduler.messages import Options, Prompt, SequenceId
+from scheduler.prefixes import block_digests, reusable_length
 from scheduler.replica import Replica
 
 _MAX_CRASHES_IN_A_ROW = 3
@@ -22,6 +23,7 @@ class Tracked:
     decode: Replica | None = None  # Holds its reservation, from admission on.
     reserved: int = 0
     running_on: Replica | None = None
+    _digests: list[bytes] | None = None
 
     # Engines that died under it: in all, and since a decode replica last gave it a token.
     crashes: int = 0
@@ -39,3 +41,19 @@ class Tracked:
     @property
     def length(self) -> int:
         return len(self.prompt.tokens) + len(self.generated)
+
+    @property
+    def tokens_to_go(self) -> int:
+        return self.options.max_new_tokens - len(self.generated)
+
+    @property
+    def digests(self) -> list[bytes]:
+        """Of the prompt's blocks that a prefix cache could supply."""
+        if self._digests is None:
+            prompt = self.prompt
+            reusable = reusable_length(len(prompt.tokens), prompt.score_from)
+            self._digests = block_digests(prompt.owner, prompt.tokens[:reusable])
+        return self._digests
+
+
+Group = list[Tracked]  # Sequences with the same tokens, which share one prefill.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from operators.errors import GenerationError, InvalidRequestError, ModelLoadError
+from operators.errors import GenerationError, InvalidRequestError, ModelLoadError, OverloadedError
 from operators.generation.chat import ChatPipeline
 from operators.generation.perplexity import Perplexity, perplexity
 from operators.generation.pipeline import TextGenerationPipeline, TextGenerationPipelineNoCache
@@ -54,6 +54,7 @@ __all__ = [
     "Operator",
     "OperatorRegistry",
     "OperatorScheduler",
+    "OverloadedError",
     "Perplexity",
     "Pipeline",
     "PipelineConfig",

@@ -45,7 +45,7 @@ async def respond(body: GenerationBody, model: str, outputs: Outputs, choices: C
         "created": int(time.time()),
         "model": model,
     }
-    usage = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
+    usage: Json = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
 
     async def groups() -> AsyncGenerator[list[Json], None]:
         async with aclosing(outputs):
@@ -57,13 +57,14 @@ async def respond(body: GenerationBody, model: str, outputs: Outputs, choices: C
                     piece = chunk.generations[0]
                     assert isinstance(piece, GeneratedText)
                     envelope["id"] = f"{choices.id_prefix}-{chunk.id}"
-                    usage["prompt_tokens"] = sum(chunk.prompt_tokens)
                     usage["completion_tokens"] += len(piece.token_ids)
                     index = piece.prompt_index * body.n + piece.sequence_index
                     streamed += choices.add(index, piece, chunk)
                 if streamed:
                     yield [envelope | {"choices": [choice]} for choice in streamed]
                     streamed = []
+        usage["prompt_tokens"] = sum(chunk.prompt_tokens)
+        usage["prompt_tokens_details"] = {"cached_tokens": sum(chunk.cached_tokens)}
         usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
         if body.stream and body.stream_options.include_usage:
             yield [envelope | {"choices": [], "usage": usage}]

@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from deployments.admission import check_text
 from deployments.generation import GenerationEndpoint
 from deployments.openai.catalog import Catalog
 from deployments.openai.chat import complete_chat
@@ -60,6 +61,7 @@ def openai_routes(catalog: Catalog, spec: Spec, default: str | None = None) -> A
     @routes.post("/tokenize", openapi_extra=spec.json_body(TokenizeBody))
     async def tokenize(request: Request) -> Response:
         body = parse(TokenizeBody, await read_json(request))
+        check_text("prompt", len(await request.body()))
         _, endpoint = generator(body.model)
         tokens = await endpoint.encode(_encodable(body, endpoint))
         return json_response(

@@ -7,10 +7,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from operators.errors import InvalidRequestError
 from operators.generation.local import LocalHost
 from operators.generation.pipeline import TextGenerationPipeline
 from operators.generation.schemas import ChatInput, ChatOutput
+from operators.generation.tokenizer import vocabulary_digest
 from scheduler.messages import History
+from scheduler.stores.address import StoreAddress
+from scheduler.stores.base import SessionStore, StoreError
 
 
 class ChatPipeline(TextGenerationPipeline):
@@ -40,6 +44,14 @@ class ChatPipeline(TextGenerationPipeline):
             yield list(ids)
         finally:
             self._current.reset(outer)
+
+    def _open_store(self) -> SessionStore:
+        if (place := self._settings.session_store) is None:
+            return super()._open_store()
+        try:
+            return StoreAddress(place, "pipeline", vocabulary_digest(self._model)).open()
+        except StoreError as error:
+            raise InvalidRequestError(str(error)) from None
 
     def _fields(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         fields = super()._fields(args, kwargs)

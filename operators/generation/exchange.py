@@ -1,13 +1,23 @@
 """The life of one request at the front door, the same in-process and in the ingress."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Protocol
 
 from operators.errors import GenerationError, InvalidRequestError
 from operators.generation.intake import Intake, to_encode
 from operators.generation.schemas import ChatInput, TextGenerationInput, TextGenerationOutput
 from operators.generation.tokenizer import Encodable
-from scheduler.messages import Command, Commit, Event, History, OpenTurn, TurnOpened, Update
+from operators.graph.remote import owned
+from scheduler.messages import (
+    Command,
+    Commit,
+    Event,
+    History,
+    OpenTurn,
+    Request,
+    TurnOpened,
+    Update,
+)
 
 Outputs = AsyncGenerator[list[TextGenerationOutput], None]
 
@@ -29,8 +39,16 @@ class Line(Protocol):
         """Unless the request has finished, cancel all that it started."""
 
 
-async def exchange(inp: TextGenerationInput, intake: Intake, line: Line) -> Outputs:
-    """Yields an empty group once the request is accepted, and then chunks or the one output."""
+async def exchange(
+    inp: TextGenerationInput,
+    intake: Intake,
+    line: Line,
+    check: Callable[[Request], None] | None = None,
+) -> Outputs:
+    """Yields an empty group once the request is accepted, and then chunks or the one output.
+
+    `check` may refuse the request just before it is sent.
+    """
     finished = False
     try:
         if constraint := intake.constraint(inp):
@@ -39,6 +57,8 @@ async def exchange(inp: TextGenerationInput, intake: Intake, line: Line) -> Outp
         prompts = to_encode(inp, histories)
         encoded = await line.encode(prompts) if prompts else []
         reply = intake.open(line.request_id, inp, encoded, histories)
+        if check:
+            check(reply.request)
         line.send(reply.request)
         yield []
 
@@ -68,10 +88,15 @@ async def only_output(outputs: Outputs) -> TextGenerationOutput:
 
 
 async def _open_turn(inp: ChatInput, line: Line) -> Sequence[History]:
-    event = await _ask(line, OpenTurn(line.request_id, tuple(inp.session_ids or ())))
+    ids = inp.session_ids or []
+    event = await _ask(line, OpenTurn(line.request_id, tuple(map(owned, ids))))
     assert isinstance(event, TurnOpened)
-    if event.refusal:
-        raise InvalidRequestError(f"session_ids: {event.refusal}")
+    if event.expired:
+        index, reason = event.expired
+        raise InvalidRequestError(
+            f"session_ids: session {ids[index]!r} expired: {reason}. "
+            "Use a new id, or delete this session to start it afresh."
+        )
     return event.histories
 
 

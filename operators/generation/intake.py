@@ -17,7 +17,7 @@ from operators.generation.schemas import (
 )
 from operators.generation.settings import GenerationSettings
 from operators.generation.tokenizer import Encodable, MoreText
-from operators.graph.remote import remote_request
+from operators.graph.remote import OWNER, owned, remote_request
 from operators.models.info import PreparedModel
 from operators.validation import parse
 from scheduler.messages import History, Messages, Options, Prompt, Request
@@ -204,10 +204,11 @@ class Intake:
             tokens[:room],
             seed=secrets.randbits(63) if chosen["seed"] is None else chosen["seed"],
             score_from=max(1, len(earlier)) if inp.include_prompt_logits else None,
-            session=session,
+            session=session and owned(session),
             messages=_all_messages(history, inp.messages[index])
             if session and inp.messages
             else None,
+            owner=OWNER.get(),
         )
 
     def check_ids(self, name: str, tokens: Sequence[int]) -> None:
@@ -222,7 +223,7 @@ class Intake:
         options, copies = request.options, request.copies
         lengths = [len(prompt.tokens) for prompt in request.prompts]
         need = self.limits.kv_need(max(lengths), options.max_new_tokens)
-        if copies * need > self.limits.kv_tokens:
+        if min(copies, self.limits.group_size) * need > self.limits.kv_tokens:
             raise InvalidRequestError(
                 f"num_return_sequences: {copies} sequences of {need} tokens exceed the KV "
                 f"budget of {self.limits.kv_tokens} tokens. Ask for fewer or shorter "

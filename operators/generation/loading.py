@@ -25,7 +25,9 @@ def load_engines(
     grammars = Grammars(tokenizer, prepared.graph.vocab_size, prepared.end_ids)
     language = Language(Vocabulary(tokenizer), grammars, limits.window)
     chunk_size = limits.window if _needs_whole_prompts(prepared) else settings.prefill_chunk_size
-    return lambda: Engine(model, language, chunk_size)
+    # Elsewhere, checking a draft rounds differently from stepping, and could change a token.
+    speculates = settings.speculation and prepared.is_exact
+    return lambda: Engine(model, language, limits, chunk_size=chunk_size, speculates=speculates)
 
 
 def _load_model(prepared: PreparedModel, limits: Limits, threads: int) -> LanguageModel[Any]:

@@ -24,7 +24,8 @@ from operators.pipeline import Pipeline
 from operators.validation import parse
 from scheduler.core import RouterCore
 from scheduler.scheduler import Scheduler
-from scheduler.session_store import SessionStore
+from scheduler.stores.base import SessionStore
+from scheduler.stores.sqlite import SqliteStore
 
 MAX_SCORE_VALUES = 2**28  # 1 GiB of float32.
 
@@ -50,7 +51,7 @@ class TextGenerationPipeline(Pipeline):
         threads = available_cpus(self._settings.num_cores)
         new_engine = load_engines(self._model, self._settings, threads)
         core = RouterCore(
-            Scheduler(self._intake.limits), self._settings.session_limits, SessionStore()
+            Scheduler(self._intake.limits), self._settings.session_limits, self._open_store()
         )
         self._host = LocalHost(core, new_engine)
         self._close = weakref.finalize(self, self._host.close)
@@ -96,10 +97,13 @@ class TextGenerationPipeline(Pipeline):
 
     def stats(self) -> dict[str, Any]:
         with self._host.router() as core:
-            return core.scheduler.stats()
+            return core.stats.report()
 
     def close(self) -> None:
         self._close()
+
+    def _open_store(self) -> SessionStore:
+        return SqliteStore()  # It stays empty: only a chat has sessions.
 
     def _fields(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         kwargs.pop("inference_state", None)  # DeepSparse needed one.

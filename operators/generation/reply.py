@@ -40,6 +40,7 @@ class Reply:
             "id": request.id,
             "prompts": inp.prompt or [[m.as_dict() for m in each] for each in inp.messages or ()],
             "prompt_tokens": [len(prompt.tokens) for prompt in request.prompts],
+            "cached_tokens": [0] * len(request.prompts),
         }
         if inp.return_input_tokens:
             width = window if inp.fixed_sequences_length else 0
@@ -59,6 +60,8 @@ class Reply:
             if update.error:
                 raise GenerationError(f"generation failed: {update.error}")
             self._unfinished -= update.is_last
+            if update.cached_tokens and update.sequence.copy == 0:
+                self._shared["cached_tokens"][update.sequence.prompt] = update.cached_tokens
             if self._input.streaming and self._input.interleave:
                 ready.append(update)
             else:
@@ -98,8 +101,9 @@ class Reply:
         fields = {"created": datetime.now(), "generations": generations, **self._shared}
         if not isinstance(self._input, ChatInput):
             return TextGenerationOutput(**fields)
+        ids = self._input.session_ids or []
         return ChatOutput(
-            session_ids=[self.request.prompts[g.prompt_index].session for g in generations],
+            session_ids=[ids[generation.prompt_index] for generation in generations],
             sequences=[generation.text for generation in generations],
             **fields,
         )

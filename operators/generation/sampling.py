@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from operators.models.transformer import Floats
 from scheduler.messages import Options
 
+_SPAN = 1024
+_BELOW_ONE = 1 - 2**-50
+
 
 def draw(seed: int, copy: int, position: int) -> float:
     """A number in [0, 1) with no state behind it: any batch and any replica draw the same."""
@@ -24,34 +27,57 @@ def choose_token(logits: Floats, options: Options, chance: float) -> int:
     if options.temperature == 0:
         return best
     tokens, weights = candidates(logits, options)
-    totals = weights.cumsum()
-    return int(tokens[totals.searchsorted(chance * totals[-1], side="right")])
+    index = _pick(weights, chance)
+    return index if tokens is None else int(tokens[index])
 
 
-def candidates(logits: Floats, options: Options) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-    """The tokens that survive the cuts, in order of id, with weights that peak at 1."""
+def candidates(logits: Floats, options: Options) -> tuple[NDArray[np.intp] | None, Floats]:
+    """The tokens that survive the cuts, in order of id, with weights that peak at 1.
+
+    None stands for all tokens.
+    """
+    tokens = None
     if 0 < options.top_k < len(logits):
         tokens = np.flatnonzero(logits >= np.partition(logits, -options.top_k)[-options.top_k])
         logits = logits[tokens]
-    else:
-        tokens = np.arange(len(logits))
+    weights = logits - logits.max()
     with np.errstate(over="ignore"):  # A tiny temperature sends all but the best to -inf.
-        weights = np.exp((logits - logits.max()).astype(np.float64) / options.temperature)
+        weights *= 1 / max(options.temperature, 1e-30)
+    np.exp(weights, out=weights)
     floor = max(options.min_p, _nucleus_floor(weights, options.top_p))
     if floor == 0:
         return tokens, weights
-    kept = weights >= floor
-    return tokens[kept], weights[kept]
+    kept = np.flatnonzero(weights >= floor)
+    return kept if tokens is None else tokens[kept], weights[kept]
 
 
-def _nucleus_floor(weights: NDArray[np.float64], top_p: float) -> float:
+def _nucleus_floor(weights: Floats, top_p: float) -> float:
     """The least weight in the smallest set of best tokens that holds `top_p` of the total."""
     if top_p >= 1:
         return 0.0
-    total = weights.sum()
+    total = float(weights.sum())
     # Tokens below this cannot together hold what is cut off, so they need no sorting.
     ranked = np.sort(weights[weights >= (1 - top_p) * total / len(weights)])[::-1]
-    return float(ranked[min(ranked.cumsum().searchsorted(top_p * total), len(ranked) - 1)])
+    totals = ranked.cumsum(dtype=np.float64)
+    return float(ranked[min(int(totals.searchsorted(top_p * total)), len(ranked) - 1)])
+
+
+def _pick(weights: Floats, chance: float) -> int:
+    """The index at which the running total passes `chance` of the whole."""
+    start = 0
+    if len(weights) > _SPAN:  # A running total is slow, so find the right span first.
+        sums = np.add.reduceat(weights, np.arange(0, len(weights), _SPAN))
+        span, chance = _passing(sums, chance)
+        start = span * _SPAN
+    return start + _passing(weights[start : start + _SPAN], chance)[0]
+
+
+def _passing(weights: Floats, chance: float) -> tuple[int, float]:
+    """Also tells how far into that weight the chance falls."""
+    totals = weights.cumsum(dtype=np.float64)
+    target = min(chance, _BELOW_ONE) * totals[-1]
+    index = int(totals.searchsorted(target, side="right"))
+    return index, max(0.0, 1 - (totals[index] - target) / weights[index])
 
 
 def adjusted(logits: Floats, tokens: Sequence[int], prompt_length: int, options: Options) -> Floats:

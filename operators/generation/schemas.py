@@ -317,6 +317,7 @@ class TextGenerationOutput(BaseModel):
         None, description="With fixed_sequences_length: how many tokens each prompt lost."
     )
     prompt_tokens: list[int] = Field([], description="How many tokens each prompt has.")
+    cached_tokens: list[int] = Field([], description="How many of those needed no computing.")
 
 
 class ChatOutput(TextGenerationOutput):

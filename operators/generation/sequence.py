@@ -35,6 +35,11 @@ class Continuation:
         for token in job.generated:
             self._text.push(token)
 
+    @property
+    def tokens_to_go(self) -> int:
+        allowed = self._options.max_new_tokens - self.num_generated
+        return min(allowed, self._language.window - len(self.tokens))
+
     def advance(self, logits: Floats, prompt_scores: Sequence[Scores] = ()) -> Update:
         options = self._options
         if options.max_new_tokens == 0:

@@ -1,5 +1,7 @@
 """Prompts to token ids."""
 
+import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,6 +37,11 @@ def open_tokenizer(model: PreparedModel) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def vocabulary_digest(model: PreparedModel) -> str:
+    vocabulary = sorted(open_tokenizer(model).get_vocab().items())
+    return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
 
 
 def describe_tokenizer(model: PreparedModel) -> dict[str, str | None]:

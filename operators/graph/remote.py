@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 _remote = ContextVar("remote", default=False)
+# Stands for the request's API key, if it has one. Sessions and cached prefixes belong to it.
+OWNER = ContextVar("owner", default="")
 
 
 def is_remote() -> bool:
@@ -13,9 +15,15 @@ def is_remote() -> bool:
 
 
 @contextlib.contextmanager
-def remote_request() -> Iterator[None]:
-    token = _remote.set(True)
+def remote_request(owner: str | None = None) -> Iterator[None]:
+    was_remote, had_owner = _remote.set(True), OWNER.set(owner or OWNER.get())
     try:
         yield
     finally:
-        _remote.reset(token)
+        _remote.reset(was_remote)
+        OWNER.reset(had_owner)
+
+
+def owned(session: str) -> str:
+    """The name under which the caller's session is stored."""
+    return f"{owner}:{session}" if (owner := OWNER.get()) else session

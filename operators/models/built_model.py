@@ -22,8 +22,8 @@ class BuiltModel:
         self._pool = BlockPool(graph, max_rows, capacity)
         self._step_logits = np.empty((max_rows, graph.vocab_size), np.float32)
 
-    def new_cache(self, exported: np.ndarray | None = None) -> RowCache:
-        return RowCache(exported)
+    def new_cache(self, *exported: np.ndarray) -> RowCache:
+        return RowCache(*exported)
 
     def extend(self, cache: RowCache, tokens: Sequence[int], *, all_logits: bool = False) -> Floats:
         logits = np.empty((len(tokens) if all_logits else 1, self._graph.vocab_size), np.float32)

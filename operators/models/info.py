@@ -48,5 +48,17 @@ class PreparedModel:
         return isinstance(self.graph, BuiltGraph) or bool(self.graph.layout.kv)
 
     @property
+    def is_exact(self) -> bool:
+        """Whether a token's logits are the same however the tokens before it were chunked."""
+        return isinstance(self.graph, BuiltGraph) and self.graph.kv_dtype == "int8"
+
+    @property
+    def can_reuse_prefixes(self) -> bool:
+        graph = self.graph
+        if isinstance(graph, BuiltGraph):
+            return True
+        return self.has_cache and graph.abilities.later_chunks and not graph.has_batch_wide_scales
+
+    @property
     def tokenizer_folder(self) -> Path:
         return self.folder / TOKENIZER_FOLDER

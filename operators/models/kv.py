@@ -1,7 +1,7 @@
 """KV memory of a built graph.
 
 The graph updates a batch's KV in place, and needs the batch to be neighbouring rows of one
-block. A sequence's KV is therefore either in a row, or parked: a compact array that waits
+block. A sequence's KV is therefore either in a row, or parked: compact arrays that wait
 for one. It is copied only when its batch changes.
 """
 
@@ -47,41 +47,41 @@ class Block:
 
 
 class RowCache:
-    def __init__(self, parked: np.ndarray | None = None) -> None:
-        self.length: int = 0 if parked is None else parked.shape[2]
+    def __init__(self, *parked: np.ndarray) -> None:
+        self.length: int = sum(piece.shape[2] for piece in parked)
         self.block: Block | None = None
         self.row = 0
-        self._parked = parked  # [2 x layers, kv heads, length, head size]
+        self._parked = parked  # Each [2 x layers, kv heads, tokens, head size].
 
-    def export(self) -> np.ndarray | None:
-        content = self._content()
-        return None if content is None else content.copy()
+    def export(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        if len(self._parked) > 1:
+            self._parked = (np.concatenate(self._parked, axis=2),)
+        whole = self.block.array[:, self.row] if self.block else self._parked[0]
+        return whole[:, :, : self.length][:, :, start:stop].copy()
 
     def release(self) -> None:
         if self.block:
             self.block.vacate(self.row)
-        self.block = self._parked = None
+        self.block, self._parked = None, ()
 
     def truncate(self, length: int) -> None:
         self.length = min(self.length, length)
-        if self._parked is not None:
-            self._parked = self._parked[:, :, : self.length]
 
     def park(self) -> None:
         if self.block:
             parked = self.export()
             self.release()
-            self._parked = parked
+            self._parked = (parked,)
 
     def move_to(self, block: Block, row: int) -> None:
-        if (content := self._content()) is not None:
-            block.array[:, row, :, : self.length] = content
+        start = 0
+        for piece in (self.block.array[:, self.row],) if self.block else self._parked:
+            stop = min(start + piece.shape[2], self.length)
+            block.array[:, row, :, start:stop] = piece[:, :, : stop - start]
+            start = stop
         self.release()
         self.block, self.row = block, row
         block.owners[row] = self
-
-    def _content(self) -> np.ndarray | None:
-        return self.block.array[:, self.row, :, : self.length] if self.block else self._parked
 
 
 class BlockPool:

@@ -11,8 +11,8 @@ class Cache(Protocol):
 
     length: int
 
-    def export(self) -> Any:
-        """A picklable copy that `new_cache` accepts, in this process or another."""
+    def export(self, start: int = 0, stop: int | None = None) -> Any:
+        """A picklable copy of those tokens' KV, for `new_cache` in this process or another."""
 
     def truncate(self, length: int) -> None:
         """Forget everything after the first `length` tokens."""
@@ -30,8 +30,8 @@ CacheT = TypeVar("CacheT", bound=Cache)
 class LanguageModel(Protocol[CacheT]):
     fingerprint: str
 
-    def new_cache(self, exported: Any = None) -> CacheT:
-        """An empty cache, or one that starts from `exported` and never writes to it."""
+    def new_cache(self, *exported: Any) -> CacheT:
+        """A cache that starts with these pieces, one after another. It never writes to them."""
 
     def extend(self, cache: CacheT, tokens: Sequence[int], *, all_logits: bool = False) -> Floats:
         """Append tokens to one sequence. Returns the last one's logits as [1, V], or all."""

@@ -20,7 +20,7 @@ from operators.models.tokenizer import load_tokenizer
 
 logger = logging.getLogger("tokenloom")
 
-Precision = Literal["int8", "float32"]
+Precision = Literal["int8", "int4", "float32"]
 DEFAULT_PRECISION: Precision = "int8"
 
 # Part of the cache key. Raise it with any change to what a build writes.
@@ -94,19 +94,19 @@ def _build(source: Path, precision: Precision, folder: Path) -> None:
     # Most starts find the model in the cache, and need not import the builder.
     from operators.models.build.forms import Float32
     from operators.models.build.graph import write_graph
-    from operators.models.build.int8 import KL_LIMIT, build_int8
+    from operators.models.build.quantized import KL_LIMIT, build_quantized
     from operators.models.build.transforms import with_padded_heads
     from operators.models.families import read_transformer
 
     transformer, checkpoint = read_transformer(source)
     tokenizer = load_tokenizer(source)
     transformer = with_padded_heads(transformer)
-    if precision == "int8":
-        graph = build_int8(transformer, tokenizer.encode, folder)
-    else:
+    if precision == "float32":
         graph = write_graph(transformer, Float32(), folder, "Building float32")
+    else:
+        graph = build_quantized(transformer, precision, tokenizer.encode, folder)
     checkpoint.refuse_unused()
-    if graph.checked_kl > KL_LIMIT:
+    if precision == "int8" and graph.checked_kl > KL_LIMIT:
         logger.warning("int8 is over its KL limit of %s here; float32 is exact", KL_LIMIT)
     _save(folder, graph, tokenizer, _end_ids(source, read_json(source / "config.json"), tokenizer))
 

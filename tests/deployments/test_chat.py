@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks.server import serve_run, shipped_config
+from tests.support.redis_server import PASSWORD, redis_server
 from tests.support.serving import Endpoint, connected, streamed_ids
 from tests.support.waiting import wait_until
 
@@ -90,3 +91,24 @@ def test_a_turn_and_its_session_outlive_the_router_and_the_tokenizer(server, cha
     assert chat.infer(prompt="meanwhile")["generations"][0]["finished"]
     assert streamed_ids([first, *stream]) == expected
     assert history(chat, "r") == earlier + expected
+
+
+def test_with_a_store_sessions_outlive_the_whole_server(tiny_llama, tmp_path):
+    config = shipped_config()
+    endpoint = {"task": "chat", "model": str(tiny_llama)}
+    turn = {"prompt": "abc", "session_ids": "s", "max_new_tokens": 4, "ignore_eos": True}
+    with redis_server(tmp_path) as url:
+        config["applications"][0]["args"] = {
+            "session_store": str(tmp_path / "sessions.sqlite"),
+            "endpoints": [
+                endpoint | {"name": "file"},
+                endpoint | {"name": "redis", "kwargs": {"session_store": url}},
+            ],
+        }
+        for length in (3, 10):
+            with serve_run(config) as server:
+                chats = [Endpoint(server, name) for name in ("file", "redis")]
+                assert PASSWORD not in chats[0].http.get(f"{server.url}/config").text
+                assert [chat.infer(**turn)["prompt_tokens"] for chat in chats] == [[length]] * 2
+                for name in ("file", "redis"):  # Nothing may depend on a tidy end.
+                    os.kill(server.replica_pid(f"{name}-router"), signal.SIGKILL)

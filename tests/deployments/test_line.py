@@ -21,13 +21,13 @@ from scheduler.messages import (
     Update,
 )
 from scheduler.scheduler import Scheduler
-from scheduler.session_store import SessionStore
 from scheduler.sessions import SessionLimits
+from scheduler.stores.sqlite import SqliteStore
 
 
 class Client:
     def __init__(self):
-        self.listeners, self.store, self.answers = {}, SessionStore(), True
+        self.listeners, self.store, self.answers = {}, SqliteStore(), True
         self.lose_router()
 
     def lose_router(self):
@@ -47,7 +47,7 @@ class Client:
 
 
 async def generated_turn(client):
-    line = RemoteLine(client, None, Mock())
+    line = RemoteLine(client, None, Mock(timeout=60), Mock())
     line.send(OpenTurn(line.request_id, ("s",)))
     await line.receive()
     line.send(Request(line.request_id, (Prompt((5,), 0, session="s"),), 1, Options(1)))
@@ -81,7 +81,7 @@ def test_a_turn_whose_session_changed_meanwhile_fails():
     async def run(client):
         line = await generated_turn(client)
         client.lose_router()
-        client.store.put("s", History((1, 2)), now=2e9)
+        client.store.put({"s": History((1, 2))}, now=2e9)
         line.send(Commit(line.request_id))
         await line.receive()
 

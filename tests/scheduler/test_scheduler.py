@@ -1,83 +1,9 @@
-"""The real scheduler, with invented engines."""
-
 import random
-from collections import defaultdict, deque
 
 import pytest
 
-from scheduler.limits import Limits
-from scheduler.messages import Frame, Handoff, Options, Prompt, Request, SequenceId, Update
-from scheduler.scheduler import Scheduler
-
-
-class InventedEngine:
-    """Its token is the sequence's count so far, so a lost or repeated token shows."""
-
-    def __init__(self, stage):
-        self.stage, self.rows, self.batches = stage, {}, ()
-        self.plans, self.frames = deque(), deque()  # On their way.
-
-    def step(self):
-        while self.plans:
-            plan = self.plans.popleft()
-            for sequence in plan.drop:
-                self.rows.pop(sequence, None)
-            for job in plan.start:
-                self.rows |= {s: [len(job.generated), job.options] for s in job.sequences}
-            self.batches = plan.batches
-        planned = [s for batch in self.batches for s in batch.sequences if s in self.rows]
-        frame = Frame()
-        for sequence in list(self.rows) if self.stage == "prefill" else planned:
-            token, options = self.rows[sequence]
-            self.rows[sequence][0] += 1
-            last = token + 1 == options.max_new_tokens
-            frame.updates.append(Update(sequence, token, "", "max_new_tokens" if last else None))
-            if self.stage == "prefill" and not last:
-                frame.handoffs.append(Handoff((sequence,), "f", None))
-            if self.stage == "prefill" or last:
-                del self.rows[sequence]
-        self.frames.append(frame)
-
-
-class World:
-    def __init__(self, kv_tokens=1000, decodes=1):
-        self.scheduler = Scheduler(Limits((2, 4), window=64, kv_tokens=kv_tokens))
-        self.engines, self.received, self.serial = {}, defaultdict(list), 0
-        for stage in ["prefill"] + ["decode"] * decodes:
-            self.add(stage)
-
-    def add(self, stage):
-        self.serial += 1
-        self.engines[f"{stage}{self.serial}"] = InventedEngine(stage)
-        self.scheduler.add_replica(f"{stage}{self.serial}", stage, "node")
-
-    def kill(self, name):
-        self.scheduler.remove_replica(name)
-        return self.engines.pop(name).stage
-
-    def submit(self, name, new=10, prompts=1, copies=1, length=5, client="client"):
-        prompt = Prompt((7,) * length, seed=0)
-        self.scheduler.submit(client, Request(name, (prompt,) * prompts, copies, Options(new)))
-
-    def plan(self, name):
-        if plan := self.scheduler.take_plan(name):
-            self.engines[name].plans.append(plan)
-
-    def report(self, name):
-        while self.engines[name].frames:
-            for updates in self.scheduler.apply(name, self.engines[name].frames.popleft()).values():
-                for update in updates:
-                    self.received[update.sequence[:3]].append(update.token)
-
-    def run(self, rounds):
-        for name in list(self.engines) * rounds:
-            self.plan(name)
-            self.engines[name].step()
-            self.report(name)
-
-    def counts(self):
-        stats = self.scheduler.stats()
-        return stats["active_sequences"], stats["waiting_sequences"], stats["kv_tokens_reserved"]
+from scheduler.messages import Options, Prompt, Request, SequenceId, Update
+from tests.support.world import World
 
 
 def test_the_copies_of_a_prompt_are_one_prefill_job():
@@ -122,7 +48,7 @@ def test_sequences_that_outgrow_the_budget_yield_to_older_ones_and_resume(monkey
     assert [sequence.request for sequence in world.engines["decode2"].rows] == ["a"]
     world.run(100)
     assert list(world.received.values()) == [list(range(50))] * 3
-    assert world.scheduler.stats()["preemptions"] >= 2
+    assert world.stats()["preemptions"] >= 2
 
 
 def test_load_spreads_over_decode_replicas():
@@ -179,7 +105,7 @@ def test_a_lost_client_takes_only_its_own_requests_with_it():
 def test_random_load_with_cancels_delays_preemptions_and_deaths(seed, monkeypatch):
     monkeypatch.setattr("scheduler.limits._TOKENS_AHEAD", 2)
     rng = random.Random(seed)
-    world = World(kv_tokens=80, decodes=rng.randint(1, 3))
+    world = World(kv_tokens=80, decodes=rng.randint(1, 3), sequences=rng.choice([1, 3, 64]))
     wanted = {}
     for number in range(300):
         name, chance = rng.choice(list(world.engines)), rng.random()
@@ -194,11 +120,12 @@ def test_random_load_with_cancels_delays_preemptions_and_deaths(seed, monkeypatc
             world.add(world.kill(name))
         else:
             rng.choice([world.plan, world.report, lambda name: world.engines[name].step()])(name)
-        assert world.counts()[2] <= world.scheduler.stats()["kv_tokens_budget"]
-    world.run(500)
+        assert world.counts()[2] <= world.stats()["kv_tokens_budget"]
+    world.run(2000)
 
     for request, (new, prompts, copies) in wanted.items():
         streams = [tokens for s, tokens in world.received.items() if s[0] == request]
         assert streams == [list(range(new))] * (prompts * copies)
     assert world.counts() == (0, 0, 0)
+    assert not any(r.count or r.load or r.coming for r in world.scheduler.replicas.values())
     assert not any(engine.rows for engine in world.engines.values())

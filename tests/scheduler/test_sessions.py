@@ -1,19 +1,15 @@
 """Chat sessions in the router core, with a clock and an engine of the test's own."""
 
-import pytest
-
 from scheduler.messages import History, OpenTurn, Options, Prompt, Request, SequenceId, Update
-from scheduler.session_store import SessionStore
 from scheduler.sessions import SessionLimits, Sessions
+from scheduler.stores.sqlite import SqliteStore
 
 
 class Desk:
-    def __init__(self, store=None, memory=10_000):
+    def __init__(self, memory=10_000):
         self.now, self.gone = 0.0, []
         limits = SessionLimits(lifetime_seconds=60, memory_bytes=memory)
-        self.sessions = Sessions(
-            store or SessionStore(), limits, self.gone.append, lambda: self.now
-        )
+        self.sessions = Sessions(SqliteStore(), limits, self.gone.append, lambda: self.now)
 
     def queue(self, request, *ids):
         self.sessions.queue("client", OpenTurn(request, ids))
@@ -29,7 +25,7 @@ class Desk:
         self.now += 1
         self.queue("turn", session)
         answer = self.opened()["turn"]
-        if not answer.refusal:
+        if not answer.expired:
             self.generate("turn", answer.histories[0].tokens + tokens)
             self.sessions.commit("turn")
         self.sessions.close("turn")
@@ -62,7 +58,7 @@ def test_an_expired_session_says_so_until_it_is_deleted():
     desk.turn("a")
     desk.now += 61
     for _ in range(2):
-        assert "session_lifetime (60 s)" in desk.turn("a").refusal
+        assert "session_lifetime (60 s)" in desk.turn("a").expired[1]
     assert (desk.sessions.summaries(), desk.gone[0]) == ([], "a")
     assert desk.sessions.delete("a")
     assert desk.turn("a").histories == (History(),)
@@ -73,7 +69,7 @@ def test_the_least_recently_used_session_makes_room():
     for session in "abac":
         desk.turn(session, (1,) * 60)
     assert [summary.id for summary in desk.sessions.summaries()] == ["a", "c"]
-    assert "session_memory" in desk.turn("b").refusal
+    assert "session_memory" in desk.turn("b").expired[1]
 
 
 def test_a_session_does_not_expire_in_mid_turn_but_can_be_deleted():
@@ -87,14 +83,3 @@ def test_a_session_does_not_expire_in_mid_turn_but_can_be_deleted():
     desk.generate("slow", (2,))
     desk.sessions.commit("slow")
     assert desk.sessions.history("a") is None
-
-
-def test_a_new_router_finds_the_sessions_and_refuses_a_later_format(tmp_path):
-    path = str(tmp_path / "sessions.sqlite")
-    first = SessionStore(path)
-    Desk(first).turn("a")
-    second = SessionStore(path)
-    assert (second.get("a"), second.size) == (History((1, 99)), first.size)
-    second._db.execute("PRAGMA user_version = 2")
-    with pytest.raises(ValueError, match="format 2"):
-        SessionStore(path)

@@ -16,8 +16,8 @@ class ScriptedCache:
     def length(self):
         return len(self.tokens)
 
-    def export(self):
-        return list(self.tokens)
+    def export(self, start=0, stop=None):
+        return self.tokens[start:stop]
 
     def truncate(self, length):
         del self.tokens[length:]
@@ -39,8 +39,8 @@ class ScriptedModel:
         self.runs = []  # ("extend", tokens) or ("step", rows)
         self.live = set()
 
-    def new_cache(self, exported=None):
-        cache = ScriptedCache(self, list(exported or []))
+    def new_cache(self, *exported):
+        cache = ScriptedCache(self, [token for piece in exported for token in piece])
         self.live.add(cache)
         return cache
 

@@ -2,6 +2,13 @@
 
 const STATS_TIMEOUT_MS = 15000;
 
+let authorization = {};
+
+/** The key is kept in this page's memory alone. */
+export function useKey(key) {
+  authorization = { Authorization: `Bearer ${key}` };
+}
+
 /** The metadata of each generating endpoint, with its `path`. */
 export async function findModels() {
   const config = await getJson("config");
@@ -46,7 +53,7 @@ export async function* generate(model, fields, signal) {
 // A chat endpoint stores every finished turn, but this page sends its whole history each time.
 function forgetSession(model, id) {
   const url = `${model.path}/sessions/${encodeURIComponent(id)}`;
-  fetch(url, { method: "DELETE", keepalive: true }).catch(() => {}); // It expires anyway.
+  request(url, { method: "DELETE", keepalive: true }).catch(() => {}); // It expires anyway.
 }
 
 async function* readLines(response) {
@@ -64,11 +71,13 @@ async function* readLines(response) {
 const getJson = async (url, options) => (await request(url, options)).json();
 
 async function request(url, options) {
-  const response = await fetch(url, options).catch(() => {
+  const headers = { ...options?.headers, ...authorization };
+  const response = await fetch(url, { ...options, headers }).catch(() => {
     throw new Error("The server does not answer.");
   });
   if (response.ok) return response;
   // A proxy's errors are not JSON.
   const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
+  const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status });
 }

@@ -1,6 +1,6 @@
 // Finds the server's models, and points the parts of the page at the chosen one.
 
-import { findModels } from "./api.js";
+import { findModels, useKey } from "./api.js";
 import { resetBurst } from "./burst.js";
 import { resetChat } from "./chat.js";
 import { byId, say } from "./dom.js";
@@ -24,10 +24,25 @@ function offer(models) {
   document.querySelector("main").hidden = false;
 }
 
-try {
-  const models = await findModels();
-  if (models.length) offer(models);
-  else say(byId("notice"), "This server has no model that generates text. The API docs show what it serves.");
-} catch (error) {
-  say(byId("notice"), `The models could not be listed. ${error.message}`);
+const keyForm = byId("key-form");
+const keyInput = keyForm.elements.key;
+
+async function start() {
+  try {
+    const models = await findModels();
+    keyForm.hidden = true;
+    say(byId("notice"), models.length ? "" : "This server has no model that generates text. The API docs show what it serves.");
+    if (models.length) offer(models);
+  } catch (error) {
+    keyForm.hidden = error.status !== 401;
+    if (keyForm.hidden) say(byId("notice"), `The models could not be listed. ${error.message}`);
+    else say(byId("key-error"), keyInput.value && "The server does not know this key.");
+  }
 }
+
+keyForm.addEventListener("submit", (event) => {
+  event.preventDefault();
+  useKey(keyInput.value.trim());
+  start();
+});
+start();

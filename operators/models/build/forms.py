@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from operators.models.build.writer import GraphWriter
 from operators.models.transformer import Floats, Linear
 
+_BLOCK_SIZE = 32
+
 
 @dataclass(frozen=True)
 class Calibration:
@@ -62,13 +64,7 @@ class RowInt8:
     calibration: Calibration
 
     def linear(self, graph: GraphWriter, x: str, linear: Linear, site: str | None = None) -> str:
-        bias = linear.bias
-        if site:
-            # Much of the residual stream is the same for every token. Carrying that part in the
-            # bias leaves the 8 bits to the part that varies.
-            mean = self.calibration.input_means[site]
-            x = graph.op("Sub", x, graph.constant(mean))
-            bias = linear.bias_or_zeros() + linear.weight @ mean
+        x, bias = _centred(graph, x, linear, self.calibration, site)
         weights, scales = quantize_without_saturation(linear.weight)
         zero = graph.constant(128, np.uint8)
         peak = graph.op("ReduceMax", graph.op("Abs", x), graph.constant([-1], np.int64))
@@ -90,26 +86,44 @@ class BlockInt8:
     """One scale for every 32 weights or activations: closer to float32, slower in batches."""
 
     name: ClassVar[str] = "int8-block"
-    block_size: ClassVar[int] = 32
     calibration: Calibration
 
     def linear(self, graph: GraphWriter, x: str, linear: Linear, site: str | None = None) -> str:
-        outputs, inputs = linear.weight.shape
-        padded = np.pad(linear.weight, [(0, 0), (0, -inputs % self.block_size)])
-        blocks = padded.reshape(outputs, -1, self.block_size)
+        blocks = _in_blocks(linear.weight)
         scales = _scales(np.abs(blocks).max(axis=-1))
-        product = graph.op(
-            "ms.MatMulNBits",
-            x,
-            graph.constant(np.rint(blocks / scales[..., None]) + 128, np.uint8),
-            graph.constant(scales),
-            K=inputs,
-            N=outputs,
-            bits=8,
-            block_size=self.block_size,
-            accuracy_level=4,
-        )
-        return _add_bias(graph, product, linear.bias)
+        levels = np.rint(blocks / scales[..., None]) + 128
+        return _add_bias(graph, _block_product(graph, x, linear, levels, scales, 8), linear.bias)
+
+
+@dataclass(frozen=True)
+class BlockInt4:
+    """Half the bytes to read in each step, at a clear cost in quality."""
+
+    name: ClassVar[str] = "int4-block"
+    calibration: Calibration
+
+    def linear(self, graph: GraphWriter, x: str, linear: Linear, site: str | None = None) -> str:
+        if site == "head":  # Its errors would reach the logits directly.
+            return RowInt8(self.calibration).linear(graph, x, linear, site)
+        x, bias = _centred(graph, x, linear, self.calibration, site)
+        levels, scales = quantize_to_4_bits(_in_blocks(linear.weight))
+        packed = levels[..., 0::2] + 16 * levels[..., 1::2]
+        return _add_bias(graph, _block_product(graph, x, linear, packed, scales, 4), bias)
+
+
+def quantize_to_4_bits(blocks: Floats) -> tuple[Floats, Floats]:
+    """Levels from 0 to 15 around 8, and of a few scales for each block, the one that errs least."""
+    peaks = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=-1)[..., None], axis=-1)
+    peaks[peaks == 0] = 1
+    best, least = peaks, np.full(peaks.shape, np.inf)
+    for level_of_peak in (-9, -8.5, -8, -7.5, -7):  # The negative side has one more level.
+        levels = np.rint(blocks * (level_of_peak / peaks)).clip(-8, 7)
+        norms = np.maximum(np.square(levels).sum(axis=-1, keepdims=True), 1)
+        scales = (levels * blocks).sum(axis=-1, keepdims=True) / norms
+        error = np.square(levels * scales - blocks).sum(axis=-1, keepdims=True)
+        best, least = np.where(error < least, scales, best), np.minimum(error, least)
+    best[best == 0] = 1
+    return np.rint(blocks / best).clip(-8, 7) + 8, best[..., 0]
 
 
 def quantize_without_saturation(weight: Floats) -> tuple[NDArray[np.int8], Floats]:
@@ -121,6 +135,38 @@ def quantize_without_saturation(weight: Floats) -> tuple[NDArray[np.int8], Float
     pairs = weight[:, :-1:2] + weight[:, 1::2]
     scales = _scales(np.maximum(np.abs(weight).max(axis=1), np.abs(pairs).max(axis=1)))
     return np.rint(weight / scales[:, None]).astype(np.int8), scales
+
+
+def _centred(
+    graph: GraphWriter, x: str, linear: Linear, calibration: Calibration, site: str | None
+) -> tuple[str, Floats | None]:
+    """Much of the residual stream is the same for every token. Carrying that part in the bias
+    leaves the few bits to the part that varies."""
+    if not site:
+        return x, linear.bias
+    mean = calibration.input_means[site]
+    return graph.op("Sub", x, graph.constant(mean)), linear.bias_or_zeros() + linear.weight @ mean
+
+
+def _in_blocks(weight: Floats) -> Floats:
+    padded = np.pad(weight, [(0, 0), (0, -weight.shape[1] % _BLOCK_SIZE)])
+    return padded.reshape(len(weight), -1, _BLOCK_SIZE)
+
+
+def _block_product(
+    graph: GraphWriter, x: str, linear: Linear, levels: Floats, scales: Floats, bits: int
+) -> str:
+    return graph.op(
+        "ms.MatMulNBits",
+        x,
+        graph.constant(levels, np.uint8),
+        graph.constant(scales),
+        K=linear.weight.shape[1],
+        N=len(linear.weight),
+        bits=bits,
+        block_size=_BLOCK_SIZE,
+        accuracy_level=4,
+    )
 
 
 def _scales(peaks: Floats) -> Floats:

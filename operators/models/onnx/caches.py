@@ -14,8 +14,9 @@ class SharedKv:
     are, so KV is only copied when a batch changes.
     """
 
-    def __init__(self, exported: list[np.ndarray] | None = None) -> None:
-        self.hold(exported or [], 0, range(exported[0].shape[2] if exported else 0))
+    def __init__(self, *exported: list[np.ndarray]) -> None:
+        tensors = [np.concatenate(pieces, axis=2) for pieces in zip(*exported, strict=True)]
+        self.hold(tensors, 0, range(tensors[0].shape[2] if tensors else 0))
 
     def hold(self, tensors: list[np.ndarray], row: int, span: range) -> None:
         self.tensors = tensors  # Each [rows, heads, columns, head size].
@@ -25,8 +26,8 @@ class SharedKv:
         rows, columns = slice(self.row, self.row + 1), slice(self.start, self.start + self.length)
         return [tensor[rows, :, columns] for tensor in self.tensors]
 
-    def export(self) -> list[np.ndarray]:
-        return [tensor.copy() for tensor in self.content()]
+    def export(self, start: int = 0, stop: int | None = None) -> list[np.ndarray]:
+        return [tensor[:, :, start:stop].copy() for tensor in self.content()]
 
     def truncate(self, length: int) -> None:
         self.length = min(self.length, length)
@@ -64,16 +65,16 @@ def joined(
 class TokenHistory:
     """Stands in for KV where a graph has none: each run reads all the tokens again."""
 
-    def __init__(self, exported: list[int] | None = None) -> None:
-        self.tokens = list(exported or [])
+    def __init__(self, *exported: list[int]) -> None:
+        self.tokens = [token for piece in exported for token in piece]
         self.length = len(self.tokens)
 
     def append(self, tokens: Sequence[int]) -> None:
         self.tokens += tokens
         self.length = len(self.tokens)
 
-    def export(self) -> list[int]:
-        return list(self.tokens)
+    def export(self, start: int = 0, stop: int | None = None) -> list[int]:
+        return self.tokens[start:stop]
 
     def truncate(self, length: int) -> None:
         del self.tokens[length:]

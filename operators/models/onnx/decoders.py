@@ -20,7 +20,7 @@ class Decoder(ABC, Generic[CacheT]):
         self._runner, self._abilities = runner, abilities
 
     @abstractmethod
-    def new_cache(self, exported: Any = None) -> CacheT: ...
+    def new_cache(self, *exported: Any) -> CacheT: ...
 
     def extend(self, cache: CacheT, tokens: Sequence[int], *, all_logits: bool = False) -> Floats:
         can = self._abilities
@@ -49,8 +49,8 @@ class Decoder(ABC, Generic[CacheT]):
 
 
 class CachedDecoder(Decoder[SharedKv]):
-    def new_cache(self, exported: list[np.ndarray] | None = None) -> SharedKv:
-        return SharedKv(exported)
+    def new_cache(self, *exported: list[np.ndarray]) -> SharedKv:
+        return SharedKv(*exported)
 
     def _run(self, caches: Sequence[SharedKv], tokens: Sequence[Sequence[int]]) -> list[Floats]:
         layout, padding = self._runner.layout, self._abilities.padding
@@ -69,8 +69,8 @@ class CachedDecoder(Decoder[SharedKv]):
 
 
 class UncachedDecoder(Decoder[TokenHistory]):
-    def new_cache(self, exported: list[int] | None = None) -> TokenHistory:
-        return TokenHistory(exported)
+    def new_cache(self, *exported: list[int]) -> TokenHistory:
+        return TokenHistory(*exported)
 
     def _run(self, caches: Sequence[TokenHistory], tokens: Sequence[Sequence[int]]) -> list[Floats]:
         whole = [[*cache.tokens, *new] for cache, new in zip(caches, tokens, strict=True)]

@@ -1,41 +1,25 @@
 """The playground, in Chromium."""
 
 import json
-import os
 import re
-import shutil
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.support.browser import chromium, needs_browser
 from tests.support.waiting import wait_until
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-NO_BROWSER = "there is no chromium on PATH (on Debian: apt-get install chromium)"
-# Left alone, Chromium calls its maker's servers.
-FLAGS = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-]
 RECITAL = "<img src=nowhere><b>bold</b> &amp;"
 
-pytestmark = pytest.mark.skipif(
-    not CHROMIUM and os.environ.get("CI") != "true",
-    reason=f"the playground's tests were left out: {NO_BROWSER}",
-)
+pytestmark = needs_browser
 
 
 @pytest.fixture(scope="module")
 def browser():
-    assert CHROMIUM, NO_BROWSER
     expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
+    with chromium() as started:
+        yield started
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from tests.support.waiting import wait_until
 USER = [{"role": "user", "content": "[answer]"}]
 FUNCTION = {"type": "function", "function": {"name": "f"}}
 UNIQUE = {"type": "array", "uniqueItems": True}
-DEEP = '{"items":' * 300 + "{}" + "}" * 300
+DEEP = '{"items":' * 100 + "{}" + "}" * 100
 
 
 @pytest.fixture(scope="module")

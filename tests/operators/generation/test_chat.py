@@ -1,12 +1,12 @@
 import asyncio
 import random
-import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from scheduler.stores.base import StoreError
 from tests.support.models import BOS, EOS, SMOL, save_tiny_model, sentencepiece_tokenizer
 from tests.support.waiting import wait_until
 from tokenloom import GenerationError, Pipeline
@@ -132,11 +132,11 @@ def test_a_failed_turn_blocks_no_other_even_if_nobody_reads_it(create):
 
 def test_a_turn_that_cannot_be_stored_says_so(create, monkeypatch):
     def full(*_):
-        raise sqlite3.OperationalError("database or disk is full")
+        raise StoreError("database or disk is full")
 
     chat = create()
     with monkeypatch.context() as patch:
-        patch.setattr("scheduler.session_store.SessionStore.put", full)
+        patch.setattr("scheduler.stores.sqlite.SqliteStore.put", full)
         with pytest.raises(GenerationError, match="could not be stored: database or disk is full"):
             chat("a", session_ids="s")
     assert chat("b", session_ids="s").prompt_tokens == [1]

@@ -6,6 +6,7 @@ from operators.generation.detokenizer import Vocabulary
 from operators.generation.engine import Engine
 from operators.generation.grammar import Grammars
 from operators.generation.sequence import Language
+from scheduler.limits import Limits
 from scheduler.messages import Batch, Handoff, Job, Options, Plan, Prompt, SequenceId
 from tests.support.models import EOS, VOCAB_SIZE, byte_level_tokenizer
 from tests.support.scripted import ScriptedModel
@@ -18,10 +19,15 @@ def model():
     return ScriptedModel()
 
 
+def new_engine(model, *, kv_tokens=10_000, prefix_tokens=0, speculates=False):
+    language = Language(Vocabulary(TOKENIZER), Grammars(TOKENIZER, VOCAB_SIZE, [EOS]), window=4096)
+    limits = Limits((1, 2, 4), 4096, kv_tokens, prefix_tokens=prefix_tokens)
+    return Engine(model, language, limits, chunk_size=100, speculates=speculates)
+
+
 @pytest.fixture
 def engine(model):
-    grammars = Grammars(TOKENIZER, VOCAB_SIZE, [EOS])
-    return Engine(model, Language(Vocabulary(TOKENIZER), grammars, window=4096), chunk_size=100)
+    return new_engine(model)
 
 
 def job(name, length=1, stage="decode", copies=1, generated=(), handoff=None, **options):
@@ -94,3 +100,17 @@ def test_a_failed_step_fails_its_own_batch_alone(engine, model, monkeypatch):
         assert "ZeroDivisionError" in engine.step().updates[0].error
     assert [(u.sequence.request, u.error) for u in engine.step().updates] == [("other", None)]
     assert len(model.live) == 1
+
+
+def test_a_short_prompt_passes_long_ones_and_the_oldest_still_advances(engine, model):
+    engine.apply(Plan([job(name, 1000, "prefill") for name in "ab"] + [job("c", 7, "prefill")]))
+    ended = [u.sequence.request for _ in range(21) for u in engine.step().updates]
+    assert (ended, model.runs[1]) == (["c", "a", "b"], ("extend", 7))
+
+
+def test_cached_prefixes_give_way_to_running_sequences(model):
+    engine = new_engine(model, kv_tokens=200, prefix_tokens=1000)
+    engine.apply(Plan([job("a", 97, "prefill")]))
+    assert list(engine.step().prefixes.values()) == [True] * 6
+    engine.apply(Plan([job("b", 150, handoff=Handoff((), "scripted", [9] * 149))]))
+    assert list(engine.step().prefixes.values()) == [False] * 6  # Of 9; 149 + 48 fit.

@@ -28,7 +28,7 @@ def test_the_distribution_equals_transformers(seed, temperature, top_k, top_p, m
     options = Options(1, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     tokens, weights = candidates(logits, options)
     actual = np.zeros(500)
-    actual[tokens] = weights / weights.sum()
+    actual[slice(None) if tokens is None else tokens] = weights / weights.sum()
     np.testing.assert_allclose(actual, expected[0], atol=1e-5)
 
 
@@ -62,3 +62,13 @@ def test_a_tiny_temperature_is_greedy():
 def test_broken_logits_are_an_error_and_not_a_token():
     with pytest.raises(FloatingPointError):
         choose_token(np.array([0, np.nan], np.float32), Options(1), 0)
+
+
+def test_a_large_vocabulary_is_drawn_from_as_by_one_running_total():
+    logits = np.random.default_rng(0).normal(0, 2, 50_000).astype(np.float32)
+    logits[:3000] = logits[-3000:] = -np.inf
+    totals = np.exp(logits.astype(np.float64)).cumsum()
+    for chance in [0, 1 - 2**-53, *(draw(0, 0, n) for n in range(200))]:
+        token = choose_token(logits, Options(1, temperature=1.0), chance)
+        assert np.isfinite(logits[token])
+        assert totals[token - 1] / totals[-1] - 1e-6 <= chance <= totals[token] / totals[-1] + 1e-6

@@ -4,7 +4,8 @@ import numpy as np
 import psutil
 import pytest
 
-from operators.models.build import forms, int8
+from operators.models.build import forms
+from operators.models.build.quantized import KL_LIMIT
 from operators.models.built_model import BuiltModel
 from operators.models.prepare import prepare_model
 from tests.support.models import save_tiny_model
@@ -22,13 +23,15 @@ def load(model, threads=2):
     return BuiltModel(model.folder, model.graph, capacity=1024, max_rows=4, threads=threads)
 
 
-@pytest.fixture(params=["int8-row", "int8-block"])
+@pytest.fixture(params=["int8-row", "int8-block", "int4-block"])
 def quantized(request, tmp_path, monkeypatch):
     if request.param == "int8-block":
         break_the_row_form(monkeypatch)
-    model = prepare_model(str(save_tiny_model(tmp_path, max_position_embeddings=1024)), "int8")
+    model = prepare_model(
+        str(save_tiny_model(tmp_path, max_position_embeddings=1024)), request.param[:4]
+    )
     assert model.graph.form == request.param
-    assert 0 < model.graph.checked_kl < int8.KL_LIMIT
+    assert 0 < model.graph.checked_kl < (0.2 if request.param == "int4-block" else KL_LIMIT)
     assert model.graph.kv_dtype == "int8"
     return model
 

@@ -1,4 +1,4 @@
-"""Builds the int8 form of a model: calibrate on one text, then check on another."""
+"""Builds a quantized form of a model: calibrate on one text, then check on another."""
 
 import logging
 import shutil
@@ -11,7 +11,14 @@ import numpy as np
 
 from operators.cpus import available_cpus
 from operators.errors import ModelLoadError
-from operators.models.build.forms import BlockInt8, Calibration, Form, ObservedFloat32, RowInt8
+from operators.models.build.forms import (
+    BlockInt4,
+    BlockInt8,
+    Calibration,
+    Form,
+    ObservedFloat32,
+    RowInt8,
+)
 from operators.models.build.graph import write_graph
 from operators.models.build.transforms import rotated
 from operators.models.built_model import BuiltModel
@@ -22,12 +29,14 @@ from operators.models.transformer import Floats, Transformer
 logger = logging.getLogger("tokenloom")
 
 KL_LIMIT = 0.012
-KL_UNUSABLE = 0.25
+KL_UNUSABLE = {"int8": 0.25, "int4": 1.0}
 # Room for keys and values larger than any in the calibration text.
 _KEY_HEADROOM, _VALUE_HEADROOM = 1.1, 1.2
 
 
-def build_int8(model: Transformer, encode: Callable[[str], list[int]], folder: Path) -> BuiltGraph:
+def build_quantized(
+    model: Transformer, precision: str, encode: Callable[[str], list[int]], folder: Path
+) -> BuiltGraph:
     model = rotated(model)
     calibration_ids, check_ids = (
         [token for token in encode(_text(name)) if token < len(model.embedding)][
@@ -37,7 +46,7 @@ def build_int8(model: Transformer, encode: Callable[[str], list[int]], folder: P
     )
     if not calibration_ids or not check_ids:
         raise ModelLoadError(
-            "int8 cannot be calibrated: the tokenizer gives no tokens for plain text. "
+            f"{precision} cannot be calibrated: the tokenizer gives no tokens for plain text. "
             "Set precision to 'float32'."
         )
     if model.position_embedding is not None:
@@ -52,14 +61,14 @@ def build_int8(model: Transformer, encode: Callable[[str], list[int]], folder: P
         logger.info("%s is at a mean KL of %.4f from float32", form.name, kl)
         return replace(graph, checked_kl=kl)
 
-    graph = attempt(RowInt8(calibration))
-    if graph.checked_kl > KL_LIMIT:
+    graph = attempt(BlockInt4(calibration) if precision == "int4" else RowInt8(calibration))
+    if precision == "int8" and graph.checked_kl > KL_LIMIT:
         logger.info("That is over %s, so falling back to the 8-bit block form", KL_LIMIT)
         graph = attempt(BlockInt8(calibration))
-    if graph.checked_kl > KL_UNUSABLE:
+    if graph.checked_kl > KL_UNUSABLE[precision]:
         raise ModelLoadError(
-            f"int8 changes this model too much (mean KL {graph.checked_kl:.3f} from float32, "
-            f"limit {KL_UNUSABLE}). Set precision to 'float32'."
+            f"{precision} changes this model too much (mean KL {graph.checked_kl:.3f} from "
+            f"float32, limit {KL_UNUSABLE[precision]}). Set precision to 'float32'."
         )
     return graph
 

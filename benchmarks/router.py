@@ -1,0 +1,107 @@
+"""The frames a second that one real router handles, from invented engines that never pause."""
+
+import argparse
+import asyncio
+import itertools
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.invented import InventedEngine
+from benchmarks.isolation import isolated_environment
+from benchmarks.server import find_processes
+from deployments.standalone import SERVE_SWITCHES
+from scheduler.limits import Limits
+from scheduler.messages import Frame, Options, Plan, Prompt, Request
+from scheduler.sessions import SessionLimits
+
+STEPS_A_FRAME = 3  # As with 16 rows and 50 ms of merging.
+
+
+class EagerEngine:
+    def __init__(self, router: Any, stage: str) -> None:
+        from deployments.link import RouterLink
+
+        self._engine = InventedEngine()
+        self.link = RouterLink(router, self, "plans", stage, "node", "", None)
+
+    def due_in(self) -> float | None:
+        return None if self._engine.idle else 0
+
+    def take_message(self) -> Frame:
+        frame = Frame()
+        for _ in range(STEPS_A_FRAME):
+            if not self._engine.idle and not frame.urgent:
+                frame.merge(self._engine.step())
+        return frame
+
+    async def receive(self, plan: Plan) -> None:
+        self._engine.apply(plan)
+        self.link.notify()
+
+    def reset(self) -> None:
+        self._engine = InventedEngine()
+
+
+async def measure(router: Any, replicas: int, seconds: float) -> None:
+    from deployments.router_client import RouterClient
+
+    engines = [EagerEngine(router, stage) for stage in ("prefill", "decode") * replicas]
+    client, names = RouterClient(router), map(str, itertools.count())
+
+    def submit() -> None:
+        name = next(names)
+
+        def listen(events: list[Any] | None) -> None:
+            if events and events[-1].is_last:
+                del client.listeners[name]
+                submit()
+
+        client.listeners[name] = listen
+        client.send(Request(name, (Prompt((0,) * 128, 0),), 1, Options(64 + int(name) * 37 % 128)))
+
+    for peer in (client, *engines):
+        await peer.link.connected.wait()
+    for _ in range(16 * replicas):
+        submit()
+    [process], samples = find_processes(os.getpid(), ":router"), []
+    for wait in (3, seconds):
+        await asyncio.sleep(wait)
+        frames = (await router.stats.remote())["messages"]["frames"]
+        samples.append((frames, time.perf_counter(), sum(process.cpu_times()[:2])))
+    frames, elapsed, cpu = (after - before for before, after in zip(*samples, strict=True))
+    print(f"{frames / elapsed:.0f} frames a second, with the router at {cpu / elapsed:.0%} CPU")
+    print(f"{frames / cpu:.0f} frames for each second of the router's CPU time")
+    for peer in (client, *engines):
+        await peer.link.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--replicas", type=int, default=16, help="of each stage")
+    parser.add_argument("--seconds", type=float, default=10)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="tl") as home:
+        os.environ.update(isolated_environment(Path(home)) | SERVE_SWITCHES | {"RAY_TMPDIR": home})
+        import ray  # It reads those when it is imported.
+        from ray import serve
+
+        from deployments.options import deployment_options
+        from deployments.router import Router
+
+        limits = Limits((1, 2, 4, 8, 16, 32), 8192, 180_000, sequences=128)
+        deployment = serve.deployment(**deployment_options("router"))(Router)
+        ray.init(address="local", include_dashboard=False, log_to_driver=False)
+        try:
+            serve.start(proxy_location="Disabled")
+            serve.run(deployment.bind("router", limits, SessionLimits(1, 1), None))
+            router = serve.get_app_handle("default")
+            asyncio.run(measure(router, args.replicas, args.seconds))
+        finally:
+            ray.shutdown()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""One client's tokens a second with speculation over without: two endpoints of one server."""
+
+import argparse
+import time
+from pathlib import Path
+
+import httpx
+
+from benchmarks.common import DEFAULT_MODEL, print_table, spread
+from benchmarks.server import serve_run, throughput_config
+
+_TEXT = Path(__file__).with_name("held_out.txt").read_text(encoding="utf-8")
+PASSAGES = [" ".join(p.split()[:110]) for p in _TEXT.split("\n\n") if len(p.split()) > 80][:3]
+QUESTIONS = [
+    "Write a short story about a lighthouse keeper.",
+    "Explain how vaccines work.",
+    "What should I think about before buying a bicycle?",
+]
+
+
+def _misspelt(passage: str) -> str:
+    return passage.replace(" the ", " teh ", 2).replace(" and ", " adn ", 1)
+
+
+def _chat(question: str) -> dict[str, object]:
+    return {"messages": [{"role": "user", "content": question}]}
+
+
+def _rewrite(order: str, given: str) -> dict[str, object]:
+    """The reply is begun for the model, which is too small to follow such an order alone."""
+    start = " ".join(given.split()[:2])
+    return {"prompt": f"Text:\n{given}\n\n{order}:\n{start}", "stop": "\n"}
+
+
+WORK = {
+    "Copying": [_rewrite("The same text again", p) for p in PASSAGES],
+    "Editing": [
+        _rewrite("The same text, with its spelling corrected", _misspelt(p)) for p in PASSAGES
+    ],
+    "Answering, greedy": [_chat(q) for q in QUESTIONS],
+    "Answering, sampled": [_chat(q) | {"do_sample": True, "seed": 0} for q in QUESTIONS],
+}
+
+
+def timed(http: httpx.Client, endpoint: str, body: dict[str, object]) -> tuple[float, list[int]]:
+    start = time.perf_counter()
+    response = http.post(f"/v2/models/{endpoint}/infer", json=body | {"max_new_tokens": 128})
+    seconds = time.perf_counter() - start
+    return seconds, response.raise_for_status().json()["generations"][0]["token_ids"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    config = throughput_config(args.model, prefix_cache_memory=0)  # Prompts repeat here.
+    server_config = config["applications"][0]["args"]
+    [base] = server_config["endpoints"]
+    server_config["endpoints"] = [
+        base | {"name": name, "kwargs": base["kwargs"] | {"speculation": name == "with"}}
+        for name in ("without", "with")
+    ]
+    rows = []
+    with serve_run(config) as server, httpx.Client(base_url=server.url, trust_env=False) as http:
+        http.timeout = 300
+        for endpoint in ("without", "with"):
+            timed(http, endpoint, {"prompt": "Warming up"})
+        for name, bodies in WORK.items():
+            gains = []
+            for body in bodies * args.rounds:
+                (slow, expected), (fast, tokens) = (
+                    timed(http, e, body) for e in ("without", "with")
+                )
+                if tokens != expected:
+                    raise RuntimeError(f"speculation changed the reply to {body}")
+                gains.append(slow / fast)
+            rows.append([name, spread(gains, 2)])
+    print_table(["Work", "With speculation over without"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+# serve deploy configs/cluster.yaml, on a Ray cluster of two nodes or more. See docs/cluster.md.
+proxy_location: HeadOnly
+
+http_options:
+  host: 127.0.0.1  # Set API keys before you open it to other machines.
+  port: 5543
+
+controller_options:
+  runtime_env:
+    env_vars:
+      # These cut Serve's cost for each streamed message. They apply when Serve first starts.
+      RAY_SERVE_PROXY_USE_GRPC: "1"
+      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"  # Replies with logits pass 4 MiB.
+      RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
+      RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+      # Otherwise a second server would share the port without a word.
+      SERVE_SOCKET_REUSE_PORT_ENABLED: "0"
+
+applications:
+  - name: textgen
+    import_path: tokenloom:build_app
+    args:
+      endpoints:
+        - task: text_generation
+          model: hf:HuggingFaceTB/SmolLM2-360M-Instruct
+          kwargs:
+            continuous_batch_sizes: [2, 4, 8, 16, 32]
+    # An engine sizes itself to its node, so each node runs at most one of each kind.
+    deployments:
+      - name: text_generation-0-tokenizer
+        num_replicas: 2
+        max_replicas_per_node: 1
+      - name: text_generation-0-prefill
+        max_replicas_per_node: 1
+        autoscaling_config:
+          min_replicas: 2
+          max_replicas: 8
+          look_back_period_s: 20
+          upscale_delay_s: 10
+          downscale_delay_s: 300
+          policy:
+            policy_function: tokenloom.autoscaling:Targets
+            policy_kwargs: {backlog_tokens: 2048}
+      - name: text_generation-0-decode
+        max_replicas_per_node: 1
+        autoscaling_config:
+          min_replicas: 2
+          max_replicas: 8
+          look_back_period_s: 20
+          upscale_delay_s: 10
+          downscale_delay_s: 300
+          policy:
+            policy_function: tokenloom.autoscaling:Targets
+            policy_kwargs: {kv_use: 0.7, sequences: 32}

@@ -1,0 +1,25 @@
+# serve run configs/throughput.yaml
+http_options:
+  host: 127.0.0.1
+  port: 5543
+
+controller_options:
+  runtime_env:
+    env_vars:
+      # These cut Serve's cost for each streamed message. They apply when Serve first starts.
+      RAY_SERVE_PROXY_USE_GRPC: "1"
+      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"  # Replies with logits pass 4 MiB.
+      RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
+      RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+      # Otherwise a second server would share the port without a word.
+      SERVE_SOCKET_REUSE_PORT_ENABLED: "0"
+
+applications:
+  - name: textgen
+    import_path: tokenloom:build_app
+    args:
+      endpoints:
+        - task: text_generation
+          model: hf:HuggingFaceTB/SmolLM2-360M-Instruct
+          kwargs:
+            continuous_batch_sizes: [2, 4, 8, 16, 32]

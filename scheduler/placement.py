@@ -1,0 +1,87 @@
+"""Whether there is room for a group of sequences, and on which replicas."""
+
+from collections.abc import Sequence
+
+from scheduler.limits import Limits
+from scheduler.replica import Replica
+from scheduler.tracked import Group, Tracked
+from scheduler.waiting import Answer
+
+# Prompts wait in the router, where they take turns, and where a new replica can get them.
+_PREFILL_JOBS = 16
+# A request that is running already leaves the rest of each kind of room to newcomers.
+_SHARE_OF_PREFILL, _SHARE_OF_SEQUENCES, _SHARE_OF_KV = 1 / 2, 1 / 2, 3 / 4
+# A cached prefix draws a sequence to a replica that runs a few more than the others.
+_TOKENS_WORTH_A_SEQUENCE, _MOST_SEQUENCES_AHEAD = 128, 4
+# More than this would slow the decode replica's streams for too long.
+_MOST_TOKENS_TO_EXTEND = 512
+
+
+class Placement:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self.prefill: list[Replica] = []
+        self.decode: list[Replica] = []
+
+    def refusal(self, group: Group, running: int) -> Answer | None:
+        """Why the group cannot start. `running` counts its request's admitted sequences."""
+        limits, size = self._limits, len(group)
+        jobs = min((replica.count for replica in self.prefill), default=_PREFILL_JOBS)
+        open_replicas = [replica for replica in self.decode if replica.count < limits.sequences]
+        if jobs >= _PREFILL_JOBS or not open_replicas:
+            return Answer.FULL
+        need, replicas = self.kv_need(group[0]), len(self.decode)
+        if running and (
+            jobs >= _PREFILL_JOBS * _SHARE_OF_PREFILL
+            or running + size > limits.sequences * replicas * _SHARE_OF_SEQUENCES
+            or (running + size) * need > limits.kv_tokens * replicas * _SHARE_OF_KV
+        ):
+            return Answer.NOT_NOW
+        for replica in open_replicas:
+            size -= self._room(replica, need)
+            if size <= 0:
+                return None
+        return Answer.NO_ROOM
+
+    def kv_need(self, sequence: Tracked) -> int:
+        return self._limits.kv_need(sequence.length, sequence.tokens_to_go)
+
+    def decode_for(self, sequence: Tracked) -> Replica | None:
+        """Where its session's KV is; else the least busy, with a bonus for a cached prefix."""
+        need, session, digests = self.kv_need(sequence), sequence.prompt.session, sequence.digests
+
+        def cost(replica: Replica) -> tuple[bool, float, int]:
+            bonus = replica.cached_tokens(digests) / _TOKENS_WORTH_A_SEQUENCE
+            busy = replica.count - min(bonus, _MOST_SEQUENCES_AHEAD)
+            return session not in replica.parked, busy, replica.load
+
+        return min((r for r in self.decode if self._room(r, need) > 0), key=cost, default=None)
+
+    def first_stop(self, group: Group, decode: Replica) -> Replica:
+        """A prefill replica for a cold prompt. A warm one is extended where it will be decoded."""
+        first = group[0]
+        # KV means nothing to another form of the model.
+        usable = [replica for replica in self.prefill if replica.fingerprint == decode.fingerprint]
+        if not usable or (len(group) == 1 and _is_warm(first, decode)):
+            return decode
+        return _soonest_done(usable, first.digests)
+
+    def _room(self, replica: Replica, need: int) -> int:
+        limits = self._limits
+        return min(limits.sequences - replica.count, (limits.kv_tokens - replica.load) // need)
+
+
+def _is_warm(sequence: Tracked, decode: Replica) -> bool:
+    prompt = sequence.prompt
+    # Prefill sends no scores for a chat turn, and has no work in a turn of one token.
+    if prompt.session and (
+        prompt.session in decode.parked or prompt.score_from or len(prompt.tokens) == 1
+    ):
+        return True
+    cached = decode.cached_tokens(sequence.digests)
+    return sequence.length - cached <= min(cached, _MOST_TOKENS_TO_EXTEND)
+
+
+def _soonest_done(replicas: Sequence[Replica], digests: Sequence[bytes]) -> Replica:
+    # A cached token counts twice: it shortens this prompt's wait, and the wait of those behind it.
+    return min(replicas, key=lambda replica: replica.load - 2 * replica.cached_tokens(digests))

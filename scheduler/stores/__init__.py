@@ -1,0 +1,1 @@
+"""Where chat histories are kept."""

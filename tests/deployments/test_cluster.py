@@ -1,0 +1,185 @@
+"""configs/cluster.yaml on a real Ray cluster of three nodes, whose parts really die."""
+
+import os
+import signal
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from ray.cluster_utils import Cluster
+
+from benchmarks.server import find_processes, serve_run, shipped_config
+from tests.support.faulty import CRASHES_PREFILL, HANGS_DECODE, IS_SLOW
+from tests.support.serving import Endpoint
+from tests.support.waiting import wait_until
+from tokenloom import Pipeline
+
+NAME = "text_generation-0"
+SLOW = {"do_sample": True, "seed": IS_SLOW, "max_new_tokens": 60}
+# Each token of the first is part of what could still become its stop string.
+NEARLY_STOPPED = {"logit_bias": {67: 100}, "stop": "a" * 55}
+BODIES = [
+    SLOW | {"prompt": "b", **NEARLY_STOPPED},
+    SLOW | {"prompt": "greedy " * 30, "do_sample": False},
+    SLOW | {"prompt": "sampled " * 50, "num_return_sequences": 2},
+    SLOW | {"prompt": "constrained", "regex": "[a-f]{20}-[0-9]{100}"},
+]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(prefix="tl") as folder:
+        patch.setenv("RAY_TMPDIR", folder)
+        cluster = Cluster()
+        try:
+            for _ in range(3):  # Each node builds the model for itself.
+                patch.setenv("TOKENLOOM_CACHE", str(tmp_path_factory.mktemp("node-cache")))
+                cluster.add_node(num_cpus=1, include_dashboard=False, wait=False)
+            cluster.wait_for_nodes()
+            yield cluster
+        finally:
+            cluster.shutdown()
+
+
+@pytest.fixture(scope="module")
+def endpoint(cluster, tiny_llama):
+    config = shipped_config("cluster.yaml")
+    [app] = config["applications"]
+    app["import_path"] = "tests.support.faulty:build_app"
+    kwargs = {"num_cores": 1, "step_timeout": 3, "force_max_tokens": True, "speculation": False}
+    app["args"]["endpoints"][0] |= {"model": str(tiny_llama), "kwargs": kwargs}
+    quick = {"look_back_period_s": 2, "metrics_interval_s": 0.5, "upscale_delay_s": 0}
+    for engines in app["deployments"][1:]:
+        engines["autoscaling_config"] |= quick | {"downscale_delay_s": 2, "max_replicas": 3}
+    with serve_run(config, flags=["--address", cluster.address]) as server:
+        yield Endpoint(server, NAME)
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tiny_llama):
+    with Pipeline.create("text_generation", tiny_llama, force_max_tokens=True) as pipeline:
+        yield lambda body: pieces(c.model_dump() for c in pipeline(**body, streaming=True))
+
+
+def pieces(chunks):
+    return [(g["token_ids"], g["text"]) for chunk in chunks for g in chunk["generations"]]
+
+
+def replicas(endpoint, stage):
+    return [replica for replica in endpoint.stats()["replicas"] if replica["stage"] == stage]
+
+
+def processes(stage):
+    return find_processes(os.getpid(), f":{NAME}-{stage}")
+
+
+def wait_until_whole(endpoint):
+    stages = ("tokenizer", "prefill", "decode")
+    wait_until(lambda: all(len(replicas(endpoint, s)) >= 2 for s in stages), 200, pause=0.5)
+
+
+@pytest.fixture
+def streams(endpoint, undisturbed):
+    """Streams that have begun. They must end as if nothing had happened."""
+    wait_until_whole(endpoint)
+    opened = [endpoint.stream(**body) for body in BODIES]
+    firsts = [[next(stream) for _ in range(3)] for stream in opened]
+    assert endpoint.stats()["active_sequences"] == 5
+
+    def check():
+        for body, first, rest in zip(BODIES, firsts, opened, strict=True):
+            assert pieces([*first, *rest]) == undisturbed(body)
+        wait_until(endpoint.is_empty)
+
+    return check
+
+
+def test_work_spreads_over_the_nodes_and_kv_crosses_them(endpoint, undisturbed):
+    wait_until_whole(endpoint)
+    body = {"prompt": [letter * 1000 for letter in "abcdefgh"], "max_new_tokens": 10}
+    assert pieces(endpoint.stream(**body)) == undisturbed(body)
+    for stage in ("prefill", "decode"):
+        assert len({r["node"] for r in replicas(endpoint, stage) if r["tokens"]}) >= 2
+
+    # One prefill serves copies on two nodes, so one of them has its KV from another node.
+    before = {replica["node"]: replica["tokens"] for replica in replicas(endpoint, "decode")}
+    endpoint.infer(prompt="z" * 1000, num_return_sequences=2, max_new_tokens=10)
+    gains = [r["tokens"] - before.get(r["node"], 0) for r in replicas(endpoint, "decode")]
+    assert sorted(gains)[-2:] == [9, 9]
+
+
+def test_streams_move_when_a_decode_replica_dies(streams):
+    processes("decode")[0].kill()
+    streams()
+
+
+def test_prompts_move_when_their_prefill_replica_and_a_tokenizer_die(endpoint, undisturbed):
+    wait_until_whole(endpoint)
+    body = {"prompt": [letter * 200 for letter in "klmn"], "max_new_tokens": 10}
+    victim = processes("prefill")[0]
+    victim.send_signal(signal.SIGSTOP)  # So that it dies with prompts in its hands.
+    processes("tokenizer")[0].kill()
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(lambda: pieces(endpoint.stream(**body)))
+        wait_until(lambda: endpoint.stats()["active_sequences"])
+        victim.kill()
+        assert reply.result() == undisturbed(body)
+
+
+def test_streams_outlive_the_router(streams):
+    processes("router")[0].kill()
+    streams()
+
+
+def test_a_stuck_engine_is_replaced_and_its_streams_go_on(endpoint, streams):
+    before = processes("decode")
+    poison = endpoint.stream(prompt="a", seed=HANGS_DECODE)
+    next(poison)
+    wait_until(lambda: not all(process.is_running() for process in before))
+    poison.close()
+    streams()
+
+
+def test_a_request_that_keeps_killing_engines_fails_alone(endpoint, streams):
+    [chunk] = endpoint.stream(prompt="a", seed=CRASHES_PREFILL)
+    assert "replicas died again and again" in chunk["error"]["message"]
+    streams()
+
+
+def test_each_stage_scales_up_and_down_under_open_streams(endpoint, undisturbed):
+    done, expected = threading.Event(), undisturbed(BODIES[2])
+
+    def keep_streaming():
+        while not done.is_set():
+            assert pieces(endpoint.stream(**BODIES[2])) == expected
+
+    def counts():
+        return [len(replicas(endpoint, stage)) for stage in ("prefill", "decode")]
+
+    def hold(**body):
+        stream = endpoint.stream(**SLOW | {"max_new_tokens": 2000} | body)
+        next(stream)
+        return stream
+
+    with ThreadPoolExecutor() as pool:
+        watcher = pool.submit(keep_streaming)
+        try:
+            wait_until(lambda: counts() == [2, 2], 120, pause=0.5)
+            many_sequences = hold(prompt="a", num_return_sequences=70)
+            wait_until(lambda: counts() == [2, 3], 120, pause=0.5)
+            backlog = hold(prompt=["b" * 100] * 200)
+            wait_until(lambda: counts() == [3, 3], 120, pause=0.5)
+            backlog.close()
+            many_sequences.close()
+            wait_until(lambda: counts() == [2, 2], 120, pause=0.5)
+        finally:
+            done.set()
+        watcher.result()
+
+
+def test_streams_outlive_a_whole_node(cluster, endpoint, streams):
+    busy = {replica["node"] for replica in replicas(endpoint, "decode") if replica["batches"]}
+    victim = next(node for node in cluster.worker_nodes if node.node_id in busy)
+    cluster.remove_node(victim, allow_graceful=False)
+    streams()

@@ -1,0 +1,178 @@
+"""Keys, limits and overload, on one server."""
+
+import hashlib
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+
+from benchmarks.server import serve_run, shipped_config
+from tests.support.browser import chromium, needs_browser
+from tests.support.faulty import IS_SLOW
+from tests.support.serving import Endpoint
+from tests.support.waiting import wait_until
+
+ALICE, BOB = "key-of-alice", "key-of-bob"
+ENDLESS = {"prompt": "a", "seed": IS_SLOW, "max_new_tokens": 4000}
+
+
+@pytest.fixture(scope="module")
+def server(tiny_llama):
+    config = shipped_config()
+    kwargs = {"force_max_tokens": True, "max_active_sequences": 2, "speculation": False}
+    config["applications"][0]["import_path"] = "tests.support.faulty:build_app"
+    config["applications"][0]["args"] = {
+        "endpoints": [{"task": "chat", "name": "c", "model": str(tiny_llama), "kwargs": kwargs}],
+        "api_keys": [f"sha256:{hashlib.sha256(ALICE.encode()).hexdigest()}"],
+        "max_queued_requests": 3,
+        "request_timeout": 10,
+        "max_body_size": "5MB",
+        "max_reply_size": "10MB",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENLOOM_API_KEYS", f"another, {BOB}")
+        with serve_run(config) as running:
+            yield running
+
+
+@pytest.fixture(scope="module")
+def alice(server):
+    return Endpoint(server, "c", ALICE)
+
+
+@pytest.fixture(scope="module")
+def bob(server):
+    return Endpoint(server, "c", BOB)
+
+
+def test_every_route_but_health_and_the_page_needs_a_key(server, alice):
+    paths = alice.http.get(f"{server.url}/openapi.json").json()["paths"]
+    routes = [(method, path) for path, methods in paths.items() for method in methods]
+    routes += [("get", p) for p in ("/", "/playground/api.js", "/docs", "/openapi.json", "/no")]
+    for stranger in (Endpoint(server, "c"), Endpoint(server, "c", ALICE[:-1])):
+        statuses = {p: stranger.http.request(m, server.url + p).status_code for m, p in routes}
+        assert {
+            path: status for path, status in statuses.items() if status != 401
+        } == dict.fromkeys(
+            [
+                "/health",
+                "/v2/health/live",
+                "/v2/health/ready",
+                "/v2/models/c/ready",
+                "/",
+                "/playground/api.js",
+            ],
+            200,
+        )
+    with pytest.raises(openai.AuthenticationError, match="Authorization: Bearer"):
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="wrong").models.list()
+
+
+def test_sessions_belong_to_one_key(alice, bob):
+    assert alice.infer(prompt="secret", session_ids="s", max_new_tokens=2)["session_ids"] == ["s"]
+    assert bob.http.get(f"{bob.url}/sessions").json() == {"sessions": []}
+    for method in ("GET", "DELETE"):
+        assert bob.http.request(method, f"{bob.url}/sessions/s").status_code == 404
+    assert bob.infer(prompt="b", session_ids="s", max_new_tokens=2)["prompt_tokens"] == [1]
+    [own] = alice.http.get(f"{alice.url}/sessions").json()["sessions"]
+    assert (own["id"], own["num_tokens"]) == ("s", 8)
+
+
+def test_cached_prefixes_belong_to_one_key(server):
+    def cached(key):
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=key)
+        usage = client.completions.create(model="c", prompt="p" * 200, max_tokens=3).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    assert [cached(key) for key in (ALICE, ALICE, BOB)] == [0, 192, 0]
+
+
+def test_a_full_queue_answers_429_and_a_deadline_ends_what_takes_too_long(alice):
+    running = [alice.stream(**ENDLESS) for _ in range(2)]
+    for stream in running:
+        next(stream)
+    with ThreadPoolExecutor() as pool:
+        queued = [pool.submit(alice.post, ENDLESS) for _ in range(3)]
+        wait_until(lambda: alice.stats()["waiting_sequences"] == 3)
+        for streaming in (False, True):
+            refused = alice.post({"prompt": "a", "streaming": streaming})
+            assert refused.status_code == 429
+            assert int(refused.headers["Retry-After"]) >= 1
+            assert "max_queued_requests is 3" in refused.json()["error"]["message"]
+        assert [reply.result().status_code for reply in queued] == [504] * 3
+    for stream in running:
+        assert "request_timeout (10 s)" in list(stream)[-1]["error"]["message"]
+    assert alice.infer(prompt="a", max_new_tokens=1)["generations"][0]["finished"]
+    assert alice.stats()["active_sequences"] == alice.stats()["waiting_sequences"] == 0
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "named"),
+    [
+        ({"prompt": "a" * 5_000_001}, 413, "max_body_size (5000000 bytes)"),
+        ({"prompt": "a" * 4_500_000}, 400, "limit for one request is 4000000"),
+        ({"prompt": ["a"] * 1025}, 400, "limit is 1024"),
+        ({"prompt": ["a"] * 9, "max_new_tokens": 4000}, 400, "max_reply_size"),
+        (
+            {
+                "prompt": "a" * 3000,
+                "max_new_tokens": 1000,
+                "streaming": True,
+                "return_input_tokens": True,
+                "logprobs": 20,
+            },
+            400,
+            "repeats the prompts",
+        ),
+        ({"prompt": "a", "stop": ["b"] * 65}, 400, "at most 64"),
+        ({"prompt": "a", "stop": "b" * 1025}, 400, "at most 1024"),
+        ({"prompt": json.loads("[" * 500 + "]" * 500)}, 400, "nested"),
+    ],
+)
+def test_each_limit_is_named(alice, body, status, named):
+    response = alice.post(body)
+    assert response.status_code == status
+    assert named in response.json()["error"]["message"]
+
+
+def test_a_body_of_undeclared_size_is_limited_too(alice):
+    assert (
+        alice.http.post(f"{alice.url}/infer", content=iter([b" " * 10**6] * 6)).status_code == 413
+    )
+
+
+@needs_browser
+def test_the_playground_asks_for_a_key(server):
+    with chromium() as browser:
+        page = browser.new_page()
+        page.goto(server.url)
+        for key, result in (("wrong", "#key-error"), (ALICE, "#chat")):
+            page.get_by_label("API key").fill(key)
+            page.keyboard.press("Enter")
+            page.locator(result).wait_for()
+        assert page.locator("#key-form").is_hidden()
+
+
+def test_schemathesis_finds_no_server_error(server, alice, tmp_path):
+    spec = tmp_path / "openapi.json"
+    spec.write_bytes(alice.http.get(f"{server.url}/openapi.json").content)
+    command = [Path(sys.executable).with_name("schemathesis"), "run", spec, "--url", server.url]
+    command += ["-H", f"Authorization: Bearer {BOB}", "--checks", "not_a_server_error"]
+    command += ["--phases", "examples,fuzzing", "--max-examples", "25", "--seed", "0"]
+    command += ["--suppress-health-check", "all", "--request-timeout", "30"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-6000:]
+
+
+def test_no_key_is_in_a_reply_or_a_log(server, alice):
+    config = alice.http.get(f"{server.url}/config").text
+    assert "sha256" not in config
+    files = [path for path in server.folder.rglob("*") if path.suffix in (".log", ".out", ".err")]
+    assert len(files) > 10
+    for text in (config, *(path.read_text(errors="replace") for path in files)):
+        assert ALICE not in text
+        assert BOB not in text

@@ -1,0 +1,103 @@
+"""Prefix caching and speculation do less work, and change no token."""
+
+import random
+
+import pytest
+
+from operators.generation.speculation import Drafter
+from tests.support.models import SMOL
+from tokenloom import Pipeline
+
+PREFIX = "".join(random.Random(0).choices("abcdefgh ", k=320))
+SAMPLED = {"do_sample": True, "seed": 3}
+
+
+@pytest.fixture
+def create(tiny_llama):
+    defaults = {"generation_config": {"max_new_tokens": 20, "ignore_eos": True}}
+    return lambda **kwargs: Pipeline.create("text_generation", tiny_llama, **defaults | kwargs)
+
+
+def computed(pipeline):
+    return [replica["tokens"] for replica in pipeline.stats()["replicas"]]
+
+
+@pytest.mark.parametrize("precision", ["int8", "float32"])
+@pytest.mark.parametrize("options", [{}, SAMPLED])
+def test_a_warm_prompt_is_extended_in_decode_and_equals_a_cold_run(create, precision, options):
+    warm, cold = create(precision=precision), create(precision=precision, prefix_cache_memory=0)
+    assert warm(PREFIX + "one", **options).cached_tokens == [0]
+    prefill, decode = computed(warm)
+    second, expected = (pipeline(PREFIX + "other", **options) for pipeline in (warm, cold))
+    assert (second.cached_tokens, expected.cached_tokens) == ([320], [0])
+    assert computed(warm) == [prefill, decode + 5 + 19]
+    assert second.generations == expected.generations
+
+
+def test_simultaneous_prompts_share_one_prefill_of_their_prefix(create):
+    prompts, pipeline = [PREFIX + tail * 4 for tail in "stuvwx"], create()
+    assert pipeline(prompts).generations == create(prefix_cache_memory=0)(prompts).generations
+    assert computed(pipeline)[0] == 320 + 6 * 4
+
+
+def test_a_reply_is_cached_for_the_request_that_quotes_it(create):
+    pipeline = create()
+    reply = pipeline([9] * 30, max_new_tokens=40).generations[0].token_ids
+    assert pipeline([9] * 30 + reply + [9]).cached_tokens == [64]
+
+
+def test_a_prompt_that_is_scored_is_computed_whole(create):
+    pipeline = create()
+    first, again = (pipeline(PREFIX, logprobs=1, include_prompt_logits=True) for _ in range(2))
+    assert (again.cached_tokens, again.generations) == ([0], first.generations)
+
+
+def test_similar_prompts_in_a_small_cache_each_equal_their_cold_run(create):
+    warm = create(prefix_cache_memory=128 * 200, kv_cache_memory=128 * 600)
+    cold, rng = create(prefix_cache_memory=0, speculation=False), random.Random(0)
+    for _ in range(30):
+        prompts = ["".join(rng.choices(["a" * 11, "b" * 11], k=rng.randint(1, 9))) for _ in "123"]
+        assert warm(prompts, **SAMPLED).generations == cold(prompts, **SAMPLED).generations
+        assert warm.stats()["kv_tokens_cached"] <= 2 * 200
+    assert warm.stats()["cached_tokens"] > 500
+
+
+@pytest.fixture(scope="module")
+def with_and_without():
+    with (
+        Pipeline.create("text_generation", SMOL) as fast,
+        Pipeline.create("text_generation", SMOL, speculation=False) as plain,
+    ):
+        yield fast, plain
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        SAMPLED | {"temperature": 0.7},
+        {"stop": "harbour wall", "logprobs": 2},
+        {"regex": "[a-z ,]{90}", "repetition_penalty": 1.05},
+    ],
+)
+def test_speculation_saves_steps_and_changes_nothing(with_and_without, options):
+    text = "The old ferry left at dawn, crossed the grey bay, and tied up at the harbour wall."
+    prompt = f"1. {text}\n2. {text}\n3. The old"
+    replies, steps = [], []
+    for pipeline in with_and_without:
+        before = pipeline.stats()["steps_by_batch_size"][1]
+        replies.append(pipeline(prompt, max_new_tokens=30, **options).generations)
+        steps.append(pipeline.stats()["steps_by_batch_size"][1] - before)
+    assert replies[0] == replies[1]
+    assert steps[0] < 0.7 * steps[1]
+
+
+def test_drafts_stop_where_they_keep_missing():
+    rng, drafter, tokens, proposed = random.Random(0), Drafter(), [], []
+    for _ in range(2000):  # With four symbols, short matches abound and predict nothing.
+        tokens.append(rng.randrange(4))
+        proposed.append(len(draft := drafter.propose(tokens, 100)))
+        if draft:
+            drafter.learn(len(draft), 0)
+    assert sum(proposed[:200]) > 0
+    assert sum(map(bool, proposed)) < 10

@@ -45,23 +45,19 @@ def ratios(results: Results, top: tuple[str, str], bottom: tuple[str, str], of: 
 
 def report(results: Results, memory: dict[tuple[str, str], list[float]], cases: list[str]) -> None:
     titles = ["Tokens a second", "First token, ms", "Mean gap, ms", "p99 gap, ms", "PSS, GB"]
-    print_table(
-        ["Side", "Case", *titles],
-        [
-            [*key, *(spread([vars(r)[n] for r in runs]) for n in vars(runs[0]))]
-            + [f"{max(memory[key]):.2f}"]
-            for key, runs in results.items()
-        ],
-    )
+    rows = []
+    for key, runs in results.items():
+        figures = (spread([vars(run)[name] for run in runs]) for name in vars(runs[0]))
+        rows.append([*key, *figures, f"{max(memory[key]):.2f}"])
+    print_table(["Side", "Case", *titles], rows)
     print()
-    print_table(
-        ["Case", *(f"{a} over {b}" for a, b in RATIOS), "First token, served over peer"],
-        [
-            [case, *(ratios(results, (a, case), (b, case), "tokens_a_second") for a, b in RATIOS)]
-            + [ratios(results, ("served", case), ("peer", case), "first_token_ms")]
-            for case in cases
-        ],
-    )
+    rows = []
+    for case in cases:
+        rates = (ratios(results, (a, case), (b, case), "tokens_a_second") for a, b in RATIOS)
+        first = ratios(results, ("served", case), ("peer", case), "first_token_ms")
+        rows.append([case, *rates, first])
+    titles = [f"{a} over {b}" for a, b in RATIOS]
+    print_table(["Case", *titles, "First token, served over peer"], rows)
     if sampled := ratios(results, ("served", "16-sampled"), ("served", "16"), "tokens_a_second"):
         print(f"\nServed, sampled over greedy: {sampled}")
 
@@ -121,7 +117,7 @@ def main() -> None:
                     print(name, case, results[name, case][-1], file=sys.stderr)
     report(results, memory, args.cases)
     plot(results, args.cases, args.model, args.plot)
-    if precision != "float32":
+    if args.peer_kl and precision != "float32":
         print(f"Mean KL: tokenloom {measure(args.model, precision).kl:.4f}, peer {args.peer_kl}")
 
 

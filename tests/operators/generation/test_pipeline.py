@@ -146,8 +146,10 @@ def test_the_kv_budget_queues_sequences_and_bounds_the_window(create):
 @pytest.mark.parametrize("task", ["text_generation", "chat"])
 def test_preempted_sequences_give_the_same_tokens(tiny_llama, tiny_pipeline, task):
     p = Pipeline.create(task, tiny_llama, kv_cache_memory=128 * 900)
-    options = SAMPLED | {"prompt": ["a", "bb", "c"], "max_new_tokens": 400, "regex": "[a-z]{500}"}
-    assert ids(p(**options)) == ids(tiny_pipeline(**options))
+    prompts, options = ["a", "bb", "c"], SAMPLED | {"max_new_tokens": 400, "regex": "[a-z]{500}"}
+    streams = [p(prompt, streaming=True, **options) for prompt in prompts]
+    tokens = [[token for chunk in stream for token in ids(chunk)[0]] for stream in streams]
+    assert tokens == ids(tiny_pipeline(prompts, **options))
     assert p.stats()["preemptions"] > 0
 
 

@@ -10,12 +10,12 @@ from operators.models.built_model import BuiltModel
 from operators.models.info import PreparedModel
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Prose that no build has seen, in calibration or in its check.
+HELD_OUT = Path(__file__).with_name("held_out.txt")
 
 
-def held_out_tokens(model: PreparedModel) -> list[int]:
-    """Prose that no build has seen, in calibration or in its check."""
-    text = Path(__file__).with_name("held_out.txt").read_text(encoding="utf-8")
-    return PromptTokenizer(model).encode([text])[0]
+def held_out_tokens(model: PreparedModel, file: Path = HELD_OUT) -> list[int]:
+    return PromptTokenizer(model).encode([file.read_text(encoding="utf-8")])[0]
 
 
 def open_model(model: PreparedModel, max_rows: int = 1) -> BuiltModel:

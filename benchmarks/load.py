@@ -29,9 +29,9 @@ class Case:
 @dataclass(frozen=True)
 class Run:
     tokens_a_second: float
-    first_token_ms: float = np.nan  # The median.
-    mean_gap_ms: float = np.nan
-    p99_gap_ms: float = np.nan  # Between chunks. The tokens of one frame arrive together.
+    first_token_ms: float | None = None  # The median.
+    mean_gap_ms: float | None = None
+    p99_gap_ms: float | None = None  # Between chunks. The tokens of one frame arrive together.
 
 
 # Streams one prompt, and gives the time at which each chunk came.

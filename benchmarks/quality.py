@@ -2,10 +2,11 @@
 
 import argparse
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import DEFAULT_MODEL, held_out_tokens, open_model, print_table
+from benchmarks.common import DEFAULT_MODEL, HELD_OUT, held_out_tokens, open_model, print_table
 from operators.models.prepare import Precision, prepare_model
 from operators.models.quality import log_softmax, mean_kl
 
@@ -25,9 +26,9 @@ class Quality:
         return self.perplexity / self.float32_perplexity - 1
 
 
-def measure(name: str, precision: Precision = "int8") -> Quality:
+def measure(name: str, precision: Precision = "int8", text: Path = HELD_OUT) -> Quality:
     prepared = [prepare_model(name, "float32"), prepare_model(name, precision)]
-    tokens = held_out_tokens(prepared[0])[: prepared[0].graph.max_positions]
+    tokens = held_out_tokens(prepared[0], text)[: prepared[0].graph.max_positions]
     runs = [(model, model.new_cache()) for model in map(open_model, prepared)]
     predicted = len(tokens) - 1
     kl, losses = 0.0, np.zeros(2)
@@ -45,8 +46,9 @@ def main() -> None:
     both = [DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct"]
     parser.add_argument("models", nargs="*", default=both)
     parser.add_argument("--precision", choices=["int8", "int4"], default="int8")
+    parser.add_argument("--text", type=Path, default=HELD_OUT)
     args = parser.parse_args()
-    results = {name: measure(name, args.precision) for name in args.models}
+    results = {name: measure(name, args.precision, args.text) for name in args.models}
     print_table(
         ["Model", "Form", "Tokens", "Mean KL", "float32 perplexity", "Change in perplexity"],
         [

@@ -47,7 +47,8 @@ def report(results: Results, memory: dict[tuple[str, str], list[float]], cases: 
     titles = ["Tokens a second", "First token, ms", "Mean gap, ms", "p99 gap, ms", "PSS, GB"]
     rows = []
     for key, runs in results.items():
-        figures = (spread([vars(run)[name] for run in runs]) for name in vars(runs[0]))
+        columns = zip(*(vars(run).values() for run in runs), strict=True)
+        figures = ("" if None in column else spread(column) for column in columns)
         rows.append([*key, *figures, f"{max(memory[key]):.2f}"])
     print_table(["Side", "Case", *titles], rows)
     print()

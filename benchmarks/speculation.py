@@ -6,10 +6,10 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.common import DEFAULT_MODEL, print_table, spread
+from benchmarks.common import DEFAULT_MODEL, HELD_OUT, print_table, spread
 from benchmarks.server import serve_run, throughput_config
 
-_TEXT = Path(__file__).with_name("held_out.txt").read_text(encoding="utf-8")
+_TEXT = HELD_OUT.read_text(encoding="utf-8")
 PASSAGES = [" ".join(p.split()[:110]) for p in _TEXT.split("\n\n") if len(p.split()) > 80][:3]
 QUESTIONS = [
     "Write a short story about a lighthouse keeper.",

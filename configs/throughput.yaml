@@ -11,6 +11,9 @@ controller_options:
       RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"  # Replies with logits pass 4 MiB.
       RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
       RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+      # Each time that Serve wakes, it takes a core from a step.
+      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.3"
+      RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
       # Otherwise a second server would share the port without a word.
       SERVE_SOCKET_REUSE_PORT_ENABLED: "0"
 

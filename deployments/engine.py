@@ -51,10 +51,9 @@ class EngineReplica:
         )
 
         self._loop = asyncio.get_running_loop()
-        # Counts broken connections, so that the work of an earlier one is dropped.
-        self._epoch = 0
-        self._plans: queue.SimpleQueue[tuple[int, Plan]] = queue.SimpleQueue()
+        # Each connection has its own outbox, so that the work of an earlier one goes nowhere.
         self._outbox = FrameOutbox()
+        self._plans: queue.SimpleQueue[tuple[FrameOutbox, Plan]] = queue.SimpleQueue()
         self._step_timeout = settings.step_timeout
         self._step_began: float | None = None
         introduction = stage, node, prepared.graph.fingerprint, context.current_actor
@@ -90,35 +89,31 @@ class EngineReplica:
         return frame
 
     async def receive(self, plan: Plan) -> None:
-        jobs = [await _with_kv(job) for job in plan.start]
-        self._plans.put((self._epoch, replace(plan, start=tuple(jobs))))
+        outbox, jobs = self._outbox, [await _with_kv(job) for job in plan.start]
+        self._plans.put((outbox, replace(plan, start=tuple(jobs))))
 
     def reset(self) -> None:
-        self._epoch += 1
-        self._outbox.take()
-        self._plans.put((self._epoch, Plan()))
+        self._outbox = FrameOutbox()
+        self._plans.put((self._outbox, Plan()))
 
     def _run(self) -> None:
-        epoch = 0
+        outbox = self._outbox
         while True:
             plans = [self._plans.get()] if self._engine.idle else []
             with self._turn:
                 self._step_began = time.monotonic()
                 while not self._plans.empty():
                     plans.append(self._plans.get())
-                for plan_epoch, plan in plans:
-                    if plan_epoch != epoch:
+                for its_outbox, plan in plans:
+                    if its_outbox is not outbox:
                         self._engine.clear()
-                        epoch = plan_epoch
+                        outbox = its_outbox
                     self._engine.apply(plan)
                 frame = self._engine.step()
                 self._step_began = None
-            self._loop.call_soon_threadsafe(self._post, epoch, frame, time.monotonic())
-
-    def _post(self, epoch: int, frame: Frame, made_at: float) -> None:
-        if epoch == self._epoch:
-            self._outbox.add(frame, made_at)
-            self._link.notify()
+            # Waking the loop takes a core from the next step, so it is done only for news.
+            if outbox.add(frame, time.monotonic()):
+                self._loop.call_soon_threadsafe(self._link.notify)
 
 
 async def _with_kv(job: Job) -> Job:

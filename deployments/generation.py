@@ -18,6 +18,7 @@ from deployments.options import deployment_options
 from deployments.router import Router
 from deployments.router_client import RouterClient
 from deployments.tokenizer import TokenizerReplica, ask
+from deployments.transport import direct
 from operators.generation.exchange import Outputs, exchange, only_output
 from operators.generation.intake import Intake, parse_remote
 from operators.generation.schemas import (
@@ -96,7 +97,7 @@ class GenerationEndpoint:
     ) -> None:
         self._model = model
         self._intake = Intake(model, settings, MAX_SCORE_VALUES)
-        self._tokenizer, self._router = tokenizer, router
+        self._tokenizer, self._router = direct(tokenizer), router
         self._client = RouterClient(router)
         self._admission = Admission(server)
         self._metrics = DoorMetrics(name)

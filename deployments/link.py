@@ -14,6 +14,8 @@ from typing import Any, Protocol
 
 from ray.serve.handle import DeploymentHandle
 
+from deployments.transport import direct
+from scheduler.messages import Frame
 from scheduler.stats import Demand
 
 logger = logging.getLogger("tokenloom")
@@ -41,7 +43,10 @@ class RouterLink:
         """`method` is the router's stream for this kind of peer, and `args` introduce it."""
         self.connected = asyncio.Event()
         self.demand: Demand = {}  # As the router last gave it.
-        self._router: Any = router
+        # Plans and handoffs refer to KV in the object store.
+        self._listen_to: Any = router if method == "plans" else direct(router)
+        self._tell_by_reference: Any = router.options(method_name="tell")
+        self._tell = direct(self._tell_by_reference)
         self._peer = peer
         self._method, self._args = method, args
         self._news = asyncio.Event()
@@ -67,7 +72,7 @@ class RouterLink:
             await asyncio.sleep(0.5)
 
     async def _converse(self, link_id: str) -> None:
-        stream = self._router.options(method_name=self._method, stream=True).remote(
+        stream = self._listen_to.options(method_name=self._method, stream=True).remote(
             link_id, *self._args
         )
         tasks: list[asyncio.Task[None]] = []
@@ -92,7 +97,10 @@ class RouterLink:
             heartbeat = loop.time() + HEARTBEAT_SECONDS
             while (wait := self._wait(heartbeat - loop.time())) > 0:
                 await wait_for_event(self._news, wait)
-            answer = await self._router.tell.remote(link_id, self._peer.take_message())
+            message = self._peer.take_message()
+            has_kv = isinstance(message, Frame) and message.handoffs
+            tell = self._tell_by_reference if has_kv else self._tell
+            answer = await tell.remote(link_id, message)
             if answer is None:
                 return
             self.demand = answer

@@ -46,7 +46,7 @@ class GenerationSettings(Schema):
     sequence_length: Annotated[int, Field(ge=2)] | None = None
     continuous_batch_sizes: list[BatchSize] = [2, 4, 8, 16]
     kv_cache_memory: ByteSize = ByteSize(2 * 2**30)
-    prefix_cache_memory: ByteSize = ByteSize(256 * 2**20)
+    prefix_cache_memory: ByteSize = ByteSize(192 * 2**20)
     max_active_sequences: PositiveInt | None = None
     speculation: bool = True
     step_timeout: PositiveFloat = 300

@@ -9,6 +9,7 @@ import numpy as np
 from operators.models.onnx.facts import UserGraph
 
 GRAPH_FILE = "model.onnx"
+WEIGHTS_FILE = "model.data"
 TOKENIZER_FOLDER = "tokenizer"
 
 

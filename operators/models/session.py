@@ -42,3 +42,28 @@ def open_session(
         session.disable_fallback()
         session._model_bytes = None
     return session
+
+
+def pack_weights(graph: Path, weights: Path) -> None:
+    """Rewrite a graph with its weights also in the order in which this CPU's kernels read them.
+
+    Sessions then map that copy from the file, so that all processes on a node share it. On another
+    kind of CPU they pack their own, as they would without it.
+    """
+    packed, unpacked = graph.with_name("packed.data"), graph.rename(graph.with_stem("unpacked"))
+    packed.unlink(missing_ok=True)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.optimized_model_filepath = str(graph)
+    for name, value in {
+        "session.optimized_model_external_initializers_file_name": packed.name,
+        "session.save_external_prepacked_constant_initializers": "1",
+    }.items():
+        options.add_session_config_entry(name, value)
+    try:
+        onnxruntime.InferenceSession(unpacked, options, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        raise OSError(f"ONNX Runtime could not write the packed weights ({error})") from None
+    unpacked.unlink()
+    weights.unlink()

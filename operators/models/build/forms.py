@@ -15,7 +15,10 @@ _BLOCK_SIZE = 32
 @dataclass(frozen=True)
 class Calibration:
     kv_scales: Floats  # [layers, 2, kv heads, head size]
-    input_means: dict[str, Floats]  # For each matrix that reads a normalized residual stream.
+    # For each matrix that reads a normalized residual stream: the mean of its input, and how far
+    # from that mean its values are kept.
+    input_means: dict[str, Floats]
+    input_ranges: dict[str, float]
 
 
 class Form(Protocol):
@@ -40,7 +43,7 @@ class Float32:
 
 @dataclass(frozen=True)
 class ObservedFloat32(Float32):
-    """Also outputs the mean input of each named matrix, for calibration."""
+    """Also outputs the mean input of each named matrix, and each row's farthest value from it."""
 
     sites: list[str] = field(default_factory=list)
 
@@ -48,7 +51,9 @@ class ObservedFloat32(Float32):
         if site:
             rows = graph.op("Flatten", x, axis=-1)
             mean = graph.op("ReduceMean", rows, graph.constant([0], np.int64), keepdims=0)
-            graph.expose(mean, site)
+            distances = graph.op("Abs", graph.op("Sub", rows, mean))
+            graph.expose(mean, f"{site}.mean")
+            graph.expose(_row_peaks(graph, distances), f"{site}.peaks")
             self.sites.append(site)
         return super().linear(graph, x, linear)
 
@@ -67,18 +72,22 @@ class RowInt8:
         x, bias = _centred(graph, x, linear, self.calibration, site)
         weights, scales = quantize_without_saturation(linear.weight)
         zero = graph.constant(128, np.uint8)
-        peak = graph.op("ReduceMax", graph.op("Abs", x), graph.constant([-1], np.int64))
-        # A row of zeros divides to NaN here, but its peak of zero then cancels the result.
-        rows = graph.op("QuantizeLinear", graph.op("Div", x, peak), graph.constant(1 / 127), zero)
+        if site:
+            # The norm has scaled each row already. With one scale from there on, the product and
+            # its bias are a single pass.
+            peak, step = graph.constant(1), self.calibration.input_ranges[site] / 127
+        else:
+            # A row of zeros divides to NaN here, but its peak of zero then cancels the result.
+            peak, step = _row_peaks(graph, graph.op("Abs", x)), 1 / 127
+            x = graph.op("Div", x, peak)
         product = graph.op(
             "ms.MatMulIntegerToFloat",
-            rows,
+            graph.op("QuantizeLinear", x, graph.constant(step), zero),
             graph.constant(weights.T, np.int8),
-            peak,
-            graph.constant(scales / 127),
-            zero,
+            *(peak, graph.constant(scales * step), zero),
+            *(("", graph.constant(bias)) if site and bias is not None else ()),
         )
-        return _add_bias(graph, product, bias)
+        return product if site else _add_bias(graph, product, bias)
 
 
 @dataclass(frozen=True)
@@ -146,6 +155,10 @@ def _centred(
         return x, linear.bias
     mean = calibration.input_means[site]
     return graph.op("Sub", x, graph.constant(mean)), linear.bias_or_zeros() + linear.weight @ mean
+
+
+def _row_peaks(graph: GraphWriter, magnitudes: str) -> str:
+    return graph.op("ReduceMax", magnitudes, graph.constant([-1], np.int64))
 
 
 def _in_blocks(weight: Floats) -> Floats:

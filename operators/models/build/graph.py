@@ -17,13 +17,13 @@ from tqdm import trange
 
 from operators.models.build.forms import Form
 from operators.models.build.writer import GraphWriter
-from operators.models.info import GRAPH_FILE, BuiltGraph
+from operators.models.info import GRAPH_FILE, WEIGHTS_FILE, BuiltGraph
 from operators.models.transformer import Floats, HeadNorm, Layer, Linear, Transformer
 
 
 def write_graph(model: Transformer, form: Form, folder: Path, label: str) -> BuiltGraph:
     folder.mkdir(exist_ok=True)
-    with (folder / "model.data").open("wb") as weights:
+    with (folder / WEIGHTS_FILE).open("wb") as weights:
         graph = GraphWriter(weights)
         decoder = _Decoder(graph, model, form)
         for index in trange(model.num_layers, desc=label, unit="layer", mininterval=2):

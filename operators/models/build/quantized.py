@@ -22,8 +22,9 @@ from operators.models.build.forms import (
 from operators.models.build.graph import write_graph
 from operators.models.build.transforms import rotated
 from operators.models.built_model import BuiltModel
-from operators.models.info import BuiltGraph
+from operators.models.info import GRAPH_FILE, WEIGHTS_FILE, BuiltGraph
 from operators.models.quality import mean_kl
+from operators.models.session import pack_weights
 from operators.models.transformer import Floats, Transformer
 
 logger = logging.getLogger("tokenloom")
@@ -32,6 +33,8 @@ KL_LIMIT = 0.012
 KL_UNUSABLE = {"int8": 0.25, "int4": 1.0}
 # Room for keys and values larger than any in the calibration text.
 _KEY_HEADROOM, _VALUE_HEADROOM = 1.1, 1.2
+# Clipping a value or two in the other rows errs less than a coarser step for all would.
+_UNCLIPPED_ROWS = 0.97
 
 
 def build_quantized(
@@ -56,6 +59,7 @@ def build_quantized(
 
     def attempt(form: Form) -> BuiltGraph:
         graph = write_graph(model, form, folder, f"Building {form.name}")
+        pack_weights(folder / GRAPH_FILE, folder / WEIGHTS_FILE)
         logits = _logits(_open(folder, graph), check_ids)
         kl = float(np.nan_to_num(mean_kl(expected, logits), nan=np.inf))
         logger.info("%s is at a mean KL of %.4f from float32", form.name, kl)
@@ -79,7 +83,13 @@ def _observe(
     """Run the model in float32: its ranges on one text, and its logits on the other."""
     form = ObservedFloat32()
     reference = _open(scratch, write_graph(model, form, scratch, "Calibrating"))
-    kv, means = reference.observe(calibration_ids, form.sites)
+    outputs = [f"{site}.{name}" for site in form.sites for name in ("mean", "peaks")]
+    kv, seen = reference.observe(calibration_ids, outputs)
+    means = {site: seen[f"{site}.mean"] for site in form.sites}
+    ranges = {
+        site: max(float(np.quantile(seen[f"{site}.peaks"], _UNCLIPPED_ROWS)), 1e-8)
+        for site in form.sites
+    }
     expected = _logits(reference, check_ids)
     shutil.rmtree(scratch)
 
@@ -91,7 +101,7 @@ def _observe(
         # reach the pair's length somewhere beyond the calibration text.
         key_peaks = np.tile(np.hypot(*np.split(keys, 2, axis=-1)).max(axis=2), 2) * _KEY_HEADROOM
     peaks = np.stack([key_peaks, np.abs(values).max(axis=2) * _VALUE_HEADROOM], axis=1)
-    return Calibration(np.maximum(peaks, 1e-8) / 127, means), expected
+    return Calibration(np.maximum(peaks, 1e-8) / 127, means, ranges), expected
 
 
 def _open(folder: Path, graph: BuiltGraph) -> BuiltModel:

@@ -3,6 +3,10 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from tokenloom._shadowing import refuse_shadowing
+
+refuse_shadowing()
+
 from operators.errors import GenerationError, InvalidRequestError, ModelLoadError, OverloadedError
 from operators.generation.chat import ChatPipeline
 from operators.generation.perplexity import Perplexity, perplexity

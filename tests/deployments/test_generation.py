@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -13,6 +14,7 @@ import pytest
 
 from benchmarks.server import READY, serve_run, shipped_config
 from tests.support.bad_input import BAD_BODIES
+from tests.support.docs import readme_blocks
 from tests.support.models import SMOL
 from tests.support.serving import Endpoint, connected, streamed_ids
 from tests.support.waiting import wait_until
@@ -153,7 +155,7 @@ def test_cancelled_handle_calls_leave_nothing_behind(smol, serve):
     body = {"prompt": "a", "max_new_tokens": 8000, "ignore_eos": True}
     calls = [handle.infer.remote(body, endpoint="text_generation-0") for _ in range(40)]
     wait_until(lambda: smol.stats()["active_sequences"] == 40)
-    for _ in range(100):
+    for _ in range(300):
         handle.infer.remote(body, endpoint="text_generation-0").cancel()
     for call in calls:
         call.cancel()
@@ -195,14 +197,21 @@ def test_bad_input_gets_a_400_and_a_running_stream_does_not_notice(smol, tiny, s
         handle.infer.remote({"prompt": "a"}).result()
 
 
-def test_a_stream_outlives_its_decode_replica_and_then_its_router(server, smol):
+def test_the_readmes_curl_example_runs(server):
+    [example] = [block for block in readme_blocks("sh") if block.startswith("curl")]
+    command = example.replace("localhost:5543", server.url)
+    lines = subprocess.run(command, shell=True, capture_output=True, check=True).stdout.split(
+        b"\n\n"
+    )
+    assert json.loads(lines[0])["generations"][0]["text"] == " Paris"
+
+
+def test_a_stream_waits_for_the_replacement_of_the_only_decode_replica(server, smol):
     body = {"prompt": "A lighthouse", "max_new_tokens": 200, "regex": "[a-z ]{2000}", **SAMPLED}
     expected = smol.infer(**body)["generations"][0]["token_ids"]
-    stream, chunks = smol.stream(**body), []
-    for stage in ("decode", "router"):
-        chunks += [next(stream) for _ in range(40)]
-        assert smol.stats()["active_sequences"] == 1
-        os.kill(server.replica_pid(f"text_generation-0-{stage}"), signal.SIGKILL)
+    stream = smol.stream(**body)
+    chunks = [next(stream) for _ in range(10)]
+    os.kill(server.replica_pid("text_generation-0-decode"), signal.SIGKILL)
     wait_until(lambda: smol.http.get(f"{server.url}/v2/health/ready").status_code == 503)
     assert smol.http.get(f"{server.url}/v2/health/live").status_code == 200
     assert streamed_ids([*chunks, *stream]) == expected

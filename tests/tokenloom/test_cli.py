@@ -1,9 +1,12 @@
 import json
 import signal
 import socket
+import subprocess
+import sys
 
 import httpx
 import pytest
+import yaml
 from click.testing import CliRunner
 
 from benchmarks.server import READY, ROOT, free_port, launch, shipped_config
@@ -32,6 +35,42 @@ def test_generate_continues_an_argument_or_standard_input():
     piped = run("generate", SMOL, "--max_new_tokens", 1, stdin="The capital of France is")
     assert given.stdout == piped.stdout == " Paris\n"
     assert "stopped by --max-new-tokens" in piped.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [("p.txt", ["żółw", "", "b"]), ("p.jsonl", ['{"prompt": "żółw"}', "", '"b"'])],
+)
+def test_a_prompts_file_as_people_save_it(
+    tiny_llama, tiny_pipeline, tmp_path, name, lines, encoding
+):
+    (tmp_path / name).write_bytes("\r\n".join(lines).encode(encoding))
+    result = run("generate", tiny_llama, "--prompts-file", tmp_path / name, "--max-new-tokens", 3)
+    replies = [json.loads(line) for line in result.stdout.split("\n")[:-1]]
+    expected = tiny_pipeline(["żółw", "b"], max_new_tokens=3).generations
+    assert [reply["prompt"] for reply in replies] == ["żółw", "b"]
+    assert [reply["text"] for reply in replies] == [generation.text for generation in expected]
+
+
+def test_config_prints_what_serve_run_takes_and_no_key(tmp_path):
+    shipped = shipped_config()
+    args = shipped["applications"][0]["args"]
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(args | {"api_keys": ["secret"]}))
+    printed = yaml.safe_load(run("config", "--config-file", tmp_path / "c.yaml").stdout)
+    assert printed["applications"][0]["args"].pop("api_keys")[0].startswith("sha256:2bb80d53")
+    assert printed == shipped
+
+
+@pytest.mark.parametrize("file", ["scheduler.py", "operators/__init__.py"])
+def test_a_users_module_that_hides_one_of_ours_is_named(tmp_path, monkeypatch, file):
+    for folder in ("operators", "deployments"):  # As plain folders, they do no harm.
+        (tmp_path / folder).mkdir()
+    (tmp_path / file).touch()
+    monkeypatch.chdir(tmp_path)
+    script = subprocess.run([sys.executable, "-c", "import tokenloom"], capture_output=True)
+    for errors in (script.stderr.decode(), run("serve", "m", "--task", "chat").stderr):
+        assert f"{tmp_path / file} hides tokenloom's own package" in errors
 
 
 def test_chat_keeps_its_history_until_a_reset():

@@ -8,7 +8,7 @@ from deployments.logs import show_logs
 from operators.errors import GenerationError, InvalidRequestError, ModelLoadError
 from tokenloom._cli.generate import chat, generate
 from tokenloom._cli.perplexity import perplexity
-from tokenloom._cli.serve import serve
+from tokenloom._cli.serve import config, serve
 
 
 class _Commands(click.Group):
@@ -21,7 +21,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, generate, chat, perplexity],
+    commands=[serve, config, generate, chat, perplexity],
     context_settings={
         # DeepSparse takes `-` and `_` alike in its flags.
         "token_normalize_func": lambda name: name.replace("_", "-"),

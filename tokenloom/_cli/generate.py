@@ -1,9 +1,11 @@
 """`tokenloom generate` and `tokenloom chat`."""
 
 import contextlib
+import json
 import sys
 import uuid
-from collections.abc import Callable, Generator
+from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,10 +13,11 @@ import click
 from operators.errors import InvalidRequestError
 from operators.generation.schemas import GenerationOptions, TextGenerationOutput
 from operators.pipeline import Pipeline
+from operators.text_files import as_text, read_prompts
 from operators.validation import parse
-from tokenloom._cli.options import given, model_options
+from tokenloom._cli.options import given, model_options, stacked
 
-_GENERATION_OPTIONS = [
+_generation_options = stacked(
     click.option("--max-new-tokens", default=256),
     click.option("--temperature", default=0.0, help="0 is greedy."),
     click.option("--top-k", type=int),
@@ -22,30 +25,36 @@ _GENERATION_OPTIONS = [
     click.option("--repetition-penalty", type=float),
     click.option("--seed", type=int),
     click.option("--stop", multiple=True, help="A string that ends the text. May be repeated."),
-]
+    model_options,
+)
 _CUT_SHORT = {"max_new_tokens": "--max-new-tokens", "capacity": "the end of the window"}
-
-
-def _generation_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_GENERATION_OPTIONS):
-        command = option(command)
-    return model_options(command)
 
 
 @click.command()
 @click.argument("model")
 @click.argument("prompt", required=False)
 @click.option("--chat", "as_message", is_flag=True, help="Send it through the chat template.")
+@click.option(
+    "--prompts-file",
+    type=click.Path(path_type=Path),
+    help="Text or .jsonl with one prompt a line. Prints one JSON object for each.",
+)
 @_generation_options
-def generate(model: str, prompt: str | None, as_message: bool, **flags: Any) -> None:
-    """Continue PROMPT, or standard input."""
-    if prompt is None:
-        if sys.stdin.isatty():
-            raise click.UsageError("Give a PROMPT, or pipe one in.")
-        prompt = sys.stdin.read()
+def generate(
+    model: str, prompt: str | None, as_message: bool, prompts_file: Path | None, **flags: Any
+) -> None:
+    """Continue PROMPT, standard input, or each prompt of a file."""
+    prompts = _prompts(prompt, prompts_file)
+    said: dict[str, Any] = {"prompt": prompts}
+    if as_message:
+        said = {"messages": [[_message("user", text)] for text in prompts]}
     with _load("text_generation", model, flags) as pipeline:
-        said = {"messages": [_message("user", prompt)]} if as_message else {"prompt": prompt}
-        _print(pipeline(**said, streaming=True))
+        if not prompts_file:
+            _print(pipeline(**said, streaming=True))
+            return
+        for text, reply in zip(prompts, pipeline(**said).generations, strict=True):
+            line = {"prompt": text, "text": reply.text, "finished_reason": reply.finished_reason}
+            click.echo(json.dumps(line, ensure_ascii=False))
 
 
 @click.command()
@@ -74,6 +83,16 @@ def chat(model: str, system: str | None, **flags: Any) -> None:
                 _turn(
                     pipeline, session, {"messages": messages} if has_template else {"prompt": line}
                 )
+
+
+def _prompts(prompt: str | None, file: Path | None) -> list[str]:
+    if file:
+        if prompt is not None:
+            raise click.UsageError("Give a PROMPT or --prompts-file, not both.")
+        return read_prompts(file)
+    if prompt is None and sys.stdin.isatty():
+        raise click.UsageError("Give a PROMPT, or pipe one in.")
+    return [as_text(sys.stdin.buffer.read(), "standard input") if prompt is None else prompt]
 
 
 def _load(task: str, model: str, flags: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""`tokenloom serve`, with DeepSparse's flags and config file."""
+"""`tokenloom serve` and `tokenloom config`, with DeepSparse's flags and config file."""
 
 import logging
 from pathlib import Path
@@ -7,65 +7,102 @@ from typing import Any
 import click
 import yaml
 
+from deployments import standalone
+from deployments.config import ServerConfig
+from deployments.keys import as_digests
 from operators.errors import InvalidRequestError
 from operators.tasks.detect import task_for_model
 from operators.text_files import read_text
-from tokenloom._cli.options import given, model_options
+from operators.validation import parse
+from tokenloom._cli.options import given, model_options, stacked
+from tokenloom._shadowing import refuse_shadowing
 
 logger = logging.getLogger("tokenloom")
 
 _LOG_LEVELS = ["debug", "info", "warn", "warning", "error", "critical", "fatal"]
 
 
+_server_options = stacked(
+    click.argument("model", required=False),
+    click.option("--config-file", type=click.Path(path_type=Path), help="YAML with `endpoints`."),
+    click.option("--model-path", help="The same as MODEL."),
+    click.option("--task", help="Default: what the model's architecture is for."),
+    click.option("--host", default="127.0.0.1"),
+    click.option("--port", type=click.IntRange(1, 65535), default=5543),
+    click.option("--batch-size", type=int),
+    click.option("--num-workers", type=int),
+    click.option("--integration", type=click.Choice(["local", "sagemaker", "openai"])),
+    model_options,
+)
+
+
 @click.command()
-@click.argument("model", required=False)
-@click.option("--config-file", type=click.Path(path_type=Path), help="YAML with `endpoints`.")
-@click.option("--model-path", help="The same as MODEL.")
-@click.option("--task", help="Default: what the model's architecture is for.")
-@click.option("--host", default="127.0.0.1")
-@click.option("--port", type=click.IntRange(1, 65535), default=5543)
+@_server_options
 @click.option("--metrics-port", type=click.IntRange(1, 65535), help="For Prometheus.")
-@click.option("--batch-size", type=int)
-@click.option("--num-workers", type=int)
-@click.option("--integration", type=click.Choice(["local", "sagemaker", "openai"]))
 @click.option("--log-level", type=click.Choice(_LOG_LEVELS, case_sensitive=False), default="info")
 @click.option("--hot-reload-config", is_flag=True, help="Accepted, and has no effect.")
-@model_options
 def serve(
-    config_file: Path | None,
     host: str,
     port: int,
     metrics_port: int | None,
-    integration: str | None,
     log_level: str,
     hot_reload_config: bool,
     **flags: Any,
 ) -> None:
     """Serve MODEL, or the endpoints of a config file, until Ctrl-C."""
-    flags = given(flags)
-    ignored = ["hot_reload_config"] if hot_reload_config else []
-    if config_file:
-        config = _read_config(config_file)
-        ignored += flags
-    else:
-        config = _config_from_flags(flags, integration)
-    if integration not in (None, "local"):
-        config["integration"] = integration
-    if ignored:
-        logger.warning("Ignoring flags that have no effect here: %s", ", ".join(ignored))
-
-    from deployments.standalone import run_standalone  # Loads Ray.
-
-    run_standalone(
-        config, host=host, port=port, metrics_port=metrics_port, log_level=log_level.upper()
+    if hot_reload_config:
+        _warn_of_ignored(["hot_reload_config"])
+    args = _server_config(**flags)
+    try:
+        refuse_shadowing([str(Path.cwd())])  # Ray's workers look there first.
+    except ImportError as error:
+        raise click.ClickException(str(error)) from None
+    standalone.run_standalone(
+        args, host=host, port=port, metrics_port=metrics_port, log_level=log_level.upper()
     )
+
+
+@click.command()
+@_server_options
+def config(host: str, port: int, **flags: Any) -> None:
+    """Print a config for `serve run` or `serve deploy` that serves what `serve` would."""
+    args = _server_config(**flags)
+    parse(ServerConfig, args)
+    if "api_keys" in args:  # Serve logs its configs.
+        args["api_keys"] = as_digests(args["api_keys"])
+    whole = {
+        "http_options": {"host": host, "port": port},
+        "controller_options": {"runtime_env": {"env_vars": standalone.SERVE_SWITCHES}},
+        "applications": [
+            {"name": standalone.APP_NAME, "import_path": "tokenloom:build_app", "args": args}
+        ],
+    }
+    click.echo(yaml.safe_dump(whole, sort_keys=False), nl=False)
+
+
+def _server_config(
+    config_file: Path | None, integration: str | None, **flags: Any
+) -> dict[str, Any]:
+    flags = given(flags)
+    if config_file:
+        _warn_of_ignored(list(flags))
+    args = _read_config(config_file) if config_file else _config_from_flags(flags, integration)
+    return args if integration in (None, "local") else args | {"integration": integration}
+
+
+def _warn_of_ignored(flags: list[str]) -> None:
+    if flags:
+        logger.warning("Ignoring flags that have no effect here: %s", ", ".join(flags))
 
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
         config = yaml.safe_load(read_text(path))
     except yaml.YAMLError as error:
-        raise InvalidRequestError(f"{path} is not valid YAML: {error}") from None
+        # Its own text quotes the line, which may hold a key.
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise InvalidRequestError(f"{path} is not valid YAML{where}: {problem}") from None
     if not isinstance(config, dict):
         raise InvalidRequestError(f"{path} must be a mapping with the key `endpoints`")
     if "applications" in config:

@@ -1,0 +1,7 @@
+import re
+
+from benchmarks.server import ROOT
+
+
+def readme_blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)

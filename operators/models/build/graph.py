@@ -16,6 +16,7 @@ import numpy as np
 from tqdm import trange
 
 from operators.models.build.forms import Form
+from operators.models.build.transforms import with_unit_kv_scales
 from operators.models.build.writer import GraphWriter
 from operators.models.info import GRAPH_FILE, WEIGHTS_FILE, BuiltGraph
 from operators.models.transformer import Floats, HeadNorm, Layer, Linear, Transformer
@@ -103,6 +104,14 @@ class _Decoder:
 
     def _attention(self, index: int, layer: Layer) -> str:
         graph, model = self.graph, self.model
+        kv_scales, quantization = ["", ""], {}
+        if calibration := self.form.calibration:
+            scales, kind = calibration.kv_scales[index][:, None, :, None], "PER_CHANNEL"
+            if not layer.head_norm:  # The kernel is a sixth faster with one scale.
+                layer = with_unit_kv_scales(layer, *calibration.kv_scales[index])
+                scales, kind = np.ones((2, 1), np.float32), "PER_TENSOR"
+            kv_scales = [graph.constant(scale) for scale in scales]
+            quantization = {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": 8}
         stacked = Linear.stacked(layer.query, layer.key, layer.value)
         qkv = self.form.linear(graph, self.normed, stacked, f"attention.{index}")
         heads = (
@@ -113,14 +122,6 @@ class _Decoder:
         numbers = (2 * index, 2 * index + 1)
         past = [graph.input(f"past.{n}", self.kv_dtype, shape) for n in numbers]
         present = [graph.output(f"present.{n}", self.kv_dtype) for n in numbers]
-        kv_scales, quantization = ["", ""], {}
-        if calibration := self.form.calibration:
-            kv_scales = [graph.constant(s[None, :, None]) for s in calibration.kv_scales[index]]
-            quantization = {
-                "k_quant_type": "PER_CHANNEL",
-                "v_quant_type": "PER_CHANNEL",
-                "kv_cache_bit_width": 8,
-            }
         attended = graph.op(
             "ms.GroupQueryAttention",
             *(*heads, *past, "last_positions", "longest", *self.rope_tables),

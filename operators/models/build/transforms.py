@@ -86,6 +86,22 @@ def rotated(model: Transformer) -> Transformer:
     )
 
 
+def with_unit_kv_scales(layer: Layer, keys: Floats, values: Floats) -> Layer:
+    """Fold the KV's scales, each [kv heads, head size], into the matrices on either side.
+
+    Rotary embedding mixes pairs of key channels, so both of a pair must have the same scale.
+    """
+    group = len(layer.query.weight) // keys.size
+    for_queries, for_output = (scales.repeat(group, axis=0).ravel() for scales in (keys, values))
+    return replace(
+        layer,
+        query=layer.query.map_outputs(lambda rows: rows * for_queries),
+        key=layer.key.map_outputs(lambda rows: rows / keys.ravel()),
+        value=layer.value.map_outputs(lambda rows: rows / values.ravel()),
+        attention_out=layer.attention_out.scaled_inputs(for_output),
+    )
+
+
 def _if_present(change: Callable[[Floats], Floats], array: Floats | None) -> Floats | None:
     return None if array is None else change(array)
 

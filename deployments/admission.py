@@ -2,8 +2,11 @@
 
 import math
 import time
+from collections.abc import Mapping
+from typing import Any
 
 import orjson
+from pydantic_core import to_jsonable_python
 
 from deployments.config import ServerConfig
 from operators.errors import DeadlineError, InvalidRequestError, OverloadedError
@@ -13,7 +16,8 @@ from scheduler.messages import Request
 
 MAX_SEQUENCES = 1024
 MAX_PROMPT_BYTES = 4_000_000  # A few seconds of a tokenizer's time.
-_BYTES_A_TOKEN, _BYTES_A_LOGPROB = 400, 100  # As a chunk of JSON.
+_BYTES_A_TOKEN, _BYTES_A_LOGPROB, _BYTES_AN_INPUT_TOKEN = 400, 100, 8  # As JSON.
+_ARRAYS = orjson.OPT_SERIALIZE_NUMPY
 
 
 class Admission:
@@ -46,15 +50,25 @@ class Admission:
             "ask for less, or raise that limit"
         )
 
-    def check_reply(self, request: Request, limits: Limits, repeated_bytes: int) -> None:
-        """Serve buffers whatever a client is slow to read, so a whole reply must fit in memory."""
-        _check_sequences(len(request.prompts), request.copies)
+    def check_reply(
+        self, request: Request, inp: TextGenerationInput, limits: Limits, repeated_bytes: int | None
+    ) -> None:
+        """Serve buffers whatever a client is slow to read, so a whole reply must fit in memory.
+
+        `repeated_bytes` is the size of the prompts, if every chunk carries them.
+        """
+        _check_sequences(len(request.prompts) * request.copies)
         options, tokens, scored = request.options, 0, 0
-        for prompt in request.prompts:
-            length = len(prompt.tokens)
+        lengths = [len(prompt.tokens) for prompt in request.prompts]
+        for length, prompt in zip(lengths, request.prompts, strict=True):
             tokens += request.copies * (limits.longest(length, options.max_new_tokens) - length)
             scored += request.copies * (length - (prompt.score_from or length))
-        size = tokens * (_BYTES_A_TOKEN + repeated_bytes)
+        echo = repeated_bytes or 0
+        if inp.return_input_tokens:
+            width = limits.window if inp.fixed_sequences_length else max(lengths)
+            echo += len(lengths) * request.copies * width * _BYTES_AN_INPUT_TOKEN
+        chunks = 1 if repeated_bytes is None else max(tokens, len(lengths) * request.copies)
+        size = tokens * _BYTES_A_TOKEN + chunks * echo
         if options.logprobs is not None:
             size += (tokens + scored) * (options.logprobs + 1) * _BYTES_A_LOGPROB
         if size > self._config.max_reply_size:
@@ -66,17 +80,21 @@ class Admission:
             )
 
 
-def check_input(inp: TextGenerationInput) -> int:
-    """Refuse what would keep a tokenizer busy for long. Returns the bytes of the prompts."""
-    name = "messages" if inp.messages else "prompt"
-    _check_sequences(inp.num_prompts, 1)
-    prompts = inp.model_dump(include={"messages", "tools"}) if inp.messages else inp.prompt
-    try:
-        size = len(orjson.dumps(prompts))
-    except orjson.JSONEncodeError:
-        raise InvalidRequestError(f"{name}: has a token id outside the vocabulary") from None
-    check_text(name, size)
-    return size
+def check_body(body: Any) -> int:
+    """Refuse what would take long to validate or tokenize. Returns the bytes of the prompts."""
+    fields = dict(body) if isinstance(body, TextGenerationInput | Mapping) else {}
+    total = 0
+    for name in ("prompt", "sequences", "messages", "tools"):
+        if (value := fields.get(name)) is None:
+            continue
+        try:
+            total += len(orjson.dumps(value, default=to_jsonable_python, option=_ARRAYS))
+        except orjson.JSONEncodeError:  # Validation says what is wrong with it.
+            total += len(repr(value))
+        check_text(name, total)
+        if isinstance(value, list) and value and isinstance(value[0], str | list):
+            _check_sequences(len(value))
+    return total
 
 
 def check_text(name: str, size: int) -> None:
@@ -87,9 +105,8 @@ def check_text(name: str, size: int) -> None:
         )
 
 
-def _check_sequences(prompts: int, copies: int) -> None:
-    if prompts * copies > MAX_SEQUENCES:
+def _check_sequences(count: int) -> None:
+    if count > MAX_SEQUENCES:
         raise InvalidRequestError(
-            f"prompt: the request has {prompts * copies} sequences, and the limit is "
-            f"{MAX_SEQUENCES}; split it"
+            f"prompt: the request has {count} sequences, and the limit is {MAX_SEQUENCES}; split it"
         )

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from deployments.config import EndpointConfig
 
+PROBE_SECONDS = 5
 # Chunks come in the groups in which they arrived, so that a group can be sent as one write.
 ChunkGroups = AsyncGenerator[Sequence[Any], None]
 
@@ -36,3 +37,11 @@ class Endpoint(Protocol):
 # An endpoint's config, the class that serves it in the ingress, and that class's arguments.
 # It is plain data so that Serve finds the bound deployments in it and makes handles of them.
 EndpointPlan = tuple[EndpointConfig, Callable[..., Endpoint], dict[str, Any]]
+
+
+async def replica_stats(handle: Any) -> list[dict[str, Any]]:
+    """From each replica of a deployment that answers."""
+    answers = await handle.broadcast("stats").results_async(
+        timeout_s=PROBE_SECONDS, return_exceptions=True
+    )
+    return [answer for answer in answers if isinstance(answer, dict)]

@@ -15,7 +15,7 @@ from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 
 from deployments.cores import Turns, core_share
-from deployments.link import RouterLink
+from deployments.link import SILENCE_SECONDS, RouterLink
 from deployments.logs import show_logs
 from deployments.run_folder import run_file
 from operators.cpus import available_cpus
@@ -58,12 +58,9 @@ class EngineReplica:
         self._step_began: float | None = None
         introduction = stage, node, prepared.graph.fingerprint, context.current_actor
         self._link = RouterLink(router, self, "plans", *introduction)
-        self._thread = threading.Thread(target=self._run, name="tokenloom-engine", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._run_or_exit, name="tokenloom-engine", daemon=True).start()
 
     async def check_health(self) -> None:
-        if not self._thread.is_alive():
-            raise RuntimeError("the engine's thread has stopped")
         began = self._step_began
         if began is not None and time.monotonic() - began > self._step_timeout:
             logger.error("A step has run for over step_timeout (%g s); exiting", self._step_timeout)
@@ -89,12 +86,19 @@ class EngineReplica:
         return frame
 
     async def receive(self, plan: Plan) -> None:
-        outbox, jobs = self._outbox, [await _with_kv(job) for job in plan.start]
+        outbox, jobs = self._outbox, await asyncio.gather(*map(_with_kv, plan.start))
         self._plans.put((outbox, replace(plan, start=tuple(jobs))))
 
     def reset(self) -> None:
         self._outbox = FrameOutbox()
         self._plans.put((self._outbox, Plan()))
+
+    def _run_or_exit(self) -> None:
+        try:
+            self._run()
+        except BaseException:
+            logger.exception("The engine failed; exiting")
+            os._exit(1)  # The router counts a crash against the requests here, but not a stop.
 
     def _run(self) -> None:
         outbox = self._outbox
@@ -120,6 +124,7 @@ async def _with_kv(job: Job) -> Job:
     if job.handoff is None:
         return job
     try:
-        return replace(job, handoff=replace(job.handoff, kv=await job.handoff.kv))
-    except RayError:  # It died with its prefill replica, so the engine computes it again.
+        kv = await asyncio.wait_for(job.handoff.kv, SILENCE_SECONDS)
+        return replace(job, handoff=replace(job.handoff, kv=kv))
+    except (RayError, TimeoutError):  # It is lost with its prefill replica, and is computed again.
         return replace(job, handoff=None)

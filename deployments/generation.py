@@ -8,9 +8,9 @@ from typing import Any
 
 from ray import serve
 
-from deployments.admission import Admission, check_input
+from deployments.admission import Admission, check_body
 from deployments.config import EndpointConfig, ServerConfig
-from deployments.endpoint import EndpointPlan
+from deployments.endpoint import PROBE_SECONDS, EndpointPlan, replica_stats
 from deployments.engine import EngineReplica
 from deployments.line import RemoteLine
 from deployments.metrics import DoorMetrics
@@ -38,7 +38,6 @@ from scheduler.stores.address import StoreAddress
 from scheduler.stores.base import SessionSummary
 
 MAX_SCORE_VALUES = 2**24  # About 170 MB as JSON.
-_PROBE_SECONDS = 5
 
 
 def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPlan:
@@ -131,19 +130,15 @@ class GenerationEndpoint:
         if not self._client.link.connected.is_set():
             return False
         try:
-            async with asyncio.timeout(_PROBE_SECONDS):
+            async with asyncio.timeout(PROBE_SECONDS):
                 await self._tokenizer.stats.remote()
                 return bool(await self._router.can_serve.remote())
         except Exception:  # However a part failed to answer, it is not ready.
             return False
 
     async def stats(self) -> dict[str, Any]:
-        await self._client.wait_until_connected()
-        stats: dict[str, Any] = await self._router.stats.remote()
-        tokenizers = await self._tokenizer.broadcast("stats").results_async(
-            timeout_s=_PROBE_SECONDS, return_exceptions=True
-        )
-        stats["replicas"][:0] = [answer for answer in tokenizers if isinstance(answer, dict)]
+        stats: dict[str, Any] = await self._client.ask("stats")
+        stats["replicas"][:0] = await replica_stats(self._tokenizer)
         return stats
 
     def metadata(self) -> dict[str, Any]:
@@ -166,10 +161,13 @@ class GenerationEndpoint:
     ) -> Outputs:
         line = RemoteLine(self._client, self._tokenizer, self._admission, self._metrics)
         try:
+            size = check_body(body)
             inp = parse_remote(schema, body).model_copy(update={"streaming": streaming})
-            repeated = check_input(inp) * (1 + 2 * inp.return_input_tokens) * repeats_prompts
             check = partial(
-                self._admission.check_reply, limits=self._intake.limits, repeated_bytes=repeated
+                self._admission.check_reply,
+                inp=inp,
+                limits=self._intake.limits,
+                repeated_bytes=size if repeats_prompts else None,
             )
             await self._client.wait_until_connected()
             async with aclosing(exchange(inp, self._intake, line, check)) as groups:
@@ -184,16 +182,13 @@ class ChatEndpoint(GenerationEndpoint):
     output_schema = ChatOutput
 
     async def list_sessions(self) -> list[SessionSummary]:
-        await self._client.wait_until_connected()
         prefix = owned("")
-        summaries = await self._router.list_sessions.remote(prefix)
+        summaries = await self._client.ask("list_sessions", prefix)
         return [replace(summary, id=summary.id.removeprefix(prefix)) for summary in summaries]
 
     async def get_session(self, session_id: str) -> History | None:
-        await self._client.wait_until_connected()
-        history: History | None = await self._router.get_session.remote(owned(session_id))
+        history: History | None = await self._client.ask("get_session", owned(session_id))
         return history
 
     async def delete_session(self, session_id: str) -> bool:
-        await self._client.wait_until_connected()
-        return bool(await self._router.delete_session.remote(owned(session_id)))
+        return bool(await self._client.ask("delete_session", owned(session_id)))

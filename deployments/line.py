@@ -5,7 +5,8 @@ It remembers what was said on it, so that it can say it again to a router that r
 
 import asyncio
 import uuid
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -50,14 +51,18 @@ class RemoteLine:
         self._resumes = 0
 
     async def encode(self, prompts: Sequence[Encodable]) -> list[list[int]]:
-        return list(await ask(self._tokenizer.encode, prompts))
+        async with self._in_time():
+            return list(await ask(self._tokenizer.encode, prompts))
 
     async def check_grammar(self, name: str, grammar: str) -> None:
-        await ask(self._tokenizer.check_grammar, name, grammar)
+        async with self._in_time():
+            await ask(self._tokenizer.check_grammar, name, grammar)
 
     def send(self, command: Command) -> None:
         self._client.listeners[self.request_id] = self._deliver
         self._said.append(command)
+        if not self._client.is_connected:
+            self._deliver(None)
         if not self._lost:
             self._client.send(command)
         if isinstance(command, Request):
@@ -65,12 +70,9 @@ class RemoteLine:
             self._unbegun = set(product(range(len(command.prompts)), range(command.copies)))
 
     async def receive(self) -> list[Event]:
-        try:
-            async with asyncio.timeout_at(self._deadline):
-                while (events := await self._inbox.get()) is None:
-                    await self._resume()
-        except TimeoutError:
-            raise self._admission.deadline_error() from None
+        async with self._in_time():
+            while (events := await self._inbox.get()) is None:
+                await self._resume()
         updates = [event for event in events if isinstance(event, Update)]
         self._clock.observe(updates)
         self._updates += [u if u.scores is None else u._replace(scores=None) for u in updates]
@@ -87,6 +89,14 @@ class RemoteLine:
         self._admission.leave(self)
         if self._client.listeners.pop(self.request_id, None) and not finished:
             self._client.send(Cancel(self.request_id))
+
+    @asynccontextmanager
+    async def _in_time(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout_at(self._deadline):
+                yield
+        except TimeoutError:
+            raise self._admission.deadline_error() from None
 
     def _deliver(self, events: list[Event] | None) -> None:
         if not self._lost:

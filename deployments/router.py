@@ -35,6 +35,7 @@ class _Link:
     stage: Stage | None  # None for an ingress.
     actor: Any = None
     last_heard: float = field(default_factory=time.monotonic)
+    last_checked: float = field(default_factory=time.monotonic)
     news: asyncio.Event = field(default_factory=asyncio.Event)
     events: list[Event] = field(default_factory=list)
 
@@ -43,7 +44,10 @@ class _Link:
         return events
 
     async def is_dead(self) -> bool:
-        silence = time.monotonic() - self.last_heard
+        now = time.monotonic()
+        if now - self.last_checked > 3 * HEARTBEAT_SECONDS:  # It is the router that stood still.
+            self.last_heard = now
+        silence, self.last_checked = now - self.last_heard, now
         if self.actor and 1.5 * HEARTBEAT_SECONDS < silence < SILENCE_SECONDS:
             # Ray knows at once of a process that has ended, but not of one that hangs.
             with contextlib.suppress(TimeoutError, ActorUnavailableError):

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from ray.exceptions import RayActorError
+
 from deployments.link import RouterLink
 from operators.errors import UnavailableError
 from scheduler.messages import Command, Event
@@ -18,7 +20,12 @@ class RouterClient:
         self.listeners: dict[str, Callable[[list[Event] | None], None]] = {}
         # One queue for all, so that a cancel can never overtake its request.
         self._commands: list[Command] = []
+        self._router = router
         self.link = RouterLink(router, self, "events")
+
+    @property
+    def is_connected(self) -> bool:
+        return self.link.connected.is_set()
 
     async def wait_until_connected(self) -> None:
         try:
@@ -27,6 +34,13 @@ class RouterClient:
                     await self.link.connected.wait()
         except TimeoutError:
             raise UnavailableError("the router is not running; try again shortly") from None
+
+    async def ask(self, method: str, *args: object) -> Any:
+        await self.wait_until_connected()
+        try:
+            return await getattr(self._router, method).remote(*args)
+        except RayActorError:
+            raise UnavailableError("the router was lost; try again shortly") from None
 
     def send(self, command: Command) -> None:
         self._commands.append(command)

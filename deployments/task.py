@@ -13,7 +13,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 from deployments.admission import Admission
 from deployments.config import EndpointConfig, ServerConfig
-from deployments.endpoint import ChunkGroups, EndpointPlan
+from deployments.endpoint import PROBE_SECONDS, ChunkGroups, EndpointPlan, replica_stats
 from deployments.options import deployment_options
 from deployments.task_replica import TaskReplica
 from operators.errors import InvalidRequestError, UnavailableError
@@ -21,8 +21,6 @@ from operators.graph.remote import OWNER
 from operators.pipeline import Pipeline
 from operators.tasks.base import TaskPipeline
 from operators.tasks.registry import find_task, registered_tasks
-
-_PROBE_SECONDS = 5
 
 
 def plan_task(config: EndpointConfig, server: ServerConfig) -> EndpointPlan:
@@ -88,16 +86,13 @@ class TaskEndpoint:
 
     async def ready(self) -> bool:
         try:
-            async with asyncio.timeout(_PROBE_SECONDS):
+            async with asyncio.timeout(PROBE_SECONDS):
                 return bool(await self._replicas.ready.remote())
         except Exception:  # However it failed to answer, it is not ready.
             return False
 
     async def stats(self) -> dict[str, Any]:
-        answers = await self._replicas.broadcast("stats").results_async(
-            timeout_s=_PROBE_SECONDS, return_exceptions=True
-        )
-        replicas = [answer for answer in answers if isinstance(answer, dict)]
+        replicas = await replica_stats(self._replicas)
         batches: Counter[int] = Counter()
         for replica in replicas:
             batches.update(replica.get("batches_by_size", {}))

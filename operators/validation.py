@@ -14,6 +14,18 @@ from operators.errors import InvalidRequestError, unknown_name
 logger = logging.getLogger("tokenloom")
 
 MAX_JSON_DEPTH = 64
+# Every DeepSparse pipeline took these.
+IGNORED_PIPELINE_OPTIONS = (
+    "alias",
+    "benchmark",
+    "context",
+    "executor",
+    "input_shapes",
+    "logger",
+    "logger_manager",
+    "middleware_manager",
+    "scheduler",
+)
 
 T = TypeVar("T")
 ModelT = TypeVar("ModelT", bound=BaseModel)
@@ -88,3 +100,8 @@ def without_ignored(fields: dict[str, Any], ignored: Collection[str]) -> dict[st
     if given := [name for name in fields if name in ignored and fields[name] is not None]:
         logger.warning("Ignoring DeepSparse options that have no effect: %s", ", ".join(given))
     return {name: value for name, value in fields.items() if name not in ignored}
+
+
+def without_nulls(fields: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Null means unset. An unknown name stays, to be refused."""
+    return {name: value for name, value in fields.items() if value is not None or name not in names}

@@ -49,7 +49,7 @@ class Request:
     prompts: tuple[Prompt, ...]
     copies: int
     options: Options
-    so_far: tuple["Update", ...] = ()  # What an earlier router delivered of it.
+    so_far: tuple["Update", ...] | None = None  # If it is sent again: what was delivered of it.
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class SequenceId(NamedTuple):
     request: str
     prompt: int
     copy: int
-    # Raised when it starts again, so that frames of the run before can be told apart.
+    # New each time that it starts again, so that frames of the run before can be told apart.
     run: int = 0
 
 
@@ -149,11 +149,12 @@ class Update(NamedTuple):
     finish_reason: FinishReason | None = None
     scores: Any = None
     error: str | None = None
+    is_outage: bool = False  # The error is no fault of the request's, and it may be sent again.
     cached_tokens: int = 0  # With a first token: how much of the prompt needed no computing.
 
     @staticmethod
-    def failure(request: str, error: str) -> "Update":
-        return Update(SequenceId(request, 0, 0), None, error=error)
+    def failure(request: str, error: str, *, is_outage: bool = True) -> "Update":
+        return Update(SequenceId(request, 0, 0), None, error=error, is_outage=is_outage)
 
     @property
     def request(self) -> str:

@@ -71,6 +71,11 @@ class Placement:
         return min(limits.sequences - replica.count, (limits.kv_tokens - replica.load) // need)
 
 
+def to_preempt(sequences: Sequence[Tracked]) -> Tracked:
+    """The youngest, so that the oldest always gets to its end."""
+    return max(sequences, key=lambda sequence: sequence.arrival)
+
+
 def _is_warm(sequence: Tracked, decode: Replica) -> bool:
     prompt = sequence.prompt
     # Prefill sends no scores for a chat turn, and has no work in a turn of one token.

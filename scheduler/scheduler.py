@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 
 from scheduler.limits import Limits
 from scheduler.messages import Frame, Handoff, Job, Plan, Request, SequenceId, Stage, Update
-from scheduler.placement import Placement
+from scheduler.placement import Placement, to_preempt
 from scheduler.replica import Replica
 from scheduler.tracked import Group, Tracked
 from scheduler.waiting import Answer, WaitingLine
@@ -33,19 +33,22 @@ class Scheduler:
         self.requests: dict[str, dict[SequenceId, Tracked]] = {}
         self.preemptions = 0
         self._on_admit = on_admit
-        self._arrivals = itertools.count()
+        self._arrivals, self._runs = itertools.count(), itertools.count(1)
         self._on_trial: set[Tracked] = set()
         self._replanned: set[str] = set()
 
     def submit(self, client: str, request: Request) -> None:
         """The copies of each prompt must fit one replica's budget, or they would wait for ever."""
+        if request.id in self.requests:  # Its ingress has connected again.
+            self._drop(request.id)
+        run = next(self._runs) if request.so_far is not None else 0
         sequences = {
             id: Tracked(id, client, prompt, request.options, next(self._arrivals))
             for index, prompt in enumerate(request.prompts)
-            for id in (SequenceId(request.id, index, copy) for copy in range(request.copies))
+            for id in (SequenceId(request.id, index, copy, run) for copy in range(request.copies))
         }
-        for update in request.so_far:
-            id = update.sequence._replace(run=0)
+        for update in request.so_far or ():
+            id = update.sequence._replace(run=run)
             if update.is_last:
                 del sequences[id]
             elif update.token is not None:
@@ -93,10 +96,10 @@ class Scheduler:
             elif sequence.decode is replica:
                 self._withdraw(sequence)  # It is in prefill, and is placed again after that.
         killers = [sequence for sequence in self._sequences() if sequence.kills_engines]
-        return self._fail(killers, "replicas died again and again while they ran it")
+        return self._fail(killers, "replicas died again and again while they ran it", False)
 
     def fail_all(self, reason: str) -> Deliveries:
-        return self._fail(self._sequences(), reason)
+        return self._fail(self._sequences(), reason, True)
 
     def take_replanned(self) -> set[str]:
         """The replicas whose plans have changed since the last call."""
@@ -183,10 +186,10 @@ class Scheduler:
             sequence.decode, sequence.reserved = None, 0
 
     def _keep_to_budget(self, decode: Replica) -> bool:
-        """The youngest sequences give way to the older. Returns whether any had to."""
+        """Returns whether any sequence had to give way."""
         before = self.preemptions
         while decode.load > self.limits.kv_tokens:
-            self._requeue(next(s for s in self._youngest_first() if s.decode is decode))
+            self._requeue(to_preempt([s for s in self._sequences() if s.decode is decode]))
             self.preemptions += 1
         decode.evict_down_to(self.limits.kv_tokens)
         return self.preemptions > before
@@ -225,7 +228,7 @@ class Scheduler:
         self._withdraw(sequence)
         siblings = self.requests[sequence.id.request]
         del siblings[sequence.id]
-        sequence.id = sequence.id._replace(run=sequence.id.run + 1)
+        sequence.id = sequence.id._replace(run=next(self._runs))
         siblings[sequence.id] = sequence
         self.waiting.add([sequence], first=True)
 
@@ -243,10 +246,10 @@ class Scheduler:
             self._stop(sequence, tell_engine=True)
             self._withdraw(sequence)
 
-    def _fail(self, sequences: Iterable[Tracked], reason: str) -> Deliveries:
+    def _fail(self, sequences: Iterable[Tracked], reason: str, is_outage: bool) -> Deliveries:
         deliveries = defaultdict(list)
         for request_id, client in {s.id.request: s.client for s in sequences}.items():
-            deliveries[client].append(Update.failure(request_id, reason))
+            deliveries[client].append(Update.failure(request_id, reason, is_outage=is_outage))
             self._drop(request_id)
         self._admit()
         return deliveries

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from scheduler.messages import Event, History, OpenTurn, Request, TurnOpened, Update
 from scheduler.stores.base import SessionStore, SessionSummary, StoreError
 
+# All streams wait meanwhile, and thousands of sessions may be due after a restart.
+_EXPIRY_SECONDS = 0.1
+
 
 @dataclass(frozen=True)
 class SessionLimits:
@@ -45,6 +48,7 @@ class Sessions:
         self._unstored: dict[str, str] = {}
 
     def queue(self, client: str, turn: OpenTurn) -> None:
+        self._turns.pop(turn.request, None)  # Its ingress may have connected again.
         self._turns[turn.request] = _Turn(client, turn.sessions)
 
     def open_turns(self) -> list[tuple[str, Event]]:
@@ -68,7 +72,7 @@ class Sessions:
     def watch(self, request: Request) -> None:
         if turn := self._turns.get(request.id):
             turn.request, turn.updates = request, [[] for _ in request.prompts]
-            for update in request.so_far:
+            for update in request.so_far or ():
                 self.observe(update)
 
     def observe(self, update: Update) -> None:
@@ -121,6 +125,7 @@ class Sessions:
     def _expire(self) -> None:
         busy = {s for turn in self._turns.values() if turn.opened for s in turn.sessions}
         lifetime, memory = self._limits.lifetime_seconds, self._limits.memory_bytes
+        give_up = time.monotonic() + _EXPIRY_SECONDS
         while idle := [s for s in self._store.oldest_first(len(busy) + 1) if s.id not in busy]:
             if self._clock() - idle[0].last_used > lifetime:
                 reason = f"it was idle for longer than session_lifetime ({lifetime:g} s)"
@@ -130,6 +135,8 @@ class Sessions:
                 return
             self._store.end(idle[0].id, reason)
             self._on_gone(idle[0].id)
+            if time.monotonic() > give_up:
+                return
 
     def _store_turn(self, turn: _Turn) -> None:
         assert turn.request

@@ -13,6 +13,11 @@ SCRATCH = Path(tempfile.mkdtemp(prefix="tokenloom-tests-"))
 os.environ.update(isolated_environment(SCRATCH / "home"))
 os.environ.setdefault("TOKENLOOM_CACHE", str(SCRATCH / "cache"))
 
+# Two workers on the same cores would spin against each other, so each takes its share of them.
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    CORES, WORKERS = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    os.sched_setaffinity(0, CORES[int(worker[2:]) % WORKERS :: WORKERS] or CORES)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

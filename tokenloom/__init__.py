@@ -1,4 +1,4 @@
-"""Serve language models on CPUs. These names are the whole public Python interface."""
+"""Serve language models on CPUs. These names and `tokenloom.autoscaling` are the Python API."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any

@@ -9,8 +9,7 @@ from deployments.endpoint import Endpoint
 from deployments.openai.schemas import EmbeddingBody
 from deployments.responses import json_response
 from operators.errors import InvalidRequestError, PromptTooLongError
-
-_MAX_TEXTS = 2048  # As at OpenAI.
+from operators.tasks.engine import MAX_REMOTE_ROWS
 
 
 async def embed(body: EmbeddingBody, model: str, endpoint: Endpoint) -> Response:
@@ -21,8 +20,10 @@ async def embed(body: EmbeddingBody, model: str, endpoint: Endpoint) -> Response
             "refused, as clients make them with another vocabulary; with LangChain's "
             "OpenAIEmbeddings, set check_embedding_ctx_length=False."
         )
-    if len(texts) > _MAX_TEXTS:
-        raise InvalidRequestError(f"input: has {len(texts)} texts, and the limit is {_MAX_TEXTS}")
+    if len(texts) > MAX_REMOTE_ROWS:
+        raise InvalidRequestError(
+            f"input: has {len(texts)} texts, and the limit is {MAX_REMOTE_ROWS}"
+        )
     output = await endpoint.infer({"inputs": texts})
     for index, lost in enumerate(output.truncated_tokens or ()):
         if lost:

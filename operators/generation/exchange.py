@@ -3,8 +3,9 @@
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Protocol
 
-from operators.errors import GenerationError, InvalidRequestError
+from operators.errors import InvalidRequestError
 from operators.generation.intake import Intake, to_encode
+from operators.generation.reply import failure_of
 from operators.generation.schemas import ChatInput, TextGenerationInput, TextGenerationOutput
 from operators.generation.tokenizer import Encodable
 from operators.graph.remote import owned
@@ -56,9 +57,7 @@ async def exchange(
         histories = await _open_turn(inp, line) if isinstance(inp, ChatInput) else None
         prompts = to_encode(inp, histories)
         encoded = await line.encode(prompts) if prompts else []
-        reply = intake.open(line.request_id, inp, encoded, histories)
-        if check:
-            check(reply.request)
+        reply = intake.open(line.request_id, inp, encoded, histories, check)
         line.send(reply.request)
         yield []
 
@@ -104,5 +103,5 @@ async def _ask(line: Line, command: Command) -> Event:
     line.send(command)
     event = (await line.receive())[0]
     if isinstance(event, Update):
-        raise GenerationError(f"generation failed: {event.error}")
+        raise failure_of(event)
     return event

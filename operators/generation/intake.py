@@ -2,15 +2,18 @@
 
 import secrets
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import orjson
 
 from operators.errors import InvalidRequestError, PromptTooLongError
 from operators.generation.chat_template import Conversation
-from operators.generation.constraints import CONSTRAINTS, grammar_of
+from operators.generation.constraints import grammar_of
 from operators.generation.reply import Reply
 from operators.generation.schemas import (
     ChatInput,
+    GenerationOptions,
     Message,
     TextGenerationInput,
     as_prompt_list,
@@ -22,9 +25,10 @@ from operators.models.info import PreparedModel
 from operators.validation import parse
 from scheduler.messages import History, Messages, Options, Prompt, Request
 
+_SESSION_BYTES_A_TOKEN = 128
 _DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(GenerationOptions.model_fields),
     "max_new_tokens": 100,
-    "max_length": None,
     "do_sample": False,
     "temperature": 1.0,
     "top_k": 50,
@@ -35,14 +39,11 @@ _DEFAULTS: dict[str, Any] = {
     "frequency_penalty": 0.0,
     "penalize_prompt": True,
     "logit_bias": {},
-    **dict.fromkeys(CONSTRAINTS),
-    "seed": None,
     "num_return_sequences": 1,
     "stop": (),
     "stop_token_ids": (),
     "eos_token_id": (),
     "output_scores": False,
-    "logprobs": None,
 }
 
 
@@ -111,8 +112,9 @@ class Intake:
         inp: TextGenerationInput,
         encoded: list[list[int]],
         histories: Sequence[History] | None,
+        check: Callable[[Request], None] | None = None,
     ) -> Reply:
-        """`encoded` holds the token ids of `to_encode(inp, histories)`."""
+        """`encoded` holds the token ids of `to_encode(inp, histories)`. `check` may refuse it."""
         chosen = self._merge_options(inp)
         options = self._options(inp, chosen)
         if histories and self._one_token:
@@ -124,6 +126,8 @@ class Intake:
         )
         request = Request(request_id, prompts, chosen["num_return_sequences"], options)
         self._check_size(request)
+        if check:
+            check(request)
         return Reply(inp, request, given, window=self.limits.window, pad_id=self._model.pad_id)
 
     def constraint(self, inp: TextGenerationInput) -> tuple[str, str] | None:
@@ -200,14 +204,19 @@ class Intake:
                 f"{name}: has {len(tokens)} tokens{whole}, but sequence_length is {window}, "
                 f"which leaves room for {room}. Shorten it, or {fix}."
             )
+        messages = _all_messages(history, inp.messages[index]) if session and inp.messages else None
+        # A template may leave fields out, so the window does not bound what a session keeps.
+        if messages and len(orjson.dumps(messages)) > (most := _SESSION_BYTES_A_TOKEN * window):
+            raise PromptTooLongError(
+                f"{name}: would make its session larger than {most} bytes; shorten it, or start "
+                "a new session"
+            )
         return Prompt(
             tokens[:room],
             seed=secrets.randbits(63) if chosen["seed"] is None else chosen["seed"],
             score_from=max(1, len(earlier)) if inp.include_prompt_logits else None,
             session=session and owned(session),
-            messages=_all_messages(history, inp.messages[index])
-            if session and inp.messages
-            else None,
+            messages=messages,
             owner=OWNER.get(),
         )
 

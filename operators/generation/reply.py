@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from operators.errors import GenerationError
+from operators.errors import GenerationError, UnavailableError
 from operators.generation.schemas import (
     ChatInput,
     ChatOutput,
@@ -58,7 +58,7 @@ class Reply:
         ready = []
         for update in updates:
             if update.error:
-                raise GenerationError(f"generation failed: {update.error}")
+                raise failure_of(update)
             self._unfinished -= update.is_last
             if update.cached_tokens and update.sequence.copy == 0:
                 self._shared["cached_tokens"][update.sequence.prompt] = update.cached_tokens
@@ -107,6 +107,11 @@ class Reply:
             sequences=[generation.text for generation in generations],
             **fields,
         )
+
+
+def failure_of(update: Update) -> GenerationError:
+    kind = UnavailableError if update.is_outage else GenerationError
+    return kind(f"generation failed: {update.error}")
 
 
 def _joined(updates: list[Update]) -> GeneratedText:

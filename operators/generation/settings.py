@@ -10,23 +10,11 @@ from operators.errors import ModelLoadError
 from operators.generation.schemas import GenerationConfig
 from operators.models.info import PreparedModel
 from operators.models.prepare import DEFAULT_PRECISION, Precision, prepare_model
-from operators.validation import Schema, without_ignored
+from operators.validation import IGNORED_PIPELINE_OPTIONS, Schema, without_ignored, without_nulls
 from scheduler.limits import Limits
 from scheduler.sessions import SessionLimits
 from scheduler.stores.address import is_url
 
-_IGNORED = (
-    "alias",
-    "benchmark",
-    "context",
-    "executor",
-    "input_shapes",
-    "logger",
-    "logger_manager",
-    "middleware_manager",
-    "num_streams",
-    "scheduler",
-)
 BatchSize = Annotated[int, Field(ge=1, le=1024)]
 
 
@@ -66,9 +54,8 @@ class GenerationSettings(Schema):
 
     @classmethod
     def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        fields = without_ignored(fields, _IGNORED)
-        known = cls.model_fields
-        return {k: value for k, value in fields.items() if value is not None or k not in known}
+        fields = without_ignored(fields, (*IGNORED_PIPELINE_OPTIONS, "num_streams"))
+        return without_nulls(fields, cls.model_fields)
 
     @property
     def session_limits(self) -> SessionLimits:

@@ -9,7 +9,7 @@ import orjson
 from pydantic import PositiveInt
 
 from operators.errors import InvalidRequestError
-from operators.validation import Schema, parse, without_ignored
+from operators.validation import Schema, parse, without_ignored, without_nulls
 
 FORMAT_VERSION = 1
 _COMMON = ("model_path", "engine_type", "batch_size", "num_cores")
@@ -35,8 +35,7 @@ class PipelineConfig(Schema):
                 f"{FORMAT_VERSION}; upgrade it"
             )
         fields = without_ignored(fields, ("alias", "input_shapes", "middlewares", "scheduler"))
-        known = cls.model_fields
-        return {k: _plain(v) for k, v in fields.items() if v is not None or k not in known}
+        return {k: _plain(v) for k, v in without_nulls(fields, cls.model_fields).items()}
 
     @classmethod
     def of_arguments(cls, task: str, arguments: Mapping[str, Any]) -> Self:

@@ -24,7 +24,7 @@ Precision = Literal["int8", "int4", "float32"]
 DEFAULT_PRECISION: Precision = "int8"
 
 # Part of the cache key. Raise it with any change to what a build writes.
-BUILDER_VERSION = 4
+BUILDER_VERSION = 5
 _FACTS_FILE = "tokenloom.json"
 
 
@@ -114,7 +114,6 @@ def _build(source: Path, precision: Precision, folder: Path) -> None:
 def _save(folder: Path, graph: BuiltGraph | UserGraph, tokenizer: Any, end_ids: list[int]) -> None:
     tokenizer.save_pretrained(folder / TOKENIZER_FOLDER)
     facts = {
-        "version": BUILDER_VERSION,
         "graph": asdict(graph),
         "end_ids": end_ids,
         "pad_id": next(

@@ -18,7 +18,7 @@ logger = logging.getLogger("tokenloom")
 # Picks the weight files to download from the names of all files in a repository.
 ChooseWeights = Callable[[list[str]], list[str]]
 
-_SMALL_FILES = (".json", ".jinja", ".model", ".txt")
+SMALL_FILES = (".json", ".jinja", ".model", ".txt")
 
 
 def safetensors_files(names: list[str]) -> list[str]:
@@ -65,8 +65,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
 def _wanted(names: list[str], choose_weights: ChooseWeights) -> list[str]:
-    small = [name for name in names if "/" not in name and name.endswith(_SMALL_FILES)]
+    small = [name for name in names if "/" not in name and name.endswith(SMALL_FILES)]
     return small + choose_weights(names)
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from operators.errors import ModelLoadError
-from operators.models.source import locate, read_json
+from operators.models.source import locate, optional_json
 from operators.tasks.files import config_folder, find_files, task_of_architectures
 from operators.tasks.layers import read_graph
 
@@ -14,7 +14,7 @@ _SMALLEST_VOCABULARY = 256
 def task_for_model(model: str) -> str:
     """It downloads weights only for an ONNX model whose config does not tell."""
     folder = config_folder(locate(model, lambda names: []))
-    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    config = optional_json(folder / "config.json")
     task = task_of_architectures(config)
     # Some embedding models are made from a language model, and keep its architecture's name.
     if (folder / "modules.json").exists() and task in (None, "text_generation"):

@@ -44,7 +44,7 @@ class ExtractionPipeline(TaskPipeline):
         own = {name: kwargs.pop(name) for name in ExtractionSettings.model_fields if name in kwargs}
         extraction = parse(ExtractionSettings, own)
         base = find_task(extraction.base_task).load()
-        if not hasattr(base, "encode"):
+        if not hasattr(base, "settings_schema"):
             raise InvalidRequestError(
                 f"base_task: {extraction.base_task!r} cannot be one; use a task that runs its "
                 "model once, such as text_classification or image_classification"

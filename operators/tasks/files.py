@@ -9,7 +9,7 @@ from typing import Any
 
 from operators.errors import ModelLoadError
 from operators.models.cache import cached_build
-from operators.models.source import locate, read_json, safetensors_files
+from operators.models.source import locate, optional_json, safetensors_files
 from operators.tasks.registry import BUILT_IN
 
 logger = logging.getLogger("tokenloom")
@@ -31,7 +31,7 @@ class ModelFiles:
         return self.optional_json("config.json")
 
     def optional_json(self, name: str) -> dict[str, Any]:
-        return read_json(self.folder / name) if (self.folder / name).exists() else {}
+        return optional_json(self.folder / name)
 
 
 def find_files(model: str, onnx_name: str | None, head: str | None = None) -> ModelFiles:
@@ -69,7 +69,7 @@ def task_of_architectures(config: dict[str, Any]) -> str | None:
 
 def _check_head(folder: Path, head: str) -> None:
     """Another task's head may have the right shape, and would give nonsense without an error."""
-    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    config = optional_json(folder / "config.json")
     suits = task_of_architectures(config)
     # A config may still name the bare encoder that the model was trained from.
     if suits not in (None, "embeddings", task_of_architectures({"architectures": [head]})):

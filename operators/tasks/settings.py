@@ -4,21 +4,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
-from operators.validation import Schema, without_ignored
+from operators.validation import IGNORED_PIPELINE_OPTIONS, Schema, without_ignored, without_nulls
 
 
 class EngineSettings(Schema):
-    ignored: ClassVar[tuple[str, ...]] = (
-        "alias",
-        "benchmark",
-        "context",
-        "executor",
-        "input_shapes",
-        "logger",
-        "logger_manager",
-        "middleware_manager",
-        "scheduler",
-    )
+    ignored: ClassVar[tuple[str, ...]] = IGNORED_PIPELINE_OPTIONS
 
     onnx_model_name: str | None = None
     max_batch_size: Annotated[int, Field(ge=1, le=1024)] = 16
@@ -31,10 +21,8 @@ class EngineSettings(Schema):
     @classmethod
     def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:
         fields = without_ignored(fields, cls.ignored)
-        unset = {name for name, value in fields.items() if value is None}
-        # For this one, None is a choice of its own.
-        unset &= cls.model_fields.keys() - {"emb_extraction_layer"}
-        return {name: value for name, value in fields.items() if name not in unset}
+        # For that one, None is a choice of its own.
+        return without_nulls(fields, cls.model_fields.keys() - {"emb_extraction_layer"})
 
 
 def _longest(lengths: Any) -> Any:

@@ -12,7 +12,12 @@ def is_url(place: str) -> bool:
 
 
 def without_password(place: str) -> str:
-    return re.sub(r"(?<=://).*@|\?.*", "", place) if is_url(place) else place
+    if not is_url(place):
+        return place
+    # With both marks, either may be part of a password.
+    return re.sub(
+        r"(?<=://).*" if "?" in place and "@" in place else r"(?<=://).*@|\?.*", "", place
+    )
 
 
 @dataclass(frozen=True)

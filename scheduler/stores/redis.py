@@ -41,7 +41,7 @@ class RedisStore:
                 decode_responses=True,
                 socket_timeout=_TIMEOUT_SECONDS,
                 socket_connect_timeout=_TIMEOUT_SECONDS,
-                retry=Retry(NoBackoff(), 1),
+                retry=Retry(NoBackoff(), 0),  # A second try could count a write twice.
             )
         except (ValueError, TypeError):  # Their text may quote the password.
             raise StoreError("it is not a URL of the form redis://host:port/0") from None

@@ -98,17 +98,11 @@ def test_with_a_store_sessions_outlive_the_whole_server(tiny_llama, tmp_path):
     endpoint = {"task": "chat", "model": str(tiny_llama)}
     turn = {"prompt": "abc", "session_ids": "s", "max_new_tokens": 4, "ignore_eos": True}
     with redis_server(tmp_path) as url:
-        config["applications"][0]["args"] = {
-            "session_store": str(tmp_path / "sessions.sqlite"),
-            "endpoints": [
-                endpoint | {"name": "file"},
-                endpoint | {"name": "redis", "kwargs": {"session_store": url}},
-            ],
-        }
+        config["applications"][0]["args"] = {"endpoints": [endpoint], "session_store": url}
         for length in (3, 10):
             with serve_run(config) as server:
-                chats = [Endpoint(server, name) for name in ("file", "redis")]
-                assert PASSWORD not in chats[0].http.get(f"{server.url}/config").text
-                assert [chat.infer(**turn)["prompt_tokens"] for chat in chats] == [[length]] * 2
-                for name in ("file", "redis"):  # Nothing may depend on a tidy end.
-                    os.kill(server.replica_pid(f"{name}-router"), signal.SIGKILL)
+                chat = Endpoint(server, "chat-0")
+                assert PASSWORD not in chat.http.get(f"{server.url}/config").text
+                assert chat.infer(**turn)["prompt_tokens"] == [length]
+                # Nothing may depend on a tidy end.
+                os.kill(server.replica_pid("chat-0-router"), signal.SIGKILL)

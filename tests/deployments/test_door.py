@@ -128,6 +128,7 @@ def test_a_full_queue_answers_429_and_a_deadline_ends_what_takes_too_long(alice)
             400,
             "repeats the prompts",
         ),
+        ({"prompt": ["a"] * 500_000}, 400, "limit is 1024"),
         ({"prompt": "a", "stop": ["b"] * 65}, 400, "at most 64"),
         ({"prompt": "a", "stop": "b" * 1025}, 400, "at most 1024"),
         ({"prompt": json.loads("[" * 500 + "]" * 500)}, 400, "nested"),

@@ -21,6 +21,7 @@ from tests.support.waiting import wait_until
 from tokenloom import Pipeline, TextGenerationOutput
 
 SAMPLED = {"do_sample": True, "seed": 5}
+PADDED_ECHO = {"return_input_tokens": True, "fixed_sequences_length": True}
 
 
 @pytest.fixture(scope="module")
@@ -180,6 +181,11 @@ def test_bad_input_gets_a_400_and_a_running_stream_does_not_notice(smol, tiny, s
     served_only = [
         ({"prompt": "a", "callback": "print"}, "callback: only works in a Pipeline"),
         ({"prompt": "a", "generation_config": "config.json"}, "opens no files"),
+        ({"prompt": ["a"] * 1024, "num_return_sequences": 1024, **PADDED_ECHO}, "limit is 1024"),
+        (
+            {"prompt": "a", "num_return_sequences": 64, "streaming": True, **PADDED_ECHO},
+            "max_reply_size",
+        ),
     ]
     for bad, named in BAD_BODIES + served_only:
         for streaming in (False, True):

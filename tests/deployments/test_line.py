@@ -26,6 +26,8 @@ from scheduler.stores.sqlite import SqliteStore
 
 
 class Client:
+    is_connected = True
+
     def __init__(self):
         self.listeners, self.store, self.answers = {}, SqliteStore(), True
         self.lose_router()

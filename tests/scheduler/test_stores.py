@@ -101,3 +101,11 @@ def test_a_turn_fails_while_redis_is_down_and_the_session_goes_on_after(tiny_lla
     assert PASSWORD not in str(refusal.value)
     with redis_server(tmp_path, port):
         assert chat("two", session_ids="s").prompt_tokens == [3 + 2 + 3]
+
+
+def test_sessions_outlive_their_pipeline(place, tiny_llama):
+    for length in (3, 8):
+        with Pipeline.create(
+            "chat", tiny_llama, session_store=place, force_max_tokens=True
+        ) as chat:
+            assert chat("abc", session_ids="s", max_new_tokens=2).prompt_tokens == [length]

@@ -15,8 +15,8 @@ _BLOCK_SIZE = 32
 @dataclass(frozen=True)
 class Calibration:
     kv_scales: Floats  # [layers, 2, kv heads, head size]
-    # For each matrix that reads a normalized residual stream: the mean of its input, and how far
-    # from that mean its values are kept.
+    # For each matrix that reads a normalized residual stream: the mean of its input, and for
+    # some, how far from that mean its values are kept.
     input_means: dict[str, Floats]
     input_ranges: dict[str, float]
 
@@ -72,7 +72,8 @@ class RowInt8:
         x, bias = _centred(graph, x, linear, self.calibration, site)
         weights, scales = quantize_without_saturation(linear.weight)
         zero = graph.constant(128, np.uint8)
-        if site:
+        has_range = site in self.calibration.input_ranges
+        if site and has_range:
             # The norm has scaled each row already. With one scale from there on, the product and
             # its bias are a single pass.
             peak, step = graph.constant(1), self.calibration.input_ranges[site] / 127
@@ -85,9 +86,9 @@ class RowInt8:
             graph.op("QuantizeLinear", x, graph.constant(step), zero),
             graph.constant(weights.T, np.int8),
             *(peak, graph.constant(scales * step), zero),
-            *(("", graph.constant(bias)) if site and bias is not None else ()),
+            *(("", graph.constant(bias)) if has_range and bias is not None else ()),
         )
-        return product if site else _add_bias(graph, product, bias)
+        return product if has_range else _add_bias(graph, product, bias)
 
 
 @dataclass(frozen=True)

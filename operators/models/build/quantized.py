@@ -30,7 +30,11 @@ from operators.models.transformer import Floats, Transformer
 logger = logging.getLogger("tokenloom")
 
 KL_LIMIT = 0.012
-KL_UNUSABLE = {"int8": 0.25, "int4": 1.0}
+# For each precision: its form, and the KL above which that is refused.
+_FORMS: dict[str, tuple[Callable[[Calibration], Form], float]] = {
+    "int8": (RowInt8, 0.25),
+    "int4": (BlockInt4, 1.0),
+}
 # Room for keys and values larger than any in the calibration text.
 _KEY_HEADROOM, _VALUE_HEADROOM = 1.1, 1.2
 # Clipping a value or two in the other rows errs less than a coarser step for all would.
@@ -65,14 +69,15 @@ def build_quantized(
         logger.info("%s is at a mean KL of %.4f from float32", form.name, kl)
         return replace(graph, checked_kl=kl)
 
-    graph = attempt(BlockInt4(calibration) if precision == "int4" else RowInt8(calibration))
+    make_form, unusable = _FORMS[precision]
+    graph = attempt(make_form(calibration))
     if precision == "int8" and graph.checked_kl > KL_LIMIT:
         logger.info("That is over %s, so falling back to the 8-bit block form", KL_LIMIT)
         graph = attempt(BlockInt8(calibration))
-    if graph.checked_kl > KL_UNUSABLE[precision]:
+    if graph.checked_kl > unusable:
         raise ModelLoadError(
             f"{precision} changes this model too much (mean KL {graph.checked_kl:.3f} from "
-            f"float32, limit {KL_UNUSABLE[precision]}). Set precision to 'float32'."
+            f"float32, limit {unusable}). Set precision to 'float32'."
         )
     return graph
 
@@ -89,6 +94,7 @@ def _observe(
     ranges = {
         site: max(float(np.quantile(seen[f"{site}.peaks"], _UNCLIPPED_ROWS)), 1e-8)
         for site in form.sites
+        if site.startswith("mlp")  # The widest matrices. Attention's would lose too much by it.
     }
     expected = _logits(reference, check_ids)
     shutil.rmtree(scratch)

@@ -6,7 +6,7 @@ from typing import Any
 
 from operators.errors import ModelLoadError
 from operators.models.families import model_types
-from operators.models.source import locate, read_json, safetensors_files
+from operators.models.source import SMALL_FILES, locate, read_json, safetensors_files
 
 _USUAL_NAMES = (
     "decoder_model_merged.onnx",
@@ -15,7 +15,6 @@ _USUAL_NAMES = (
     "deployment/model.onnx",
 )
 _CONFIGS = ("config.json", "genai_config.json")
-_SMALL_FILES = (".json", ".jinja", ".model", ".txt")
 
 
 @dataclass(frozen=True)
@@ -122,7 +121,7 @@ def _download(model: str, name: str) -> Path:
 
     def graph_and_neighbours(names: list[str]) -> list[str]:
         beside = [other for other in names if PurePosixPath(other).parent == inner]
-        return [name, *(other for other in beside if other.endswith(_SMALL_FILES))]
+        return [name, *(other for other in beside if other.endswith(SMALL_FILES))]
 
     # Only the graph itself says which files hold its weights.
     graph = locate(model, graph_and_neighbours) / name

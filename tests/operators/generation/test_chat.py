@@ -238,3 +238,8 @@ def test_sentencepiece_gets_one_bos_and_no_stray_space(tmp_path):
     for text in ("pi", "ng"):
         chat(text, session_ids="raw", max_new_tokens=0)
     assert list(chat.sessions["raw"].tokens) == tokenizer.encode("ping")
+
+
+def test_a_field_that_the_template_leaves_out_cannot_bloat_a_session(smol):
+    with pytest.raises(ValueError, match="messages: would make its session larger"):
+        smol(messages=[{"role": "user", "content": "Hi", "name": "a" * 2_000_000}])

@@ -95,3 +95,8 @@ def test_extraction_cuts_at_a_node(reference):
     with embedding_extraction_pipeline(MINILM_ONNX, **options) as pipeline:
         (vector,) = pipeline(TEXTS[0]).embeddings
     np.testing.assert_allclose(vector, reference(TEXTS[0]).last_hidden_state.flatten(), atol=1e-4)
+
+
+def test_generation_cannot_be_a_base_task():
+    with pytest.raises(ValueError, match="base_task: 'chat' cannot be one"):
+        embedding_extraction_pipeline(SST2, base_task="chat")

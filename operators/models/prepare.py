@@ -24,7 +24,7 @@ Precision = Literal["int8", "int4", "float32"]
 DEFAULT_PRECISION: Precision = "int8"
 
 # Part of the cache key. Raise it with any change to what a build writes.
-BUILDER_VERSION = 5
+BUILDER_VERSION = 6
 _FACTS_FILE = "tokenloom.json"
 
 

@@ -37,8 +37,6 @@ _FORMS: dict[str, tuple[Callable[[Calibration], Form], float]] = {
 }
 # Room for keys and values larger than any in the calibration text.
 _KEY_HEADROOM, _VALUE_HEADROOM = 1.1, 1.2
-# Clipping a value or two in the other rows errs less than a coarser step for all would.
-_UNCLIPPED_ROWS = 0.97
 
 
 def build_quantized(
@@ -92,7 +90,7 @@ def _observe(
     kv, seen = reference.observe(calibration_ids, outputs)
     means = {site: seen[f"{site}.mean"] for site in form.sites}
     ranges = {
-        site: max(float(np.quantile(seen[f"{site}.peaks"], _UNCLIPPED_ROWS)), 1e-8)
+        site: max(float(seen[f"{site}.peaks"].max()), 1e-8)
         for site in form.sites
         if site.startswith("mlp")  # The widest matrices. Attention's would lose too much by it.
     }

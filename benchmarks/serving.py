@@ -20,7 +20,7 @@ CASES = {
     "4": Case(4),
     "16": Case(16),
     "16-sampled": Case(16, sampling={"temperature": 0.8, "top_p": 0.95}),
-    "16-prefix": Case(16, requests=3, tokens_in=32, tokens_out=32, shared_prefix=512),
+    "16-prefix": Case(16, requests=2, tokens_in=32, tokens_out=32, shared_prefix=512),
     "16-long": Case(16, requests=1, tokens_in=1280),
     "160": Case(160, requests=1),
 }
@@ -30,7 +30,7 @@ Results = dict[tuple[str, str], list[Run]]  # By side and case, one for each rou
 
 
 def run_case(side: sides.Side, case: Case, prompts: Prompts) -> Run:
-    texts = prompts.for_clients(case)
+    texts = prompts.for_clients(replace(case, requests=case.requests + bool(case.shared_prefix)))
     if case.shared_prefix:  # Every client's first request warms the cache, and is not timed.
         side.run(replace(case, tokens_out=2), [own[:1] for own in texts])
         texts = [own[1:] for own in texts]
@@ -91,6 +91,7 @@ def main() -> None:
     parser.add_argument("--openvino", nargs=2, metavar=("PYTHON", "MODEL_FILE"))
     parser.add_argument("--no-pipeline", action="store_true", help="leave the in-process side out")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES)[:5])
+    parser.add_argument("--requests", type=int, help="for each client, in place of 2 or 3")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path, default=Path("serving.png"))
     args = parser.parse_args()
@@ -113,7 +114,8 @@ def main() -> None:
                 run_case(side, Case(4, requests=1, tokens_out=16), Prompts(model, seed=10**6))
                 for case in cases:
                     prompts = Prompts(model, seed=len(CASES) * seed + list(CASES).index(case))
-                    results[name, case].append(run_case(side, CASES[case], prompts))
+                    work = replace(CASES[case], requests=args.requests or CASES[case].requests)
+                    results[name, case].append(run_case(side, work, prompts))
                     memory[name, case].append(memory_gb(side.pid))
                     print(name, case, results[name, case][-1], file=sys.stderr)
     report(results, memory, args.cases)

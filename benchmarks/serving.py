@@ -1,9 +1,11 @@
 """tokenloom, served and in-process, beside its peers: one at a time, in alternation."""
 
 import argparse
+import itertools
 import statistics
 import sys
 from collections import defaultdict
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,15 +14,14 @@ from benchmarks import sides
 from benchmarks.common import DEFAULT_MODEL, print_table, spread
 from benchmarks.load import Case, Prompts, Run
 from benchmarks.quality import measure
-from benchmarks.server import memory_gb
 from operators.models.prepare import prepare_model
 
 CASES = {
-    "1": Case(1, requests=3),
+    "1": Case(1),
     "4": Case(4),
-    "16": Case(16),
     "16-sampled": Case(16, sampling={"temperature": 0.8, "top_p": 0.95}),
-    "16-prefix": Case(16, requests=2, tokens_in=32, tokens_out=32, shared_prefix=512),
+    "16": Case(16),
+    "16-prefix": Case(16, tokens_in=32, tokens_out=32, shared_prefix=512),
     "16-long": Case(16, requests=1, tokens_in=1280),
     "160": Case(160, requests=1),
 }
@@ -57,6 +58,7 @@ def report(results: Results, memory: dict[tuple[str, str], list[float]], cases: 
         rates = (ratios(results, (a, case), (b, case), "tokens_a_second") for a, b in RATIOS)
         first = ratios(results, ("served", case), ("peer", case), "first_token_ms")
         rows.append([case, *rates, first])
+    rows = [row for row in rows if any(row[1:])]
     titles = [f"{a} over {b}" for a, b in RATIOS]
     print_table(["Case", *titles, "First token, served over peer"], rows)
     if sampled := ratios(results, ("served", "16-sampled"), ("served", "16"), "tokens_a_second"):
@@ -91,7 +93,7 @@ def main() -> None:
     parser.add_argument("--openvino", nargs=2, metavar=("PYTHON", "MODEL_FILE"))
     parser.add_argument("--no-pipeline", action="store_true", help="leave the in-process side out")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES)[:5])
-    parser.add_argument("--requests", type=int, help="for each client, in place of 2 or 3")
+    parser.add_argument("--requests", type=int, help="for each client, in place of 2")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path, default=Path("serving.png"))
     args = parser.parse_args()
@@ -107,17 +109,20 @@ def main() -> None:
     if args.openvino:
         plan["openvino"] = partial(sides.openvino, *args.openvino), plain
 
-    results, memory = defaultdict(list), defaultdict(list)
-    for seed in range(args.rounds):
-        for name, (start, cases) in plan.items():
-            with start() as side:
-                run_case(side, Case(4, requests=1, tokens_out=16), Prompts(model, seed=10**6))
-                for case in cases:
-                    prompts = Prompts(model, seed=len(CASES) * seed + list(CASES).index(case))
-                    work = replace(CASES[case], requests=args.requests or CASES[case].requests)
-                    results[name, case].append(run_case(side, work, prompts))
-                    memory[name, case].append(memory_gb(side.pid))
-                    print(name, case, results[name, case][-1], file=sys.stderr)
+    results, memory, prompts = defaultdict(list), defaultdict(list), Prompts(model)
+    with ExitStack() as stack:
+        running = {name: stack.enter_context(start()) for name, (start, _) in plan.items()}
+        for side in running.values():
+            run_case(side, Case(4, requests=1, tokens_out=16), prompts)
+        # A shared machine's speed drifts within a minute, so the sides of a pair follow at once.
+        for _, case, name in itertools.product(range(args.rounds), args.cases, plan):
+            if case in plan[name][1]:
+                work = replace(CASES[case], requests=args.requests or CASES[case].requests)
+                # An idle Ray would take a tenth of a core from the others. Idle, they take none.
+                with sides.frozen(running["served"]) if name != "served" else nullcontext():
+                    results[name, case].append(run_case(running[name], work, prompts))
+                memory[name, case].append(running[name].memory_gb())
+                print(name, case, results[name, case][-1], file=sys.stderr)
     report(results, memory, args.cases)
     plot(results, args.cases, args.model, args.plot)
     if args.peer_kl and precision != "float32":

@@ -1,10 +1,11 @@
-"""The things that are compared. Each runs only inside its `with` block."""
+"""The things that are compared. Each lives inside its `with` block."""
 
 import asyncio
 import contextlib
 import json
 import os
 import shlex
+import signal
 import subprocess
 import time
 import urllib.request
@@ -12,8 +13,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from benchmarks.load import Case, Run, completions, drive, http_session
-from benchmarks.server import free_port, serve_run, throughput_config
+from benchmarks.server import free_port, memory_gb, serve_run, throughput_config
 from tokenloom import Pipeline
 
 
@@ -22,10 +25,38 @@ class Side:
     run: Callable[[Case, list[list[str]]], Run]
     pid: int
 
+    def memory_gb(self) -> float:
+        # The other sides are this process's children.
+        is_this = self.pid == os.getpid()
+        return psutil.Process().memory_full_info().pss / 1e9 if is_this else memory_gb(self.pid)
+
+
+@contextlib.contextmanager
+def frozen(side: Side) -> Iterator[None]:
+    parent = psutil.Process(side.pid)
+    family = [parent, *parent.children(recursive=True)]
+
+    def send(what: signal.Signals) -> None:
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(what)
+
+    try:
+        send(signal.SIGSTOP)
+        yield
+    finally:
+        send(signal.SIGCONT)
+        time.sleep(1)  # For its overdue timers.
+
 
 @contextlib.contextmanager
 def served(model: str, **kwargs: object) -> Iterator[Side]:
-    with serve_run(throughput_config(model, speculation=False, **kwargs)) as server:
+    config = throughput_config(model, speculation=False, **kwargs)
+    # Otherwise Serve would replace a proxy that has been frozen.
+    config["controller_options"]["runtime_env"]["env_vars"] |= {
+        "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "3600"
+    }
+    with serve_run(config) as server:
         yield _over_http(server.url, server.process.pid)
 
 
@@ -34,11 +65,6 @@ def peer_server(command: str) -> Iterator[Side]:
     port = free_port()
     url, quiet = f"http://127.0.0.1:{port}", subprocess.DEVNULL
     with _running(shlex.split(command.format(port=port)), stdout=quiet, stderr=quiet) as process:
-        deadline = time.monotonic() + 300
-        while not _is_healthy(url):
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"the peer never answered /health; try it by hand: {command}")
-            time.sleep(0.2)
         yield _over_http(url, process.pid)
 
 
@@ -73,6 +99,7 @@ def openvino(python: str, model_file: str) -> Iterator[Side]:
 
 def _over_http(url: str, pid: int) -> Side:
     async def run(case: Case, prompts: list[list[str]]) -> Run:
+        await asyncio.to_thread(_wait_until_healthy, url, pid)
         async with http_session(url) as http:
             return await drive(completions(http), case, prompts)
 
@@ -88,9 +115,11 @@ def _running(command: list[str], **options: object) -> Iterator[subprocess.Popen
             process.kill()
 
 
-def _is_healthy(url: str) -> bool:
+def _wait_until_healthy(url: str, pid: int) -> None:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        return direct.open(f"{url}/health", timeout=5).status == 200
-    except OSError:
-        return False
+    deadline = time.monotonic() + 300
+    while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+        with contextlib.suppress(OSError), direct.open(f"{url}/health", timeout=10):
+            return
+        time.sleep(0.2)
+    raise RuntimeError(f"{url}/health never answered; try that server by hand")

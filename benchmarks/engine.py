@@ -1,4 +1,4 @@
-"""The model's own prefill and decode rates, float32 and int8 in alternation."""
+"""The model's own prefill and decode rates, float32 and a quantized form in alternation."""
 
 import argparse
 import time
@@ -38,18 +38,16 @@ def decode_rate(model: BuiltModel, prompt: list[int], rows: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--precision", choices=["int8", "int4"], default="int8")
     parser.add_argument("--context", type=int, default=128, help="tokens in each prompt")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8, 16])
     parser.add_argument("--runs", type=int, default=7)
     args = parser.parse_args()
 
-    prepared = [prepare_model(args.model, "float32"), prepare_model(args.model, "int8")]
+    prepared = [prepare_model(args.model, "float32"), prepare_model(args.model, args.precision)]
     models = [open_model(model, max(args.batch_sizes)) for model in prepared]
     prompt = held_out_tokens(prepared[0])[: args.context]
-    measures = {
-        f"Prefill, {n} prompts": lambda model, n=n: prefill_rate(model, [prompt] * n)
-        for n in (1, 4)
-    } | {
+    measures = {"Prefill": lambda model: prefill_rate(model, [prompt] * 2)} | {
         f"Decode, batch {n}": lambda model, n=n: decode_rate(model, prompt, n)
         for n in args.batch_sizes
     }
@@ -58,7 +56,7 @@ def main() -> None:
         pairs = [[measure(model) for model in models] for _ in range(args.runs)]
         floats, ints = zip(*pairs, strict=True)
         rows.append([name, spread(floats), spread(ints), spread([b / a for a, b in pairs], 2)])
-    print_table(["Tokens a second", "float32", "int8", "int8 over float32"], rows)
+    print_table(["Tokens a second", "float32", args.precision, "Ratio"], rows)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ lint: .venv/installed-test
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

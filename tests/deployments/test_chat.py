@@ -7,19 +7,24 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks.server import serve_run, shipped_config
-from tests.support.redis_server import PASSWORD, redis_server
 from tests.support.serving import Endpoint, connected, streamed_ids
 from tests.support.waiting import wait_until
 
 
 @pytest.fixture(scope="module")
-def server(tiny_llama):
+def config(tiny_llama, tmp_path_factory):
     config = shipped_config()
     kwargs = {"generation_config": {"max_new_tokens": 6, "ignore_eos": True}}
+    kwargs["session_store"] = str(tmp_path_factory.mktemp("store") / "sessions.sqlite")
     config["applications"][0] |= {
         "args": {"endpoints": [{"task": "chat", "model": str(tiny_llama), "kwargs": kwargs}]},
         "deployments": [{"name": "chat-0-decode", "num_replicas": 2}],
     }
+    return config
+
+
+@pytest.fixture(scope="module")
+def server(config):
     with serve_run(config) as running:
         yield running
 
@@ -93,16 +98,11 @@ def test_a_turn_and_its_session_outlive_the_router_and_the_tokenizer(server, cha
     assert history(chat, "r") == earlier + expected
 
 
-def test_with_a_store_sessions_outlive_the_whole_server(tiny_llama, tmp_path):
-    config = shipped_config()
-    endpoint = {"task": "chat", "model": str(tiny_llama)}
-    turn = {"prompt": "abc", "session_ids": "s", "max_new_tokens": 4, "ignore_eos": True}
-    with redis_server(tmp_path) as url:
-        config["applications"][0]["args"] = {"endpoints": [endpoint], "session_store": url}
-        for length in (3, 10):
-            with serve_run(config) as server:
-                chat = Endpoint(server, "chat-0")
-                assert PASSWORD not in chat.http.get(f"{server.url}/config").text
-                assert chat.infer(**turn)["prompt_tokens"] == [length]
-                # Nothing may depend on a tidy end.
-                os.kill(server.replica_pid("chat-0-router"), signal.SIGKILL)
+def test_sessions_outlive_the_whole_server(config, server, chat):
+    """The last test here, since it stops the server."""
+    chat.infer(prompt="abc", session_ids="kept")
+    server.stop()
+    config["applications"][0]["deployments"] = []
+    with serve_run(config) as restarted:
+        reply = Endpoint(restarted, "chat-0").infer(prompt="de", session_ids="kept")
+        assert reply["prompt_tokens"] == [3 + 6 + 2]

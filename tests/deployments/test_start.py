@@ -1,6 +1,7 @@
 import pytest
 
 from benchmarks.server import serve_run, shipped_config
+from deployments.config import ServerConfig
 from tokenloom import build_app
 
 ENDPOINT = {"task": "text_generation", "model": "unused"}
@@ -31,3 +32,9 @@ def test_a_model_that_fails_to_load_gives_one_readable_error(tmp_path):
         server.stop()
         assert server.log.count("model_type 'mamba'") == 1
         assert "Traceback" not in server.log
+
+
+def test_the_config_that_is_shown_has_no_secrets():
+    store = {"session_store": "redis://:secret@127.0.0.1"}
+    args = {"endpoints": [ENDPOINT | {"kwargs": store}], "api_keys": ["secret"], **store}
+    assert "secret" not in str(ServerConfig(**args).model_dump())

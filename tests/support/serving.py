@@ -53,4 +53,5 @@ def connected(server):
     try:
         yield serve
     finally:
+        serve.context._set_global_client(None)  # It would outlive this cluster.
         ray.shutdown()

@@ -12,7 +12,7 @@ class Endpoint:
     def __init__(self, server, name, key=None):
         self.url = f"{server.url}/v2/models/{name}"
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self.http = httpx.Client(headers=headers, timeout=120, trust_env=False)
+        self.http = httpx.Client(headers=headers, timeout=300, trust_env=False)
 
     def post(self, body):
         return self.http.post(f"{self.url}/infer", content=json.dumps(body))

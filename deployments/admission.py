@@ -1,8 +1,10 @@
 """What the ingress lets in: a bounded queue, requests of bounded size, and a deadline for each."""
 
+import asyncio
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from typing import Any
 
 import orjson
@@ -24,7 +26,6 @@ class Admission:
     """For one endpoint, in one ingress replica."""
 
     def __init__(self, config: ServerConfig) -> None:
-        self.timeout = config.request_timeout
         self._config = config
         self._queued: dict[object, float] = {}  # With the time of arrival, oldest first.
 
@@ -44,11 +45,19 @@ class Admission:
         """It has begun, or ended."""
         self._queued.pop(request, None)
 
-    def deadline_error(self) -> DeadlineError:
-        return DeadlineError(
-            f"the request took longer than request_timeout ({self.timeout:g} s); "
-            "ask for less, or raise that limit"
-        )
+    def new_deadline(self) -> float:
+        return asyncio.get_running_loop().time() + self._config.request_timeout
+
+    @asynccontextmanager
+    async def until(self, deadline: float) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout_at(deadline):
+                yield
+        except TimeoutError:
+            raise DeadlineError(
+                f"the request took longer than request_timeout ({self._config.request_timeout:g} "
+                "s); ask for less, or raise that limit"
+            ) from None
 
     def check_reply(
         self, request: Request, inp: TextGenerationInput, limits: Limits, repeated_bytes: int | None

@@ -127,7 +127,7 @@ class GenerationEndpoint:
         return self._spellings
 
     async def ready(self) -> bool:
-        if not self._client.link.connected.is_set():
+        if not self._client.is_connected:
             return False
         try:
             async with asyncio.timeout(PROBE_SECONDS):

@@ -5,8 +5,7 @@ It remembers what was said on it, so that it can say it again to a router that r
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -41,7 +40,7 @@ class RemoteLine:
         self.request_id = uuid.uuid4().hex
         self._client, self._tokenizer, self._admission = client, tokenizer, admission
         self._metrics, self._clock = metrics, TokenClock(metrics)
-        self._deadline = asyncio.get_running_loop().time() + admission.timeout
+        self._deadline = admission.new_deadline()
         self._unbegun: set[tuple[int, int]] = set()
         self._inbox: asyncio.Queue[list[Event] | None] = asyncio.Queue()
         self._said: list[Command] = []
@@ -51,11 +50,11 @@ class RemoteLine:
         self._resumes = 0
 
     async def encode(self, prompts: Sequence[Encodable]) -> list[list[int]]:
-        async with self._in_time():
+        async with self._admission.until(self._deadline):
             return list(await ask(self._tokenizer.encode, prompts))
 
     async def check_grammar(self, name: str, grammar: str) -> None:
-        async with self._in_time():
+        async with self._admission.until(self._deadline):
             await ask(self._tokenizer.check_grammar, name, grammar)
 
     def send(self, command: Command) -> None:
@@ -70,7 +69,7 @@ class RemoteLine:
             self._unbegun = set(product(range(len(command.prompts)), range(command.copies)))
 
     async def receive(self) -> list[Event]:
-        async with self._in_time():
+        async with self._admission.until(self._deadline):
             while (events := await self._inbox.get()) is None:
                 await self._resume()
         updates = [event for event in events if isinstance(event, Update)]
@@ -89,14 +88,6 @@ class RemoteLine:
         self._admission.leave(self)
         if self._client.listeners.pop(self.request_id, None) and not finished:
             self._client.send(Cancel(self.request_id))
-
-    @asynccontextmanager
-    async def _in_time(self) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout_at(self._deadline):
-                yield
-        except TimeoutError:
-            raise self._admission.deadline_error() from None
 
     def _deliver(self, events: list[Event] | None) -> None:
         if not self._lost:

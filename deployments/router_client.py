@@ -30,7 +30,7 @@ class RouterClient:
     async def wait_until_connected(self) -> None:
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
-                while not self.link.connected.is_set():
+                while not self.is_connected:
                     await self.link.connected.wait()
         except TimeoutError:
             raise UnavailableError("the router is not running; try again shortly") from None

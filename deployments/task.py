@@ -66,7 +66,7 @@ class TaskEndpoint:
         with self._admitted() as deadline:
             call = self._replicas.infer.remote(body, OWNER.get())
             try:
-                async with asyncio.timeout_at(deadline):
+                async with self._admission.until(deadline):
                     return _unless_refused(await call)
             finally:
                 call.cancel()
@@ -76,7 +76,7 @@ class TaskEndpoint:
             groups = self._streams.stream.remote(body, OWNER.get())
             try:
                 while True:
-                    async with asyncio.timeout_at(deadline):
+                    async with self._admission.until(deadline):
                         group = await anext(groups, None)
                     if group is None:
                         return
@@ -111,9 +111,7 @@ class TaskEndpoint:
         ticket = object()
         self._admission.enter(ticket)
         try:
-            yield asyncio.get_running_loop().time() + self._admission.timeout
-        except TimeoutError:
-            raise self._admission.deadline_error() from None
+            yield self._admission.new_deadline()
         except (RayActorError, BackPressureError, DeploymentUnavailableError) as error:
             raise UnavailableError(
                 f"the endpoint's replica is down or full ({type(error).__name__}); try again"

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from deployments.admission import Admission
 from deployments.line import RemoteLine
 from operators.errors import UnavailableError
 from scheduler.core import RouterCore
@@ -49,7 +50,9 @@ class Client:
 
 
 async def generated_turn(client):
-    line = RemoteLine(client, None, Mock(timeout=60), Mock())
+    line = RemoteLine(
+        client, None, Admission(Mock(request_timeout=60, max_queued_requests=1)), Mock()
+    )
     line.send(OpenTurn(line.request_id, ("s",)))
     await line.receive()
     line.send(Request(line.request_id, (Prompt((5,), 0, session="s"),), 1, Options(1)))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from operators.cpus import available_cpus
-from operators.generation.tokenizer import PromptTokenizer
+from operators.generation.text.tokenizer import PromptTokenizer
 from operators.models.built_model import BuiltModel
 from operators.models.info import PreparedModel
 

@@ -12,7 +12,7 @@ import aiohttp
 import numpy as np
 
 from benchmarks.common import held_out_tokens
-from operators.generation.tokenizer import open_tokenizer
+from operators.generation.text.tokenizer import open_tokenizer
 from operators.models.info import PreparedModel
 
 

@@ -22,10 +22,10 @@ STEPS_A_FRAME = 3  # As with 16 rows and 50 ms of merging.
 
 class EagerEngine:
     def __init__(self, router: Any, stage: str) -> None:
-        from deployments.link import RouterLink
+        from deployments.transport.router_connection import RouterConnection
 
         self._engine = InventedEngine()
-        self.link = RouterLink(router, self, "plans", stage, "node", "", None)
+        self.link = RouterConnection(router, self, "plans", stage, "node", "", None)
 
     def due_in(self) -> float | None:
         return None if self._engine.idle else 0
@@ -46,7 +46,7 @@ class EagerEngine:
 
 
 async def measure(router: Any, replicas: int, seconds: float) -> None:
-    from deployments.router_client import RouterClient
+    from deployments.transport.router_client import RouterClient
 
     engines = [EagerEngine(router, stage) for stage in ("prefill", "decode") * replicas]
     client, names = RouterClient(router), map(str, itertools.count())
@@ -89,7 +89,7 @@ def main() -> None:
         from ray import serve
 
         from deployments.options import deployment_options
-        from deployments.router import Router
+        from deployments.replicas.router import Router
 
         limits = Limits((1, 2, 4, 8, 16, 32), 8192, 180_000, sequences=128)
         deployment = serve.deployment(**deployment_options("router"))(Router)

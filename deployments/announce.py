@@ -10,8 +10,8 @@ from ray import serve
 from ray.serve.context import _get_global_client
 
 from deployments.config import ServerConfig
-from deployments.endpoint import Endpoint
-from deployments.keys import KEYS_VARIABLE
+from deployments.endpoints.base import Endpoint
+from deployments.http.keys import KEYS_VARIABLE
 
 logger = logging.getLogger("tokenloom")
 

@@ -9,13 +9,13 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 
 from deployments.config import EndpointConfig, ServerConfig
-from deployments.endpoint import EndpointPlan
-from deployments.generation import plan_generation
-from deployments.ingress import Ingress
-from deployments.keys import DIGEST_PREFIX, KEYS_VARIABLE
+from deployments.endpoints.base import EndpointPlan
+from deployments.endpoints.generation import plan_generation
+from deployments.endpoints.task import plan_task
+from deployments.http.keys import DIGEST_PREFIX, KEYS_VARIABLE
 from deployments.logs import show_logs
 from deployments.options import deployment_options
-from deployments.task import plan_task
+from deployments.replicas.ingress import Ingress
 from operators.errors import InvalidRequestError
 from operators.tasks.registry import BUILT_IN, find_task
 from operators.validation import parse, without_ignored

@@ -55,7 +55,7 @@ class RouterMetrics:
             gauge.set(stats[name])
 
 
-class DoorMetrics:
+class IngressMetrics:
     """What callers see, measured in the ingress."""
 
     def __init__(self, endpoint: str) -> None:
@@ -68,7 +68,7 @@ class DoorMetrics:
 class TokenClock:
     """Times one request's tokens."""
 
-    def __init__(self, door: DoorMetrics) -> None:
+    def __init__(self, door: IngressMetrics) -> None:
         self._door = door
         self._arrived = time.monotonic()
         self._last: dict[tuple[int, int], float] = {}

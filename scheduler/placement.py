@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from scheduler.limits import Limits
 from scheduler.replica import Replica
-from scheduler.tracked import Group, Tracked
+from scheduler.sequence import Group, ScheduledSequence
 from scheduler.waiting import Answer
 
 # Prompts wait in the router, where they take turns, and where a new replica can get them.
@@ -43,10 +43,10 @@ class Placement:
                 return None
         return Answer.NO_ROOM
 
-    def kv_need(self, sequence: Tracked) -> int:
+    def kv_need(self, sequence: ScheduledSequence) -> int:
         return self._limits.kv_need(sequence.length, sequence.tokens_to_go)
 
-    def decode_for(self, sequence: Tracked) -> Replica | None:
+    def decode_for(self, sequence: ScheduledSequence) -> Replica | None:
         """Where its session's KV is; else the least busy, with a bonus for a cached prefix."""
         need, session, digests = self.kv_need(sequence), sequence.prompt.session, sequence.digests
 
@@ -71,12 +71,12 @@ class Placement:
         return min(limits.sequences - replica.count, (limits.kv_tokens - replica.load) // need)
 
 
-def to_preempt(sequences: Sequence[Tracked]) -> Tracked:
+def to_preempt(sequences: Sequence[ScheduledSequence]) -> ScheduledSequence:
     """The youngest, so that the oldest always gets to its end."""
     return max(sequences, key=lambda sequence: sequence.arrival)
 
 
-def _is_warm(sequence: Tracked, decode: Replica) -> bool:
+def _is_warm(sequence: ScheduledSequence, decode: Replica) -> bool:
     prompt = sequence.prompt
     # Prefill sends no scores for a chat turn, and has no work in a turn of one token.
     if prompt.session and (

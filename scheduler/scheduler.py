@@ -17,8 +17,8 @@ from scheduler.limits import Limits
 from scheduler.messages import Frame, Handoff, Job, Plan, Request, SequenceId, Stage, Update
 from scheduler.placement import Placement, to_preempt
 from scheduler.replica import Replica
-from scheduler.tracked import Group, Tracked
-from scheduler.waiting import Answer, WaitingLine
+from scheduler.sequence import Group, ScheduledSequence
+from scheduler.waiting import Answer, WaitingQueue
 
 Deliveries = dict[str, list[Update]]  # By client.
 
@@ -28,13 +28,13 @@ class Scheduler:
         """`on_admit` is told how many seconds each prompt has waited."""
         self.limits = limits
         self.placement = Placement(limits)
-        self.waiting = WaitingLine()
+        self.waiting = WaitingQueue()
         self.replicas: dict[str, Replica] = {}
-        self.requests: dict[str, dict[SequenceId, Tracked]] = {}
+        self.requests: dict[str, dict[SequenceId, ScheduledSequence]] = {}
         self.preemptions = 0
         self._on_admit = on_admit
         self._arrivals, self._runs = itertools.count(), itertools.count(1)
-        self._on_trial: set[Tracked] = set()
+        self._on_trial: set[ScheduledSequence] = set()
         self._replanned: set[str] = set()
 
     def submit(self, client: str, request: Request) -> None:
@@ -43,7 +43,7 @@ class Scheduler:
             self._drop(request.id)
         run = next(self._runs) if request.so_far is not None else 0
         sequences = {
-            id: Tracked(id, client, prompt, request.options, next(self._arrivals))
+            id: ScheduledSequence(id, client, prompt, request.options, next(self._arrivals))
             for index, prompt in enumerate(request.prompts)
             for id in (SequenceId(request.id, index, copy, run) for copy in range(request.copies))
         }
@@ -115,7 +115,7 @@ class Scheduler:
         replica = self.replicas[replica_id]
         replica.observe(frame)
         deliveries = defaultdict(list)
-        advanced: dict[Tracked, None] = {}
+        advanced: dict[ScheduledSequence, None] = {}
         made_room = bool(frame.handoffs or self._on_trial)
         for update in frame.updates:
             if sequence := self._running_on(replica, update.sequence):
@@ -168,18 +168,18 @@ class Scheduler:
             decode.evict_down_to(self.limits.kv_tokens)
         return Answer.STARTED
 
-    def _reserve(self, sequence: Tracked) -> Replica | None:
+    def _reserve(self, sequence: ScheduledSequence) -> Replica | None:
         if decode := self.placement.decode_for(sequence):
             decode.count += 1
             self._promise(sequence, decode)
         return decode
 
-    def _promise(self, sequence: Tracked, decode: Replica) -> None:
+    def _promise(self, sequence: ScheduledSequence, decode: Replica) -> None:
         need = self.placement.kv_need(sequence)
         decode.load += need - sequence.reserved
         sequence.decode, sequence.reserved = decode, need
 
-    def _withdraw(self, sequence: Tracked) -> None:
+    def _withdraw(self, sequence: ScheduledSequence) -> None:
         if decode := sequence.decode:
             decode.count -= 1
             decode.load -= sequence.reserved
@@ -206,7 +206,7 @@ class Scheduler:
             if sequence.is_suspect:
                 self._on_trial.add(sequence)
 
-    def _hand_off(self, sequence: Tracked, handoff: Handoff) -> None:
+    def _hand_off(self, sequence: ScheduledSequence, handoff: Handoff) -> None:
         self._stop(sequence, tell_engine=False)
         if decode := sequence.decode or self._reserve(sequence):
             self._start([sequence], decode, handoff)
@@ -214,7 +214,7 @@ class Scheduler:
         else:
             self._requeue(sequence)
 
-    def _stop(self, sequence: Tracked, *, tell_engine: bool) -> None:
+    def _stop(self, sequence: ScheduledSequence, *, tell_engine: bool) -> None:
         self._on_trial.discard(sequence)
         if replica := sequence.running_on:
             replica.remove(sequence.id, tell_engine=tell_engine)
@@ -223,7 +223,7 @@ class Scheduler:
                 # An engine that has yet to hear of a cancel may fill all that it was promised.
                 replica.parked[session] = sequence.reserved if tell_engine else sequence.length
 
-    def _requeue(self, sequence: Tracked) -> None:
+    def _requeue(self, sequence: ScheduledSequence) -> None:
         self._stop(sequence, tell_engine=True)
         self._withdraw(sequence)
         siblings = self.requests[sequence.id.request]
@@ -232,7 +232,7 @@ class Scheduler:
         siblings[sequence.id] = sequence
         self.waiting.add([sequence], first=True)
 
-    def _finish(self, sequence: Tracked) -> None:
+    def _finish(self, sequence: ScheduledSequence) -> None:
         self._stop(sequence, tell_engine=False)
         self._withdraw(sequence)
         siblings = self.requests[sequence.id.request]
@@ -246,7 +246,9 @@ class Scheduler:
             self._stop(sequence, tell_engine=True)
             self._withdraw(sequence)
 
-    def _fail(self, sequences: Iterable[Tracked], reason: str, is_outage: bool) -> Deliveries:
+    def _fail(
+        self, sequences: Iterable[ScheduledSequence], reason: str, is_outage: bool
+    ) -> Deliveries:
         deliveries = defaultdict(list)
         for request_id, client in {s.id.request: s.client for s in sequences}.items():
             deliveries[client].append(Update.failure(request_id, reason, is_outage=is_outage))
@@ -254,15 +256,15 @@ class Scheduler:
         self._admit()
         return deliveries
 
-    def _running_on(self, replica: Replica, sequence_id: SequenceId) -> Tracked | None:
+    def _running_on(self, replica: Replica, sequence_id: SequenceId) -> ScheduledSequence | None:
         """None for a sequence that was cancelled or preempted while its frame was on the way."""
         sequence = self.requests.get(sequence_id.request, {}).get(sequence_id)
         return sequence if sequence and sequence.running_on is replica else None
 
-    def _sequences(self) -> list[Tracked]:
+    def _sequences(self) -> list[ScheduledSequence]:
         return [sequence for request in self.requests.values() for sequence in request.values()]
 
-    def _youngest_first(self) -> list[Tracked]:
+    def _youngest_first(self) -> list[ScheduledSequence]:
         return sorted(self._sequences(), key=lambda sequence: -sequence.arrival)
 
     def _stage_of(self, replica: Replica) -> list[Replica]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from scheduler.tracked import Group
+from scheduler.sequence import Group
 
 # Smaller prompts may pass one that does not fit yet, but not for ever.
 _MAX_TIMES_PASSED = 32
@@ -25,7 +25,7 @@ class _Entry:
     times_passed: int = 0
 
 
-class WaitingLine:
+class WaitingQueue:
     def __init__(self) -> None:
         self._requests: OrderedDict[str, _Entry] = OrderedDict()
 

@@ -8,10 +8,13 @@ from tokenloom._shadowing import refuse_shadowing
 refuse_shadowing()
 
 from operators.errors import GenerationError, InvalidRequestError, ModelLoadError, OverloadedError
-from operators.generation.chat import ChatPipeline
-from operators.generation.perplexity import Perplexity, perplexity
-from operators.generation.pipeline import TextGenerationPipeline, TextGenerationPipelineNoCache
-from operators.generation.schemas import (
+from operators.generation.local.chat import ChatPipeline
+from operators.generation.local.perplexity import Perplexity, perplexity
+from operators.generation.local.pipeline import (
+    TextGenerationPipeline,
+    TextGenerationPipelineNoCache,
+)
+from operators.generation.request.schemas import (
     ChatInput,
     ChatOutput,
     GeneratedText,

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from deployments.config import ServerConfig
-from deployments.endpoint import Endpoint
-from deployments.generation import GenerationEndpoint
+from deployments.endpoints.base import Endpoint
+from deployments.endpoints.generation import GenerationEndpoint
 from operators.errors import InvalidRequestError, UnknownModelError, unknown_name
 from operators.tasks.embeddings import EmbeddingInput
 

@@ -5,13 +5,13 @@ from collections.abc import Collection, Sequence
 
 from starlette.responses import Response
 
-from deployments.generation import GenerationEndpoint
+from deployments.endpoints.generation import GenerationEndpoint
 from deployments.openai.reply import Json, finish_reason, respond, token_text
 from deployments.openai.schemas import ChatBody
 from deployments.openai.tool_parser import Arguments, Call, ToolCallParser
 from deployments.openai.tools import plan_tools
 from operators.errors import InvalidRequestError
-from operators.generation.schemas import GeneratedText, TextGenerationOutput
+from operators.generation.request.schemas import GeneratedText, TextGenerationOutput
 
 
 async def complete_chat(body: ChatBody, model: str, endpoint: GenerationEndpoint) -> Response:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from starlette.responses import Response
 
-from deployments.generation import GenerationEndpoint
+from deployments.endpoints.generation import GenerationEndpoint
 from deployments.openai.reply import Json, finish_reason, respond, token_text
 from deployments.openai.schemas import CompletionBody
-from operators.generation.schemas import GeneratedText, TextGenerationOutput, as_prompt_list
+from operators.generation.request.schemas import GeneratedText, TextGenerationOutput, as_prompt_list
 
 _DEFAULT_MAX_TOKENS = 16
 _LOGPROB_LISTS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")

@@ -5,9 +5,9 @@ import base64
 import numpy as np
 from starlette.responses import Response
 
-from deployments.endpoint import Endpoint
+from deployments.endpoints.base import Endpoint
+from deployments.http.responses import json_response
 from deployments.openai.schemas import EmbeddingBody
-from deployments.responses import json_response
 from operators.errors import InvalidRequestError, PromptTooLongError
 from operators.tasks.engine import MAX_REMOTE_ROWS
 

@@ -7,11 +7,11 @@ from typing import Any, Protocol
 
 from starlette.responses import Response
 
+from deployments.http.responses import ChunkStream, json_response
 from deployments.openai.schemas import GenerationBody
-from deployments.responses import ChunkStream, json_response
 from operators.errors import InvalidRequestError
-from operators.generation.exchange import Outputs
-from operators.generation.schemas import GeneratedText, TextGenerationOutput
+from operators.generation.request.run import Outputs
+from operators.generation.request.schemas import GeneratedText, TextGenerationOutput
 
 Json = dict[str, Any]
 

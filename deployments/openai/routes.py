@@ -4,8 +4,10 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from deployments.admission import check_text
-from deployments.generation import GenerationEndpoint
+from deployments.endpoints.admission import check_text
+from deployments.endpoints.generation import GenerationEndpoint
+from deployments.http.openapi import Spec
+from deployments.http.responses import json_response, read_json
 from deployments.openai.catalog import Catalog
 from deployments.openai.chat import complete_chat
 from deployments.openai.completions import complete
@@ -18,11 +20,9 @@ from deployments.openai.schemas import (
     TokenizeBody,
 )
 from deployments.openai.tools import describes_tools, template_messages
-from deployments.responses import json_response, read_json
-from deployments.spec import Spec
 from operators.errors import InvalidRequestError
-from operators.generation.chat_template import Conversation
-from operators.generation.tokenizer import BareText, Encodable
+from operators.generation.text.chat_template import Conversation
+from operators.generation.text.tokenizer import BareText, Encodable
 from operators.validation import parse
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from operators.generation.schemas import JsonObject
+from operators.generation.request.schemas import JsonObject
 
 
 def _stop_strings(stop: str | list[str]) -> list[str]:

@@ -7,8 +7,8 @@ from typing import Any
 
 from deployments.openai.schemas import ChatBody, ChatMessage, Function
 from operators.errors import InvalidRequestError, unknown_name
-from operators.generation.constraints import CONSTRAINTS, json_rule, schema_of
-from operators.generation.grammar import NO_FORCING
+from operators.generation.text.constraints import CONSTRAINTS, json_rule, schema_of
+from operators.generation.text.grammar import NO_FORCING
 from operators.validation import check_json
 
 Json = dict[str, Any]

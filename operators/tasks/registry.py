@@ -30,12 +30,14 @@ class Task:
 BUILT_IN = (
     Task(
         "text_generation",
-        "operators.generation.pipeline:TextGenerationPipeline",
+        "operators.generation.local.pipeline:TextGenerationPipeline",
         aliases=("code_generation", "code_gen", "codegen", "opt", "mpt", "llama", "bloom"),
         architectures=("ForCausalLM", "LMHeadModel"),
         generates=True,
     ),
-    Task("chat", "operators.generation.chat:ChatPipeline", aliases=("chatbot",), generates=True),
+    Task(
+        "chat", "operators.generation.local.chat:ChatPipeline", aliases=("chatbot",), generates=True
+    ),
     Task(
         "text_classification",
         "operators.tasks.text_classification:TextClassificationPipeline",

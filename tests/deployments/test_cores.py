@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from deployments.cores import CoreShare, Turns, core_share
+from deployments.replicas.cores import CoreLock, CoreShare, core_share
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ def test_two_busy_engines_never_overlap_and_both_progress(tmp_path):
     log, start = [], threading.Barrier(2)
 
     def work(who):
-        turns = Turns(tmp_path / "lane")
+        turns = CoreLock(tmp_path / "lane")
         start.wait()
         for _ in range(20):
             with turns:

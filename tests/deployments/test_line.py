@@ -5,8 +5,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from deployments.admission import Admission
-from deployments.line import RemoteLine
+from deployments.endpoints.admission import Admission
+from deployments.transport.request_channel import RemoteChannel
 from operators.errors import UnavailableError
 from scheduler.core import RouterCore
 from scheduler.limits import Limits
@@ -50,7 +50,7 @@ class Client:
 
 
 async def generated_turn(client):
-    line = RemoteLine(
+    line = RemoteChannel(
         client, None, Admission(Mock(request_timeout=60, max_queued_requests=1)), Mock()
     )
     line.send(OpenTurn(line.request_id, ("s",)))

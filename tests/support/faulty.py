@@ -3,8 +3,8 @@
 import os
 import time
 
-from deployments import generation
-from deployments.engine import EngineReplica
+from deployments.endpoints import generation
+from deployments.replicas.engine import EngineReplica
 from tokenloom import build_app as build_real_app
 
 # Seeds.

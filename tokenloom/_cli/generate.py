@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from operators.errors import InvalidRequestError
-from operators.generation.schemas import GenerationOptions, TextGenerationOutput
+from operators.generation.request.schemas import GenerationOptions, TextGenerationOutput
 from operators.pipeline import Pipeline
 from operators.text_files import as_text, read_prompts
 from operators.validation import parse

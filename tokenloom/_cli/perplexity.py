@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from operators.generation.perplexity import DEFAULT_WINDOW
-from operators.generation.perplexity import perplexity as measure
+from operators.generation.local.perplexity import DEFAULT_WINDOW
+from operators.generation.local.perplexity import perplexity as measure
 from operators.text_files import read_documents
 from tokenloom._cli.options import given, model_options
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from operators.generation.detokenizer import Vocabulary
-from operators.generation.engine import Engine
-from operators.generation.grammar import Grammars
-from operators.generation.sequence import Language
+from operators.generation.engine.engine import Engine
+from operators.generation.engine.sequence import SequenceContext
+from operators.generation.text.detokenizer import Vocabulary
+from operators.generation.text.grammar import Grammars
 from scheduler.limits import Limits
 from scheduler.messages import Batch, Handoff, Job, Options, Plan, Prompt, SequenceId
 from tests.support.models import EOS, VOCAB_SIZE, byte_level_tokenizer
@@ -20,9 +20,11 @@ def model():
 
 
 def new_engine(model, *, kv_tokens=10_000, prefix_tokens=0, speculates=False):
-    language = Language(Vocabulary(TOKENIZER), Grammars(TOKENIZER, VOCAB_SIZE, [EOS]), window=4096)
+    context = SequenceContext(
+        Vocabulary(TOKENIZER), Grammars(TOKENIZER, VOCAB_SIZE, [EOS]), window=4096
+    )
     limits = Limits((1, 2, 4), 4096, kv_tokens, prefix_tokens=prefix_tokens)
-    return Engine(model, language, limits, chunk_size=100, speculates=speculates)
+    return Engine(model, context, limits, chunk_size=100, speculates=speculates)
 
 
 @pytest.fixture

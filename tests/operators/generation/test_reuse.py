@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from operators.generation.speculation import Drafter
+from operators.generation.engine.speculation import Drafter
 from tests.support.models import SMOL
 from tokenloom import Pipeline
 

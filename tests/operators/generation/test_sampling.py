@@ -5,7 +5,7 @@ import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from operators.generation.sampling import adjusted, candidates, choose_token, draw
+from operators.generation.engine.sampling import adjusted, candidates, choose_token, draw
 from scheduler.messages import Options
 
 

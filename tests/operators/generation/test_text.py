@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from operators.generation.detokenizer import TextStream, Vocabulary
+from operators.generation.text.detokenizer import TextStream, Vocabulary
 from tests.support.models import (
     BOS,
     EOS,

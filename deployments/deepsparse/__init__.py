@@ -1,0 +1,1 @@
+"""DeepSparse's routes, under /v2."""

@@ -1,0 +1,1 @@
+"""The ingress's object for each configured endpoint, and its admission control."""

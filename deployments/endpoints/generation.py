@@ -1,0 +1,194 @@
+"""A text generation endpoint: its four deployments, and its front door in the ingress."""
+
+import asyncio
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ray import serve
+
+from deployments.config import EndpointConfig, ServerConfig
+from deployments.endpoints.admission import Admission, check_body
+from deployments.endpoints.base import PROBE_SECONDS, EndpointPlan, replica_stats
+from deployments.metrics import IngressMetrics
+from deployments.options import deployment_options
+from deployments.replicas.engine import EngineReplica
+from deployments.replicas.router import Router
+from deployments.replicas.tokenizer import TokenizerReplica, ask
+from deployments.transport.grpc import direct
+from deployments.transport.request_channel import RemoteChannel
+from deployments.transport.router_client import RouterClient
+from operators.generation.request.run import Outputs, only_output, run_request
+from operators.generation.request.schemas import (
+    ChatInput,
+    ChatOutput,
+    TextGenerationInput,
+    TextGenerationOutput,
+)
+from operators.generation.request.validator import RequestValidator, parse_remote
+from operators.generation.settings import GenerationSettings
+from operators.generation.text.tokenizer import Encodable, describe_tokenizer, vocabulary_digest
+from operators.graph.remote import owned
+from operators.models.info import PreparedModel
+from operators.tasks.registry import find_task
+from operators.validation import parse
+from scheduler.messages import History
+from scheduler.stores.address import StoreAddress
+from scheduler.stores.base import SessionSummary
+
+MAX_SCORE_VALUES = 2**24  # About 170 MB as JSON.
+
+
+def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPlan:
+    defaults = {
+        "num_cores": server.num_cores,
+        "batch_size": config.batch_size,
+        "session_store": server.session_store,
+    }
+    settings = parse(GenerationSettings, defaults | (config.kwargs or {}))
+    # Preparing it here gives one error if it fails, not one from every replica's every try.
+    model = settings.prepare(config.model)
+    is_chat = find_task(config.task).name == "chat"
+    store = _store_address(str(config.name), model, settings) if is_chat else None
+
+    def bind(replica_class: type, stage: str, *args: Any, **options: Any) -> Any:
+        # A router's replacement must find the sessions' file, so it stays on the head node.
+        options |= deployment_options(f"{config.name}-{stage}", on_head=stage == "router")
+        return serve.deployment(**options)(replica_class).bind(*args)
+
+    limits = settings.limits_for(model), settings.session_limits
+    # Its streams never end by themselves, so waiting for them to drain is no use.
+    router = bind(Router, "router", config.name, *limits, store, graceful_shutdown_timeout_s=1)
+    engines = [
+        bind(EngineReplica, stage, stage, config.model, settings, router)
+        for stage in ("prefill", "decode")
+    ]
+    tokenizer = bind(TokenizerReplica, "tokenizer", config.model, settings, is_chat)
+    handles = {"tokenizer": tokenizer, "router": router, "engines": engines}
+    endpoint = ChatEndpoint if is_chat else GenerationEndpoint
+    facts = {"model": model, "settings": settings, "tokenizer_info": describe_tokenizer(model)}
+    return config, endpoint, {"name": config.name, "server": server, **facts, **handles}
+
+
+def _store_address(name: str, model: PreparedModel, settings: GenerationSettings) -> StoreAddress:
+    """Without a place, the router keeps a file of its own."""
+    address = StoreAddress(settings.session_store or "", name, vocabulary_digest(model))
+    if address.place:
+        address.open()  # As for the model: one error, here.
+    return address
+
+
+class GenerationEndpoint:
+    input_schema: type[TextGenerationInput] = TextGenerationInput
+    output_schema: type[TextGenerationOutput] = TextGenerationOutput
+
+    def __init__(
+        self,
+        name: str,
+        server: ServerConfig,
+        model: PreparedModel,
+        settings: GenerationSettings,
+        tokenizer_info: dict[str, str | None],
+        tokenizer: Any,
+        router: Any,
+        engines: object,  # Never called. Serve deploys only what the ingress is bound to.
+    ) -> None:
+        self._model = model
+        self._intake = RequestValidator(model, settings, MAX_SCORE_VALUES)
+        self._tokenizer, self._router = direct(tokenizer), router
+        self._client = RouterClient(router)
+        self._admission = Admission(server)
+        self._metrics = IngressMetrics(name)
+        self._spellings: list[bytes] = []
+        self.tokenizer_info = tokenizer_info
+        self.window, self.end_ids = self._intake.limits.window, model.end_ids
+
+    async def infer(self, body: Any) -> TextGenerationOutput:
+        return await only_output(self._exchange(self.input_schema, body, streaming=False))
+
+    def stream(self, body: Any) -> Outputs:
+        return self._exchange(self.input_schema, body, streaming=True, repeats_prompts=True)
+
+    def generate(self, body: Any) -> Outputs:
+        """A stream that belongs to no session, even on a chat endpoint."""
+        return self._exchange(TextGenerationInput, body, streaming=True)
+
+    async def encode(self, prompt: Encodable) -> list[int]:
+        return list((await ask(self._tokenizer.encode, [prompt]))[0])
+
+    async def decode(self, tokens: list[int]) -> str:
+        self._intake.check_ids("tokens", tokens)
+        return str(await ask(self._tokenizer.decode, tokens))
+
+    async def spellings(self) -> list[bytes]:
+        """The bytes of every token, by id."""
+        self._spellings = self._spellings or await ask(self._tokenizer.spellings)
+        return self._spellings
+
+    async def ready(self) -> bool:
+        if not self._client.is_connected:
+            return False
+        try:
+            async with asyncio.timeout(PROBE_SECONDS):
+                await self._tokenizer.stats.remote()
+                return bool(await self._router.can_serve.remote())
+        except Exception:  # However a part failed to answer, it is not ready.
+            return False
+
+    async def stats(self) -> dict[str, Any]:
+        stats: dict[str, Any] = await self._client.ask("stats")
+        stats["replicas"][:0] = await replica_stats(self._tokenizer)
+        return stats
+
+    def metadata(self) -> dict[str, Any]:
+        limits = self._intake.limits
+        return {
+            "model_path": str(self._model.graph_path),
+            "form": self._model.graph.form,
+            "has_chat_template": self.tokenizer_info["chat_template"] is not None,
+            "sequence_length": limits.window,
+            "continuous_batch_sizes": limits.batch_sizes,
+        }
+
+    async def _exchange(
+        self,
+        schema: type[TextGenerationInput],
+        body: Any,
+        *,
+        streaming: bool,
+        repeats_prompts: bool = False,
+    ) -> Outputs:
+        line = RemoteChannel(self._client, self._tokenizer, self._admission, self._metrics)
+        try:
+            size = check_body(body)
+            inp = parse_remote(schema, body).model_copy(update={"streaming": streaming})
+            check = partial(
+                self._admission.check_reply,
+                inp=inp,
+                limits=self._intake.limits,
+                repeated_bytes=size if repeats_prompts else None,
+            )
+            await self._client.wait_until_connected()
+            async with aclosing(run_request(inp, self._intake, line, check)) as groups:
+                async for group in groups:
+                    yield group
+        finally:
+            line.close(finished=False)  # In case the exchange never began.
+
+
+class ChatEndpoint(GenerationEndpoint):
+    input_schema = ChatInput
+    output_schema = ChatOutput
+
+    async def list_sessions(self) -> list[SessionSummary]:
+        prefix = owned("")
+        summaries = await self._client.ask("list_sessions", prefix)
+        return [replace(summary, id=summary.id.removeprefix(prefix)) for summary in summaries]
+
+    async def get_session(self, session_id: str) -> History | None:
+        history: History | None = await self._client.ask("get_session", owned(session_id))
+        return history
+
+    async def delete_session(self, session_id: str) -> bool:
+        return bool(await self._client.ask("delete_session", owned(session_id)))

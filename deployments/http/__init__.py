@@ -1,0 +1,1 @@
+"""What all HTTP APIs share: authentication, bodies, streams and errors."""

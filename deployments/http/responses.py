@@ -1,0 +1,103 @@
+"""JSON in and out of HTTP: bodies, replies, streams and errors."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from typing import Any, BinaryIO
+
+import numpy as np
+import orjson
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+from starlette.datastructures import UploadFile
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from deployments.endpoints.base import ChunkGroups
+from deployments.http.errors import report
+from operators.errors import InvalidRequestError, OverloadedError
+
+UPLOAD_FIELD = "request"
+
+
+async def read_json(request: Request) -> Any:
+    try:
+        body = orjson.loads(await request.body())
+        orjson.dumps(body)  # Refuses what is too deep to be passed between replicas.
+    except orjson.JSONDecodeError as error:
+        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+    except orjson.JSONEncodeError:
+        raise InvalidRequestError("the body is nested over 254 levels deep; flatten it") from None
+    return body
+
+
+async def read_uploads(request: Request, from_files: Callable[[list[BinaryIO]], Any]) -> Any:
+    async with request.form() as form:
+        parts = form.getlist(UPLOAD_FIELD)
+        files = [part.file for part in parts if isinstance(part, UploadFile)]
+        if not files or len(files) < len(parts):
+            raise InvalidRequestError(
+                f"{UPLOAD_FIELD}: send each file as multipart/form-data under this name, "
+                f"as with curl -F {UPLOAD_FIELD}=@cat.jpg"
+            )
+        return await asyncio.to_thread(from_files, files)
+
+
+def json_response(content: object, status: int = 200) -> Response:
+    return Response(_encode(content), status, media_type="application/json")
+
+
+async def error_response(_: Request, error: Exception) -> Response:
+    status, body = report(error)
+    response = json_response(body, status)
+    response.headers.update(getattr(error, "headers", None) or {})
+    if isinstance(error, OverloadedError):
+        response.headers["Retry-After"] = str(error.retry_after)
+    return response
+
+
+class ChunkStream(StreamingResponse):
+    """A line of JSON and an empty line for each chunk: DeepSparse's format, or SSE's."""
+
+    def __init__(self, groups: ChunkGroups, prefix: bytes = b"", closing: bytes = b"") -> None:
+        lines = _lines(groups, prefix, closing)
+        super().__init__(
+            lines, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
+        )
+        self._groups = groups
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # However the response ends, the request must end with it, not at a later collection.
+        async with aclosing(self._groups):
+            await super().__call__(scope, receive, send)
+
+
+async def _lines(groups: ChunkGroups, prefix: bytes, closing: bytes) -> AsyncIterator[bytes]:
+    try:
+        async for group in groups:
+            yield b"".join(prefix + _line(chunk) for chunk in group)
+    except Exception as error:  # The status has gone out, so the last line carries the error.
+        yield prefix + _line(report(error)[1])
+    if closing:
+        yield closing
+
+
+def _line(content: object) -> bytes:
+    line = _encode(content)
+    # JSON allows these raw, but Python clients split lines at them.
+    for separator in "\x85\u2028\u2029":
+        line = line.replace(separator.encode(), rb"\u%04x" % ord(separator))
+    return line + b"\n\n"
+
+
+def _encode(content: object) -> bytes:
+    plain = content.model_dump() if isinstance(content, BaseModel) else content
+    options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+    return orjson.dumps(plain, default=_encode_other, option=options)
+
+
+def _encode_other(value: object) -> object:
+    if isinstance(value, BaseModel):  # Within a list or dict that a user's graph returned.
+        return value.model_dump()
+    return value.tolist() if isinstance(value, np.ndarray) else to_jsonable_python(value)

@@ -1,0 +1,130 @@
+"""The prefill and decode deployments: an engine on a thread, linked to the router."""
+
+import asyncio
+import logging
+import os
+import queue
+import threading
+import time
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.serve.handle import DeploymentHandle
+
+from deployments.logs import show_logs
+from deployments.replicas.cores import CoreLock, core_share
+from deployments.replicas.run_folder import run_file
+from deployments.transport.router_connection import SILENCE_SECONDS, RouterConnection
+from operators.cpus import available_cpus
+from operators.generation.engine.loading import load_engines
+from operators.generation.settings import GenerationSettings
+from scheduler.messages import Frame, Job, Plan, Stage
+from scheduler.outbox import FrameOutbox
+from scheduler.stats import Demand
+
+logger = logging.getLogger("tokenloom")
+
+
+class EngineReplica:
+    async def __init__(  # type: ignore[misc]  # Serve awaits a constructor.
+        self, stage: Stage, model: str, settings: GenerationSettings, router: DeploymentHandle[Any]
+    ) -> None:
+        show_logs()
+        context = ray.get_runtime_context()
+        node = context.get_node_id()
+        share = core_share(
+            stage,
+            available_cpus(settings.num_cores),
+            context.get_assigned_resources().get("CPU", 0),
+        )
+        prepared = settings.prepare(model)
+        self._engine = load_engines(prepared, settings, share.threads)()
+        self._turn: AbstractContextManager[None] = (
+            CoreLock(run_file(f"{node}-{share.lane}")) if share.lane else nullcontext()
+        )
+        logger.info(
+            "%s runs %s on %d threads%s",
+            *(stage, prepared.graph.form, share.threads, ", taking turns" if share.lane else ""),
+        )
+
+        self._loop = asyncio.get_running_loop()
+        # Each connection has its own outbox, so that the work of an earlier one goes nowhere.
+        self._outbox = FrameOutbox()
+        self._plans: queue.SimpleQueue[tuple[FrameOutbox, Plan]] = queue.SimpleQueue()
+        self._step_timeout = settings.step_timeout
+        self._step_began: float | None = None
+        introduction = stage, node, prepared.graph.fingerprint, context.current_actor
+        self._link = RouterConnection(router, self, "plans", *introduction)
+        threading.Thread(target=self._run_or_exit, name="tokenloom-engine", daemon=True).start()
+
+    async def check_health(self) -> None:
+        began = self._step_began
+        if began is not None and time.monotonic() - began > self._step_timeout:
+            logger.error("A step has run for over step_timeout (%g s); exiting", self._step_timeout)
+            # Nothing else ends a thread, and it holds the turn that its neighbours wait for.
+            os._exit(1)
+
+    async def record_autoscaling_stats(self) -> Demand:
+        return self._link.demand
+
+    async def __del__(self) -> None:
+        # Serve awaits this when it stops the replica. Closing tells the router at once.
+        if link := getattr(self, "_link", None):
+            await link.close()
+
+    def due_in(self) -> float | None:
+        return self._outbox.due_in(time.monotonic())
+
+    def take_message(self) -> Frame | None:
+        frame = self._outbox.take()
+        if frame:
+            # KV goes through the object store. The router passes on only this reference.
+            frame.handoffs = [replace(h, kv=ray.put(h.kv)) for h in frame.handoffs]
+        return frame
+
+    async def receive(self, plan: Plan) -> None:
+        outbox, jobs = self._outbox, await asyncio.gather(*map(_with_kv, plan.start))
+        self._plans.put((outbox, replace(plan, start=tuple(jobs))))
+
+    def reset(self) -> None:
+        self._outbox = FrameOutbox()
+        self._plans.put((self._outbox, Plan()))
+
+    def _run_or_exit(self) -> None:
+        try:
+            self._run()
+        except BaseException:
+            logger.exception("The engine failed; exiting")
+            os._exit(1)  # The router counts a crash against the requests here, but not a stop.
+
+    def _run(self) -> None:
+        outbox = self._outbox
+        while True:
+            plans = [self._plans.get()] if self._engine.idle else []
+            with self._turn:
+                self._step_began = time.monotonic()
+                while not self._plans.empty():
+                    plans.append(self._plans.get())
+                for its_outbox, plan in plans:
+                    if its_outbox is not outbox:
+                        self._engine.clear()
+                        outbox = its_outbox
+                    self._engine.apply(plan)
+                frame = self._engine.step()
+                self._step_began = None
+            # Waking the loop takes a core from the next step, so it is done only for news.
+            if outbox.add(frame, time.monotonic()):
+                self._loop.call_soon_threadsafe(self._link.notify)
+
+
+async def _with_kv(job: Job) -> Job:
+    if job.handoff is None:
+        return job
+    try:
+        kv = await asyncio.wait_for(job.handoff.kv, SILENCE_SECONDS)
+        return replace(job, handoff=replace(job.handoff, kv=kv))
+    except (RayError, TimeoutError):  # It is lost with its prefill replica, and is computed again.
+        return replace(job, handoff=None)

@@ -1,0 +1,190 @@
+"""The router deployment: a router core, with streams to its engines and ingresses."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray.exceptions import ActorDiedError, ActorUnavailableError
+
+from deployments.logs import show_logs
+from deployments.metrics import RouterMetrics
+from deployments.replicas.run_folder import run_file
+from deployments.transport.router_connection import (
+    HEARTBEAT_SECONDS,
+    SILENCE_SECONDS,
+    wait_for_event,
+)
+from scheduler.core import RouterCore
+from scheduler.limits import Limits
+from scheduler.messages import Command, Event, Frame, History, Stage
+from scheduler.scheduler import Scheduler
+from scheduler.sessions import SessionLimits
+from scheduler.stats import Demand
+from scheduler.stores.address import StoreAddress
+from scheduler.stores.base import SessionStore, SessionSummary
+from scheduler.stores.sqlite import SqliteStore
+
+logger = logging.getLogger("tokenloom")
+
+_PATIENCE_SECONDS = 300  # Long enough for a replacement to load a large model.
+
+
+@dataclass
+class _Link:
+    stage: Stage | None  # None for an ingress.
+    actor: Any = None
+    last_heard: float = field(default_factory=time.monotonic)
+    last_checked: float = field(default_factory=time.monotonic)
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+    events: list[Event] = field(default_factory=list)
+
+    def take_events(self) -> list[Event]:
+        events, self.events = self.events, []
+        return events
+
+    async def is_dead(self) -> bool:
+        now = time.monotonic()
+        if now - self.last_checked > 3 * HEARTBEAT_SECONDS:  # It is the router that stood still.
+            self.last_heard = now
+        silence, self.last_checked = now - self.last_heard, now
+        if self.actor and 1.5 * HEARTBEAT_SECONDS < silence < SILENCE_SECONDS:
+            # Ray knows at once of a process that has ended, but not of one that hangs.
+            with contextlib.suppress(TimeoutError, ActorUnavailableError):
+                try:
+                    await asyncio.wait_for(self.actor.__ray_ready__.remote(), 0.2)
+                except ActorDiedError:
+                    return True
+        return silence >= SILENCE_SECONDS
+
+
+class Router:
+    def __init__(
+        self,
+        endpoint: str,
+        limits: Limits,
+        session_limits: SessionLimits,
+        store: StoreAddress | None,
+    ) -> None:
+        show_logs()
+        self._metrics = RouterMetrics(endpoint)
+        scheduler = Scheduler(limits, self._metrics.queue_wait.observe)
+        self._core = RouterCore(scheduler, session_limits, _open(store))
+        self._scheduler, self._sessions = self._core.scheduler, self._core.sessions
+        self._last_chores = 0.0  # Heartbeats keep them coming when there is no work.
+        self._last_able = time.monotonic()
+        self._links: dict[str, _Link] = {}
+        self._demand: dict[Stage, Demand] = {}
+        self._messages: Counter[str] = Counter(commands=0, plans=0, frames=0, events=0)
+
+    async def plans(
+        self, link_id: str, stage: Stage, node: str, fingerprint: str, actor: Any
+    ) -> AsyncIterator[Any]:
+        """An engine's stream. The engine is a replica for as long as it is open."""
+        link = self._links[link_id] = _Link(stage, actor)
+        if any(other.fingerprint != fingerprint for other in self._scheduler.replicas.values()):
+            logger.warning(
+                "Node %s built another form of the model than its peers. They cannot pass KV to "
+                "each other, and a stream that moves between them may go on with other tokens.",
+                node,
+            )
+        self._scheduler.add_replica(link_id, stage, node, fingerprint)
+        died = False  # A replica that is stopped closes its stream instead.
+        try:
+            async for plan in self._stream(
+                link, "plans", lambda: self._scheduler.take_plan(link_id)
+            ):
+                yield plan
+            died = True
+        finally:
+            del self._links[link_id]
+            self._core.remove_replica(link_id, crashed=died)
+            self._spread_news()
+
+    async def events(self, link_id: str) -> AsyncIterator[Any]:
+        """An ingress's stream, for all of its requests. They end when it does."""
+        link = self._links[link_id] = _Link(None)
+        try:
+            async for events in self._stream(link, "events", link.take_events):
+                yield events
+        finally:
+            del self._links[link_id]
+            self._core.remove_client(link_id)
+            self._spread_news()
+
+    async def tell(self, link_id: str, message: Frame | list[Command] | None) -> Demand | None:
+        """Returns the demand on the caller's stage, or None if it must open its link again."""
+        if (link := self._links.get(link_id)) is None:
+            return None
+        link.last_heard = time.monotonic()
+        if isinstance(message, Frame):
+            self._messages["frames"] += 1
+            self._core.report(link_id, message)
+            self._metrics.count(message)
+        elif message:
+            self._messages["commands"] += 1
+            for command in message:
+                self._core.command(link_id, command)
+        self._do_chores()
+        self._spread_news()
+        return self._demand.get(link.stage, {}) if link.stage else {}
+
+    async def list_sessions(self, prefix: str) -> list[SessionSummary]:
+        return [summary for summary in self._sessions.summaries() if summary.id.startswith(prefix)]
+
+    async def get_session(self, session: str) -> History | None:
+        return self._sessions.history(session)
+
+    async def delete_session(self, session: str) -> bool:
+        existed = self._sessions.delete(session)
+        self._spread_news()
+        return existed
+
+    async def can_serve(self) -> bool:
+        return self._scheduler.can_serve()
+
+    async def stats(self) -> dict[str, Any]:
+        return {**self._core.stats.report(), "messages": dict(self._messages)}
+
+    async def _stream(self, link: _Link, kind: str, take: Callable[[], Any]) -> AsyncIterator[Any]:
+        self._spread_news()
+        yield None
+        while not await link.is_dead():
+            if item := take():
+                self._messages[kind] += 1
+                yield item
+            else:
+                await wait_for_event(link.news, HEARTBEAT_SECONDS)
+
+    def _do_chores(self) -> None:
+        now = time.monotonic()
+        if now - self._last_chores < HEARTBEAT_SECONDS / 2:
+            return
+        self._last_chores = now
+        self._sessions.expire()
+        self._metrics.set_levels(self._core.stats.levels())
+        self._demand = self._core.stats.demand()
+        if self._scheduler.can_serve():
+            self._last_able = now
+        elif now - self._last_able > _PATIENCE_SECONDS:
+            self._core.give_up(f"no prefill or no decode replica has run for {_PATIENCE_SECONDS} s")
+
+    def _spread_news(self) -> None:
+        for link_id, events in self._core.take_events().items():
+            self._links[link_id].events += events
+            self._links[link_id].news.set()
+        for link_id in self._scheduler.take_replanned():
+            self._links[link_id].news.set()
+
+
+def _open(store: StoreAddress | None) -> SessionStore:
+    if store is None:
+        return SqliteStore()  # It stays empty: only a chat has sessions.
+    if store.place:
+        return store.open()
+    path = run_file(f"sessions-{store.vocabulary}.sqlite")
+    return SqliteStore(str(path), store.endpoint, durable=False)

@@ -1,0 +1,98 @@
+"""The deployment that runs a pipeline of any task but generation."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Mapping
+from contextlib import aclosing
+from typing import Any
+
+import ray
+
+from deployments.logs import show_logs
+from operators.errors import InvalidRequestError
+from operators.generation.request.schemas import TextGenerationInput
+from operators.generation.request.validator import parse_remote
+from operators.graph.operator import STATE_ARGUMENTS
+from operators.graph.remote import remote_request
+from operators.graph.waiting import OnLoop
+from operators.pipeline import Pipeline
+from operators.tasks.registry import Task, adopt_tasks
+
+
+class TaskReplica:
+    """It returns an InvalidRequestError, since Serve would log a traceback for a raised one."""
+
+    async def __init__(  # type: ignore[misc]  # Serve awaits a constructor.
+        self, task: str, arguments: dict[str, Any], registered: list[Task]
+    ) -> None:
+        show_logs()
+        adopt_tasks(registered)
+        self._pipeline = await asyncio.to_thread(Pipeline.create, task, **arguments)
+        self._requests = 0
+
+    async def infer(self, body: Any, owner: str) -> Any:
+        try:
+            with remote_request(owner):
+                output = await self._call(body, streaming=False)
+        except InvalidRequestError as error:
+            return error
+        if isinstance(output, Generator | AsyncGenerator):
+            return InvalidRequestError(
+                'streaming: this call gives a stream; send "streaming": true, '
+                "or call the handle's stream method"
+            )
+        return output
+
+    async def stream(self, body: Any, owner: str) -> AsyncIterator[Any]:
+        """Lists of chunks. The first is empty, and says that the request has been accepted."""
+        try:
+            with remote_request(owner):
+                output = await self._call(body, streaming=True)
+            if not isinstance(output, Generator | AsyncGenerator):
+                yield []
+                yield [output]
+                return
+            async with aclosing(OnLoop().read(output)) as chunks:
+                # Generators check their input only when they are first read.
+                group = await _next_group(chunks, owner)
+                yield []
+                while group:
+                    yield group
+                    group = await _next_group(chunks, owner)
+        except InvalidRequestError as error:
+            yield error
+
+    async def ready(self) -> bool:
+        return True
+
+    async def stats(self) -> dict[str, Any]:
+        node = ray.get_runtime_context().get_node_id()
+        own = {"stage": "pipeline", "node": node, "requests": self._requests}
+        return own | dict(self._pipeline.stats())
+
+    async def _call(self, body: Any, *, streaming: bool) -> Any:
+        self._requests += 1
+        schema = self._pipeline.input_schema
+        has_switch = schema is not None and "streaming" in schema.model_fields
+        if schema and issubclass(schema, TextGenerationInput):
+            body = parse_remote(schema, body)
+        if schema and isinstance(body, schema):
+            inp = body.model_copy(update={"streaming": streaming}) if has_switch else body
+            return await self._pipeline.run_async(inp)
+        if not isinstance(body, Mapping) or not all(isinstance(name, str) for name in body):
+            raise InvalidRequestError("the body must be an object with named fields")
+        for name in body.keys() & STATE_ARGUMENTS:
+            raise InvalidRequestError(f"{name}: a request cannot set it; leave it out")
+        fields = dict(body)
+        if has_switch:
+            fields["streaming"] = streaming
+        elif schema:
+            fields.pop("streaming", None)
+        return await self._pipeline.run_async(**fields)
+
+
+async def _next_group(chunks: AsyncIterator[Any], owner: str) -> list[Any]:
+    """One chunk, or none at the end."""
+    with remote_request(owner):
+        async for chunk in chunks:
+            return [chunk]
+    return []

@@ -1,0 +1,68 @@
+"""The tokenizer deployment, and the ingress's way of calling it."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError
+
+from deployments.logs import show_logs
+from operators.errors import InvalidRequestError, UnavailableError
+from operators.generation.settings import GenerationSettings
+from operators.generation.text.tokenizer import Encodable, PromptTokenizer
+
+_TRIES = 3
+_ANSWER_SECONDS = 120
+
+
+class TokenizerReplica:
+    def __init__(self, model: str, settings: GenerationSettings, is_chat: bool) -> None:
+        show_logs()
+        prepared = settings.prepare(model)
+        self._vocab_size = prepared.graph.vocab_size
+        self._tokenizer = PromptTokenizer(prepared)
+        if is_chat:
+            self._tokenizer.chat.load_template()
+        self._tokens = 0
+
+    async def encode(self, prompts: Sequence[Encodable]) -> Any:
+        encoded = await _result_or_refusal(self._tokenizer.encode, prompts)
+        if isinstance(encoded, list):
+            self._tokens += sum(map(len, encoded))
+        return encoded
+
+    async def decode(self, tokens: Sequence[int]) -> Any:
+        return await _result_or_refusal(self._tokenizer.decode, tokens)
+
+    async def check_grammar(self, name: str, grammar: str) -> Any:
+        return await _result_or_refusal(self._tokenizer.grammars.check, name, grammar)
+
+    async def spellings(self) -> Any:
+        return await _result_or_refusal(self._tokenizer.vocabulary.spellings, self._vocab_size)
+
+    async def stats(self) -> dict[str, Any]:
+        node = ray.get_runtime_context().get_node_id()
+        return {"stage": "tokenizer", "node": node, "tokens": self._tokens}
+
+
+async def _result_or_refusal(function: Callable[..., Any], *args: object) -> Any:
+    try:
+        return await asyncio.to_thread(function, *args)
+    except InvalidRequestError as refusal:
+        return refusal  # Serve would log a raised one, and it may quote the request.
+
+
+async def ask(method: Any, *args: object) -> Any:
+    """Call a method of a handle to the tokenizer deployment, again if its replica dies."""
+    for _ in range(_TRIES):
+        try:
+            answer = await asyncio.wait_for(method.remote(*args), _ANSWER_SECONDS)
+        except RayActorError:
+            continue
+        except TimeoutError:
+            break
+        if isinstance(answer, InvalidRequestError):
+            raise answer
+        return answer
+    raise UnavailableError("no tokenizer replica answered; try again shortly")

@@ -1,0 +1,1 @@
+"""Connections between the replicas and their router."""

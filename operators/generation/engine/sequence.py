@@ -1,0 +1,89 @@
+"""One sequence inside an engine: from logits to its next update."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from operators.generation.engine.sampling import adjusted, choose_token, draw
+from operators.generation.engine.scores import Scores
+from operators.generation.text.detokenizer import TextStream, Vocabulary
+from operators.generation.text.grammar import Grammars, Guide
+from operators.models.transformer import Floats
+from scheduler.messages import FinishReason, Job, SequenceId, Update
+
+
+@dataclass(frozen=True)
+class SequenceContext:
+    """What all of a model's sequences share."""
+
+    vocabulary: Vocabulary
+    grammars: Grammars
+    window: int
+
+
+class RunningSequence:
+    """Its state follows from its tokens, so any engine can take it over at any point."""
+
+    def __init__(self, id: SequenceId, job: Job, context: SequenceContext) -> None:
+        self.id = id
+        self.tokens = [*job.prompt.tokens, *job.generated]
+        self.num_generated = len(job.generated)
+        self._prompt = job.prompt
+        self._options = job.options
+        self._context = context
+        self._text = TextStream(context.vocabulary, job.options.stop)
+        for token in job.generated:
+            self._text.push(token)
+
+    @property
+    def tokens_to_go(self) -> int:
+        allowed = self._options.max_new_tokens - self.num_generated
+        return min(allowed, self._context.window - len(self.tokens))
+
+    def advance(self, logits: Floats, prompt_scores: Sequence[Scores] = ()) -> Update:
+        options = self._options
+        if options.max_new_tokens == 0:
+            return Update(
+                self.id, None, "", options.limit_reason, self._scores(prompt_scores, logits)
+            )
+
+        guide = self._guide
+        allowed = adjusted(logits, self.tokens, len(self._prompt.tokens), options)
+        chance = draw(self._prompt.seed, self.id.copy, len(self.tokens))
+        token = choose_token(guide.mask(allowed) if guide else allowed, options, chance)
+        if guide:
+            guide.accept(token)
+        self.tokens.append(token)
+        self.num_generated += 1
+        text = "" if token in options.stop_token_ids else self._text.push(token)
+        if reason := self._finish_reason(token):
+            text += self._text.flush()
+        return Update(self.id, token, text, reason, self._scores(prompt_scores, logits, token))
+
+    @cached_property
+    def _guide(self) -> Guide | None:
+        """Made at the first step, where a failure ends this sequence alone."""
+        if self._options.grammar is None:
+            return None
+        generated = self.tokens[len(self._prompt.tokens) :]
+        return self._context.grammars.start(self._options.grammar, generated)
+
+    def _scores(self, earlier: Sequence[Scores], logits: Floats, *token: int) -> Scores | None:
+        if not self._options.output_scores and self._options.logprobs is None:
+            return None
+        return Scores.joined(
+            [*earlier, Scores.of(logits[None][: len(token)], token, self._options)]
+        )
+
+    def _finish_reason(self, token: int) -> FinishReason | None:
+        options = self._options
+        called_off = options.callback is not None and options.callback(token) is False
+        if self._guide and self._guide.finished:
+            return "stop"  # Even at the limit: the output is whole.
+        if self.num_generated >= options.max_new_tokens:
+            return options.limit_reason
+        if called_off:
+            return "callback"
+        if self._text.stopped or token in options.stop_token_ids:
+            return "stop"
+        return "capacity" if len(self.tokens) >= self._context.window else None

@@ -1,0 +1,1 @@
+"""Generation in the caller's process, without Ray."""

@@ -1,0 +1,98 @@
+"""Runs a router and its two engines on one thread of the caller's process."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from operators.errors import GenerationError
+from operators.generation.engine.engine import Engine
+from scheduler.core import RouterCore
+from scheduler.messages import Cancel, Command, Event, Stage, Update
+
+logger = logging.getLogger("tokenloom")
+
+Listener = Callable[[list[Event]], None]
+
+
+class LocalHost:
+    def __init__(self, core: RouterCore, new_engine: Callable[[], Engine]) -> None:
+        self._core = core
+        self._engines: dict[Stage, Engine] = {"prefill": new_engine(), "decode": new_engine()}
+        for stage in self._engines:
+            core.scheduler.add_replica(stage, stage, "local")
+        self._listeners: dict[str, Listener] = {}
+        self._lock = threading.Lock()  # Guards the core, the listeners and `_ended`.
+        self._ended: str | None = None
+        # Cancels come from garbage-collected generators too, so they must never take the lock.
+        self._cancels: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="tokenloom-engine", daemon=True)
+        self._thread.start()
+
+    def send(self, request_id: str, command: Command, listener: Listener) -> None:
+        """`listener` may be called on any thread. End every request with `cancel`."""
+        if threading.current_thread() is self._thread:
+            raise GenerationError("a callback cannot call its own pipeline: it would wait for ever")
+        with self.router() as core:
+            if self._ended:
+                raise GenerationError(self._ended)
+            self._listeners[request_id] = listener
+            core.command(request_id, command)
+
+    def cancel(self, request_id: str) -> None:
+        self._cancels.put(request_id)
+        self._wakeups.put(None)
+
+    @contextmanager
+    def router(self) -> Iterator[RouterCore]:
+        """The router, for a caller's thread to read or change."""
+        with self._locked():
+            yield self._core
+        self._wakeups.put(None)
+
+    def close(self) -> None:
+        self._ended = "the pipeline is closed"
+        self._wakeups.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout=10)
+
+    def _run(self) -> None:
+        try:
+            while not self._ended:
+                worked = [self._take_turn(stage) for stage in self._engines]
+                if not any(worked) or not self._wakeups.empty():
+                    self._wakeups.get()
+        except BaseException as error:
+            logger.exception("The engine thread stopped")
+            self._ended = f"the engine stopped: {error!r}"
+        with self._lock:
+            for request_id, listener in self._listeners.items():
+                listener([Update.failure(request_id, str(self._ended))])
+            self._engines.clear()
+
+    def _take_turn(self, stage: Stage) -> bool:
+        """Plan, execute, apply. Returns whether there was anything to do."""
+        engine = self._engines[stage]
+        with self._locked():
+            plan = self._core.scheduler.take_plan(stage)
+        if plan:
+            engine.apply(plan)
+        elif engine.idle:
+            return False
+        frame = engine.step()
+        with self._locked():
+            self._core.report(stage, frame)
+        return True
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._lock:
+            while not self._cancels.empty():
+                request_id = self._cancels.get()
+                self._core.command(request_id, Cancel(request_id))
+                self._listeners.pop(request_id, None)
+            yield
+            for request_id, events in self._core.take_events().items():
+                self._listeners[request_id](events)

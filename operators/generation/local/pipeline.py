@@ -1,0 +1,138 @@
+"""Text generation in the caller's process."""
+
+import asyncio
+import contextlib
+import os
+import weakref
+from collections.abc import AsyncIterator, Iterator, Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+from operators.cpus import available_cpus
+from operators.errors import GenerationError, InvalidRequestError
+from operators.generation.engine.loading import load_engines
+from operators.generation.local.channels import AsyncChannel, BlockingChannel
+from operators.generation.local.host import LocalHost
+from operators.generation.request.run import Outputs, only_output, run_request
+from operators.generation.request.schemas import TextGenerationInput, TextGenerationOutput
+from operators.generation.request.validator import RequestValidator, parse_input
+from operators.generation.settings import GenerationSettings
+from operators.generation.text.tokenizer import PromptTokenizer
+from operators.graph.waiting import drive, next_of
+from operators.models.tokenizer import load_tokenizer
+from operators.pipeline import Pipeline
+from operators.validation import parse
+from scheduler.core import RouterCore
+from scheduler.scheduler import Scheduler
+from scheduler.stores.base import SessionStore
+from scheduler.stores.sqlite import SqliteStore
+
+MAX_SCORE_VALUES = 2**28  # 1 GiB of float32.
+
+
+class TextGenerationPipeline(Pipeline):
+    """Safe to call from many threads and tasks at once: their sequences share batches."""
+
+    input_schema: ClassVar[type[TextGenerationInput]] = TextGenerationInput
+    output_schema: ClassVar[type[TextGenerationOutput]] = TextGenerationOutput
+
+    def __init__(self, model_path: str | os.PathLike[str], **kwargs: Any) -> None:
+        self._settings = parse(GenerationSettings, kwargs)
+        self._model = self._settings.prepare(os.fspath(model_path))
+        if not self._model.has_cache and type(self) in (
+            TextGenerationPipeline,
+            TextGenerationPipelineNoCache,
+        ):
+            # Only the graph tells which of the two this is, and it is known only now.
+            self.__class__, self._task = TextGenerationPipelineNoCache, "text_generation"
+        one_token = isinstance(self, TextGenerationPipelineNoCache)
+        self._intake = RequestValidator(
+            self._model, self._settings, MAX_SCORE_VALUES, one_token=one_token
+        )
+        self._tokenizer = PromptTokenizer(self._model)
+        threads = available_cpus(self._settings.num_cores)
+        new_engine = load_engines(self._model, self._settings, threads)
+        core = RouterCore(
+            Scheduler(self._intake.limits), self._settings.session_limits, self._open_store()
+        )
+        self._host = LocalHost(core, new_engine)
+        self._close = weakref.finalize(self, self._host.close)
+
+        self.model_path = str(self._model.graph_path)
+        self.sequence_length = self._intake.limits.window
+        self.batch_size = self._settings.batch_size
+        self.engine_type = self._settings.engine_type
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The model's transformers tokenizer."""
+        return load_tokenizer(self._model.tokenizer_folder)
+
+    @cached_property
+    def config(self) -> Any:
+        """The model's transformers config."""
+        from transformers import AutoConfig
+
+        return AutoConfig.from_pretrained(self._model.source, trust_remote_code=False)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns a `TextGenerationOutput`, or with `streaming=True` a generator of them."""
+        inp = parse_input(self.input_schema, self._fields(args, kwargs))
+        outputs = run_request(inp, self._intake, BlockingChannel(self._host, self._tokenizer))
+        if not inp.streaming:
+            return drive(only_output(outputs))
+        drive(next_of(outputs, []))  # A bad request fails here, before there is a stream.
+        return self._chunks(outputs)
+
+    async def run_async(self, *args: Any, **kwargs: Any) -> Any:
+        """As a call, but with `streaming=True` the result is an async generator."""
+        inp = parse_input(self.input_schema, self._fields(args, kwargs))
+        outputs = run_request(inp, self._intake, AsyncChannel(self._host, self._tokenizer))
+        if not inp.streaming:
+            return await only_output(outputs)
+        await anext(outputs)
+        return self._chunks_async(outputs, asyncio.get_running_loop())
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """The token ids that these texts have as prompts."""
+        return self._tokenizer.encode(texts)
+
+    def stats(self) -> dict[str, Any]:
+        with self._host.router() as core:
+            return core.stats.report()
+
+    def close(self) -> None:
+        self._close()
+
+    def _open_store(self) -> SessionStore:
+        return SqliteStore()  # It stays empty: only a chat has sessions.
+
+    def _fields(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        kwargs.pop("inference_state", None)  # DeepSparse needed one.
+        if len(args) == 1 and isinstance(args[0], TextGenerationInput):
+            return {**dict(args[0]), **kwargs}
+        if args and len(args) + len(kwargs.keys() & {"prompt", "sequences"}) > 1:
+            raise InvalidRequestError("prompt: give it once; several prompts go in one list")
+        return {"prompt": args[0], **kwargs} if args else kwargs
+
+    # These two are methods so that an open stream keeps its pipeline alive.
+    def _chunks(self, outputs: Outputs) -> Iterator[TextGenerationOutput]:
+        try:
+            while group := drive(next_of(outputs, [])):
+                yield from group
+        finally:
+            drive(outputs.aclose())
+
+    async def _chunks_async(
+        self, outputs: Outputs, loop: asyncio.AbstractEventLoop
+    ) -> AsyncIterator[TextGenerationOutput]:
+        if loop is not asyncio.get_running_loop():
+            raise GenerationError("an async stream must be read on the event loop that began it")
+        async with contextlib.aclosing(outputs):
+            async for group in outputs:
+                for chunk in group:
+                    yield chunk
+
+
+class TextGenerationPipelineNoCache(TextGenerationPipeline):
+    """Runs the model once on each prompt: for its scores, and one new token."""

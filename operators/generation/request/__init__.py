@@ -1,0 +1,1 @@
+"""A generation request, from validation to its reply."""

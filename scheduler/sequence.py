@@ -1,0 +1,59 @@
+"""The scheduler's view of one sequence."""
+
+import time
+from dataclasses import dataclass, field
+
+from scheduler.messages import Options, Prompt, SequenceId
+from scheduler.prefixes import block_digests, reusable_length
+from scheduler.replica import Replica
+
+_MAX_CRASHES_IN_A_ROW = 3
+_MAX_CRASHES = 20
+
+
+@dataclass(eq=False)
+class ScheduledSequence:
+    id: SequenceId
+    client: str
+    prompt: Prompt
+    options: Options
+    arrival: int
+    generated: list[int] = field(default_factory=list)
+    queued_at: float = field(default_factory=time.monotonic)
+    decode: Replica | None = None  # Holds its reservation, from admission on.
+    reserved: int = 0
+    running_on: Replica | None = None
+    _digests: list[bytes] | None = None
+
+    # Engines that died under it: in all, and since a decode replica last gave it a token.
+    crashes: int = 0
+    crashes_in_a_row: int = 0
+
+    @property
+    def is_suspect(self) -> bool:
+        """Suspects run one request at a time, so that the innocent soon clear their name."""
+        return self.crashes_in_a_row > 0
+
+    @property
+    def kills_engines(self) -> bool:
+        return self.crashes_in_a_row >= _MAX_CRASHES_IN_A_ROW or self.crashes >= _MAX_CRASHES
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt.tokens) + len(self.generated)
+
+    @property
+    def tokens_to_go(self) -> int:
+        return self.options.max_new_tokens - len(self.generated)
+
+    @property
+    def digests(self) -> list[bytes]:
+        """Of the prompt's blocks that a prefix cache could supply."""
+        if self._digests is None:
+            prompt = self.prompt
+            reusable = reusable_length(len(prompt.tokens), prompt.score_from)
+            self._digests = block_digests(prompt.owner, prompt.tokens[:reusable])
+        return self._digests
+
+
+Group = list[ScheduledSequence]  # Sequences with the same tokens, which share one prefill.

@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# Installing compiles the kernels, if they have changed.
+PACKAGE := pyproject.toml constraints.txt $(wildcard $(addprefix operators/kernels/,*.cpp *.h build.py))
 
 .PHONY: install serve lint test
 
@@ -12,6 +14,7 @@ serve: .venv/installed
 lint: .venv/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(wildcard $(addsuffix /*.cpp,benchmarks operators/kernels tests/operators/kernels) operators/kernels/*.h)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
@@ -21,13 +24,13 @@ test: lint
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/installed: $(PACKAGE) | $(BIN)/pip
 	@echo "Installing tokenloom into .venv"
 	$(PIP) --editable .
 	@touch $@
 
 # Only the tests need PyTorch, as the reference to compare with.
-.venv/installed-test: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/installed-test: $(PACKAGE) | $(BIN)/pip
 	@echo "Installing tokenloom and its test tools into .venv"
 	$(PIP) --editable '.[test]'
 	@touch $@ .venv/installed

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from operators.cpus import available_cpus
+from operators.generation.engine.loading import load_models
 from operators.generation.text.tokenizer import PromptTokenizer
-from operators.models.built_model import BuiltModel
 from operators.models.info import PreparedModel
+from operators.models.model import LanguageModel
+from scheduler.pages import pages_for
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Prose that no build has seen, in calibration or in its check.
@@ -18,14 +20,8 @@ def held_out_tokens(model: PreparedModel, file: Path = HELD_OUT) -> list[int]:
     return PromptTokenizer(model).encode([file.read_text(encoding="utf-8")])[0]
 
 
-def open_model(model: PreparedModel, max_rows: int = 1) -> BuiltModel:
-    return BuiltModel(
-        model.folder,
-        model.graph,
-        capacity=model.graph.max_positions,
-        max_rows=max_rows,
-        threads=available_cpus(),
-    )
+def open_model(model: PreparedModel, kv_tokens: int) -> LanguageModel:
+    return load_models(model, pages_for(kv_tokens), available_cpus())()
 
 
 def spread(values: Sequence[float], digits: int = 0) -> str:

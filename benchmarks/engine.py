@@ -1,62 +1,121 @@
-"""The model's own prefill and decode rates, float32 and a quantized form in alternation."""
+"""The model step alone, in alternation with llama.cpp's llama-batched-bench."""
 
 import argparse
+import json
+import os
+import subprocess
+import tempfile
 import time
+from collections import defaultdict
+from pathlib import Path
+
+import onnx
 
 from benchmarks.common import DEFAULT_MODEL, held_out_tokens, open_model, print_table, spread
-from operators.models.built_model import BuiltModel
+from benchmarks.machine import Machine
+from operators.cpus import available_cpus
+from operators.kernels.library import chosen_isa
+from operators.models.info import PreparedModel
+from operators.models.model import LanguageModel, Segment
 from operators.models.prepare import prepare_model
+from scheduler.pages import PageTable, pages_for
 
-STEPS = 16
+PREFILL = 0  # In place of a number of decode rows.
+CHUNK = 128  # The default prefill_chunk_size.
 
 
-def prefill_rate(model: BuiltModel, prompts: list[list[int]]) -> float:
-    """Prompts are prefilled one after another, so a batch of them has the rate of one."""
+def our_rate(model: LanguageModel, prompt: list[int], rows: int, steps: int) -> float:
+    """Decode continues the KV of the last prefill, each row in pages of its own."""
+    each = pages_for(len(prompt) + steps)
+    tables = [PageTable(list(range(n * each, (n + 1) * each))) for n in range(max(rows, 1))]
+    if rows == PREFILL:
+        start = time.perf_counter()
+        for tables[0].length in range(0, len(prompt), CHUNK):
+            chunk = prompt[tables[0].length :][:CHUNK]
+            is_last = tables[0].length + CHUNK >= len(prompt)
+            model.forward([Segment(tables[0], chunk, int(is_last))])
+        return len(prompt) / (time.perf_counter() - start)
+    for table in tables[1:]:
+        model.write_pages(table.pages, model.read_pages(tables[0].pages))
     start = time.perf_counter()
-    for prompt in prompts:
-        cache = model.new_cache()
-        model.extend(cache, prompt)
-        cache.release()
-    return sum(map(len, prompts)) / (time.perf_counter() - start)
+    for step in range(steps):
+        for table in tables:
+            table.length = len(prompt) + step
+        model.forward([Segment(table, [prompt[step + n]]) for n, table in enumerate(tables)])
+    return steps * rows / (time.perf_counter() - start)
 
 
-def decode_rate(model: BuiltModel, prompt: list[int], rows: int) -> float:
-    first = model.new_cache()
-    model.extend(first, prompt)
-    caches = [model.new_cache(first.export()) for _ in range(rows)]
-    first.release()
-    model.step(caches, prompt[:rows])  # Moves the KV into its rows.
-    start = time.perf_counter()
-    for step in range(STEPS):
-        model.step(caches, prompt[step : step + rows])
-    seconds = time.perf_counter() - start
-    for cache in caches:
-        cache.release()
-    return STEPS * rows / seconds
+def peer_rates(peer: list[str], context: int, rows: int, steps: int) -> tuple[float, float]:
+    """Prefill and decode. It too computes the prompt once, and copies its KV to each row."""
+    sizes = {"-npp": context, "-ntg": steps, "-npl": rows, "-c": rows * (context + 256)}
+    command = [peer[0], "-m", peer[1], "-t", str(available_cpus()), "-fa", "on", "-pps"]
+    command += [str(part) for pair in sizes.items() for part in pair]
+    output = subprocess.run(
+        [*command, "--output-format", "jsonl"], capture_output=True, text=True, check=True
+    )
+    [result] = [json.loads(line) for line in output.stdout.splitlines() if line.startswith("{")]
+    return result["speed_pp"], result["speed_tg"]
+
+
+def work(model: PreparedModel, context: int, rows: int) -> tuple[float, float]:
+    """For each token: the bytes of weights and KV that are read, and the matrices' products."""
+    graph = onnx.load(model.graph_path, load_external_data=False).graph
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    linears = [
+        [tensors.get(n) for n in node.input] for node in graph.node if node.op_type == "Linear"
+    ]
+    sizes = [int(t.external_data[-1].value) for inputs in linears for t in inputs if t]
+    products = [weights.dims[0] * 32 * weights.dims[1] * 64 for _, weights, *_ in linears]
+    if rows == PREFILL:  # The head and all but the first matrix of the last layer run only once.
+        return sum(sizes) / CHUNK, sum(products[:-5])
+    return sum(sizes) / rows + context * model.graph.kv_bytes_per_token, sum(products)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer", nargs=2, metavar=("LLAMA_BATCHED_BENCH", "GGUF"), required=True)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--precision", choices=["int8", "int4"], default="int8")
-    parser.add_argument("--context", type=int, default=128, help="tokens in each prompt")
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8, 16])
-    parser.add_argument("--runs", type=int, default=7)
+    parser.add_argument("--context", type=int, default=128, help="tokens in the prompt")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 4, 16])
+    parser.add_argument("--isas", nargs="+", default=[chosen_isa()], help="as TOKENLOOM_ISA")
+    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    prepared = [prepare_model(args.model, "float32"), prepare_model(args.model, args.precision)]
-    models = [open_model(model, max(args.batch_sizes)) for model in prepared]
-    prompt = held_out_tokens(prepared[0])[: args.context]
-    measures = {"Prefill": lambda model: prefill_rate(model, [prompt] * 2)} | {
-        f"Decode, batch {n}": lambda model, n=n: decode_rate(model, prompt, n)
-        for n in args.batch_sizes
-    }
-    rows = []
-    for name, measure in measures.items():
-        pairs = [[measure(model) for model in models] for _ in range(args.runs)]
-        floats, ints = zip(*pairs, strict=True)
-        rows.append([name, spread(floats), spread(ints), spread([b / a for a, b in pairs], 2)])
-    print_table(["Tokens a second", "float32", args.precision, "Ratio"], rows)
+    prepared = prepare_model(args.model, args.precision)
+    prompt = held_out_tokens(prepared)[: args.context]
+    results = defaultdict(list)
+    with tempfile.TemporaryDirectory() as scratch:
+        sides = {}
+        for isa in args.isas:
+            os.environ["TOKENLOOM_ISA"] = isa
+            model = open_model(prepared, max(args.batch_sizes) * (args.context + args.steps + 16))
+            our_rate(model, prompt, PREFILL, args.steps)  # Maps the weights, as the peer's warm-up.
+            our_rate(model, prompt, 1, args.steps)
+            sides[isa] = model, Machine(isa, Path(scratch))
+        for rows in args.batch_sizes * args.rounds:
+            peer = peer_rates(args.peer, args.context, rows, args.steps)
+            for isa, (model, machine) in sides.items():
+                ceilings = machine.measure()
+                for case, theirs in zip((PREFILL, rows), peer, strict=True):
+                    rate = our_rate(model, prompt, case, args.steps)
+                    amounts = work(prepared, args.context, case)
+                    shares = [
+                        100 * rate * a / most for a, most in zip(amounts, ceilings, strict=True)
+                    ]
+                    results[isa, case].append((rate, theirs, rate / theirs, *shares))
+    print_table(
+        ["Path", "Step", "Tokens a second", "Peer", "Ratio", "Bandwidth, %", "Integer peak, %"],
+        [
+            [
+                isa,
+                f"Decode ×{case}" if case else "Prefill",
+                *map(spread, zip(*runs, strict=True), (1, 1, 2, 0, 0)),
+            ]
+            for (isa, case), runs in sorted(results.items())
+        ],
+    )
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ class EagerEngine:
         from deployments.transport.router_connection import RouterConnection
 
         self._engine = InventedEngine()
-        self.link = RouterConnection(router, self, "plans", stage, "node", "", None)
+        self.link = RouterConnection(router, self, "plans", stage, "node", "", None, None)
 
     def due_in(self) -> float | None:
         return None if self._engine.idle else 0

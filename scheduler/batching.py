@@ -10,8 +10,8 @@ def regroup(
 ) -> tuple[Batch, ...]:
     """Full batches of the largest size, and the rest in the smallest size that holds them.
 
-    A sequence that changes batch has its KV copied, so the fullest batches stay as they are
-    and are topped up with newcomers first, then from the emptiest batch.
+    A sequence that changes batch may miss a turn, and a user's graph has to copy its KV. So the
+    fullest batches stay, and are topped up with newcomers first, then from the emptiest batch.
     """
     largest = max(sizes)
     groups = [[s for s in batch.sequences if s in sequences] for batch in previous]

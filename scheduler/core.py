@@ -1,6 +1,6 @@
-"""A router without its wires: commands and frames go in, plans and events come out.
+"""The router's logic, with no I/O: commands and frames go in, plans and events come out.
 
-The router deployment and the in-process pipeline each put their own wires on one of these.
+The router deployment and the in-process pipeline each add their own transport.
 """
 
 from collections import defaultdict

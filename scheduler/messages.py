@@ -1,4 +1,4 @@
-"""What the front door, the scheduler and the engines say to each other."""
+"""What the ingress, the scheduler and the engines say to each other."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -106,8 +106,10 @@ class Handoff:
 
     sequences: tuple[SequenceId, ...]
     fingerprint: str
-    kv: Any
+    kv: Any  # The contents of its pages from `first_page` on.
     cached_tokens: int = 0
+    first_page: int = 0
+    length: int = 0  # In tokens, with those before `first_page`.
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,7 @@ class Job:
     # turn it yields none: even a turn of one token must end where its KV can be kept.
     stage: Stage
     handoff: Handoff | None = None
+    pages_in_decode: int = 0  # The prompt's first pages, which a prefill job need not hand off.
 
 
 @dataclass(frozen=True)
@@ -165,7 +168,7 @@ class Update(NamedTuple):
         return self.finish_reason is not None or self.error is not None
 
 
-Command = OpenTurn | Request | Commit | Cancel  # From a front door to the router.
+Command = OpenTurn | Request | Commit | Cancel  # From an ingress or a pipeline to the router.
 Event = TurnOpened | Update | TurnStored  # And back.
 
 
@@ -180,7 +183,7 @@ class Frame:
     rows_by_batch_size: Counter[int] = field(default_factory=Counter)
     tokens_reused: int = 0  # Prompt tokens whose KV was here already.
     kv_tokens_held: int = 0
-    # Changes to its prefix cache: each block's digest, and whether it is there now.
+    # Changes to its prefix cache: each page's digest, and whether it is there now.
     prefixes: dict[bytes, bool] = field(default_factory=dict)
     drafts: Counter[str] = field(default_factory=Counter)  # Tokens "proposed" and "accepted".
     # It holds a first or a last token, which must not wait to be merged with others.

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-from scheduler.limits import Limits
+from scheduler.limits import PREFILL_JOBS, KvNeed, Limits
 from scheduler.replica import Replica
 from scheduler.sequence import Group, ScheduledSequence
 from scheduler.waiting import Answer
 
-# Prompts wait in the router, where they take turns, and where a new replica can get them.
-_PREFILL_JOBS = 16
 # A request that is running already leaves the rest of each kind of room to newcomers.
 _SHARE_OF_PREFILL, _SHARE_OF_SEQUENCES, _SHARE_OF_KV = 1 / 2, 1 / 2, 3 / 4
 # A cached prefix draws a sequence to a replica that runs a few more than the others.
@@ -26,36 +24,37 @@ class Placement:
     def refusal(self, group: Group, running: int) -> Answer | None:
         """Why the group cannot start. `running` counts its request's admitted sequences."""
         limits, size = self._limits, len(group)
-        jobs = min((replica.count for replica in self.prefill), default=_PREFILL_JOBS)
+        jobs = min((replica.count for replica in self.prefill), default=PREFILL_JOBS)
         open_replicas = [replica for replica in self.decode if replica.count < limits.sequences]
-        if jobs >= _PREFILL_JOBS or not open_replicas:
+        if jobs >= PREFILL_JOBS or not open_replicas:
             return Answer.FULL
-        need, replicas = self.kv_need(group[0]), len(self.decode)
+        replicas = len(self.decode)
         if running and (
-            jobs >= _PREFILL_JOBS * _SHARE_OF_PREFILL
+            jobs >= PREFILL_JOBS * _SHARE_OF_PREFILL
             or running + size > limits.sequences * replicas * _SHARE_OF_SEQUENCES
-            or (running + size) * need > limits.kv_tokens * replicas * _SHARE_OF_KV
+            or self._kv_of_request(group, running) > limits.kv_tokens * replicas * _SHARE_OF_KV
         ):
             return Answer.NOT_NOW
         for replica in open_replicas:
-            size -= self._room(replica, need)
+            size -= self._room(replica, group[0])
             if size <= 0:
                 return None
         return Answer.NO_ROOM
 
-    def kv_need(self, sequence: ScheduledSequence) -> int:
-        return self._limits.kv_need(sequence.length, sequence.tokens_to_go)
+    def kv_need(self, sequence: ScheduledSequence) -> KvNeed:
+        lengths = len(sequence.prompt.tokens), len(sequence.generated)
+        return self._limits.kv_need(*lengths, sequence.options.max_new_tokens)
 
     def decode_for(self, sequence: ScheduledSequence) -> Replica | None:
         """Where its session's KV is; else the least busy, with a bonus for a cached prefix."""
-        need, session, digests = self.kv_need(sequence), sequence.prompt.session, sequence.digests
+        session, digests = sequence.prompt.session, sequence.digests
 
         def cost(replica: Replica) -> tuple[bool, float, int]:
             bonus = replica.cached_tokens(digests) / _TOKENS_WORTH_A_SEQUENCE
             busy = replica.count - min(bonus, _MOST_SEQUENCES_AHEAD)
             return session not in replica.parked, busy, replica.load
 
-        return min((r for r in self.decode if self._room(r, need) > 0), key=cost, default=None)
+        return min((r for r in self.decode if self._room(r, sequence) > 0), key=cost, default=None)
 
     def first_stop(self, group: Group, decode: Replica) -> Replica:
         """A prefill replica for a cold prompt. A warm one is extended where it will be decoded."""
@@ -66,9 +65,16 @@ class Placement:
             return decode
         return _soonest_done(usable, first.digests)
 
-    def _room(self, replica: Replica, need: int) -> int:
-        limits = self._limits
-        return min(limits.sequences - replica.count, (limits.kv_tokens - replica.load) // need)
+    def _room(self, replica: Replica, sequence: ScheduledSequence) -> int:
+        """For how many more copies of the sequence."""
+        limits, need = self._limits, self.kv_need(sequence)
+        free = limits.kv_tokens - replica.load
+        free -= 0 if sequence.prompt_id in replica.copies else need.shared
+        return max(0, min(limits.sequences - replica.count, free // need.own))
+
+    def _kv_of_request(self, group: Group, running: int) -> int:
+        """An estimate, as if its running sequences were groups like this one."""
+        return self.kv_need(group[0]).of(len(group)) * (running + len(group)) // len(group)
 
 
 def to_preempt(sequences: Sequence[ScheduledSequence]) -> ScheduledSequence:

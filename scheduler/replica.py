@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from scheduler.batching import regroup
+from scheduler.limits import KvNeed
 from scheduler.messages import Batch, Frame, Job, Plan, SequenceId, Stage
-from scheduler.prefixes import BLOCK_TOKENS
+from scheduler.pages import PAGE_TOKENS
 
 
 @dataclass
@@ -26,16 +27,19 @@ class Replica:
     fingerprint: str
     batch_sizes: Sequence[int]
     on_change: Callable[[str], None]  # Told its id when it has a new plan to take.
-    # Decode: the sequences admitted to it, and the KV promised to them.
+    isa: str | None = None  # The instruction set of its kernels. A user's graph has none.
+    # Decode: the sequences admitted to it, and the KV reserved for them.
     # Prefill: the jobs that it has, and their tokens.
     count: int = 0
     load: int = 0
     tokens_processed: int = 0
     kv_tokens_held: int = 0
     batches: tuple[Batch, ...] = ()
-    # Blocks in its prefix cache, and blocks that its running sequences will soon put there.
+    # Pages in its prefix cache, and pages that its running sequences will soon put there.
     prefixes: set[bytes] = field(default_factory=set)
     coming: Counter[bytes] = field(default_factory=Counter)
+    # How many of the admitted sequences share each prompt's pages, by request and prompt.
+    copies: Counter[tuple[str, int]] = field(default_factory=Counter)
     # Tokens of KV kept between chat turns, by session, least recently used first.
     parked: dict[str, int] = field(default_factory=dict)
     _running: dict[SequenceId, _RunningJob] = field(default_factory=dict)  # In arrival order.
@@ -61,6 +65,18 @@ class Replica:
             self._unsent_drops.append(sequence)
         self._change()
 
+    def reserve(self, prompt_id: tuple[str, int], need: KvNeed) -> None:
+        self.count += 1
+        self.load += need.own if self.copies[prompt_id] else need.of(1)
+        self.copies[prompt_id] += 1
+
+    def unreserve(self, prompt_id: tuple[str, int], need: KvNeed) -> None:
+        self.count -= 1
+        self.copies[prompt_id] -= 1
+        self.load -= need.own if self.copies[prompt_id] else need.of(1)
+        if not self.copies[prompt_id]:
+            del self.copies[prompt_id]
+
     def observe(self, frame: Frame) -> None:
         self.tokens_processed += frame.tokens_processed
         self.kv_tokens_held = frame.kv_tokens_held
@@ -68,14 +84,14 @@ class Replica:
             (self.prefixes.add if is_there else self.prefixes.discard)(digest)
 
     def cached_tokens(self, digests: Sequence[bytes]) -> int:
-        """How much of a prompt it has, or is about to have. The engine has the last word."""
+        """How much of a prompt it has, or is about to have. Only a hint: the engine looks again."""
 
         def lacks(digest: bytes) -> bool:
             return digest not in self.prefixes and digest not in self.coming
 
         if not digests or lacks(digests[0]):
             return 0
-        return bisect_left(digests, True, key=lacks) * BLOCK_TOKENS
+        return bisect_left(digests, True, key=lacks) * PAGE_TOKENS
 
     def evict(self, session: str) -> None:
         if self.parked.pop(session, None) is not None:

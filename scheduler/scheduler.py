@@ -12,9 +12,11 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from scheduler.limits import Limits
 from scheduler.messages import Frame, Handoff, Job, Plan, Request, SequenceId, Stage, Update
+from scheduler.pages import PAGE_TOKENS
 from scheduler.placement import Placement, to_preempt
 from scheduler.replica import Replica
 from scheduler.sequence import Group, ScheduledSequence
@@ -34,7 +36,7 @@ class Scheduler:
         self.preemptions = 0
         self._on_admit = on_admit
         self._arrivals, self._runs = itertools.count(), itertools.count(1)
-        self._on_trial: set[ScheduledSequence] = set()
+        self._running_suspects: set[ScheduledSequence] = set()
         self._replanned: set[str] = set()
 
     def submit(self, client: str, request: Request) -> None:
@@ -77,9 +79,16 @@ class Scheduler:
         for replica in self.placement.decode:
             replica.evict(session)
 
-    def add_replica(self, replica_id: str, stage: Stage, node: str, fingerprint: str = "") -> None:
+    def add_replica(
+        self,
+        replica_id: str,
+        stage: Stage,
+        node: str,
+        fingerprint: str = "",
+        isa: str | None = None,
+    ) -> None:
         sizes = self.limits.batch_sizes
-        replica = Replica(replica_id, stage, node, fingerprint, sizes, self._replanned.add)
+        replica = Replica(replica_id, stage, node, fingerprint, sizes, self._replanned.add, isa)
         self.replicas[replica_id] = replica
         self._stage_of(replica).append(replica)
         self._admit()
@@ -116,7 +125,7 @@ class Scheduler:
         replica.observe(frame)
         deliveries = defaultdict(list)
         advanced: dict[ScheduledSequence, None] = {}
-        made_room = bool(frame.handoffs or self._on_trial)
+        made_room = bool(frame.handoffs or self._running_suspects)
         for update in frame.updates:
             if sequence := self._running_on(replica, update.sequence):
                 deliveries[sequence.client].append(update)
@@ -128,10 +137,10 @@ class Scheduler:
                     made_room = True
         for sequence in advanced:
             if sequence.decode:
-                self._promise(sequence, sequence.decode)
+                self._grow_reservation(sequence, sequence.decode)
             if replica.stage == "decode":
                 sequence.crashes_in_a_row = 0
-                self._on_trial.discard(sequence)
+                self._running_suspects.discard(sequence)
         for handoff in frame.handoffs:
             for sequence_id in handoff.sequences:
                 if sequence := self._running_on(replica, sequence_id):
@@ -150,7 +159,9 @@ class Scheduler:
 
     def _try_to_start(self, group: Group) -> Answer:
         first, request = group[0], group[0].id.request
-        if first.is_suspect and any(other.id.request != request for other in self._on_trial):
+        if first.is_suspect and any(
+            other.id.request != request for other in self._running_suspects
+        ):
             return Answer.NOT_NOW
         running = len(self.requests[request]) - self.waiting.sequences_of(request)
         if refusal := self.placement.refusal(group, running):
@@ -170,20 +181,19 @@ class Scheduler:
 
     def _reserve(self, sequence: ScheduledSequence) -> Replica | None:
         if decode := self.placement.decode_for(sequence):
-            decode.count += 1
-            self._promise(sequence, decode)
+            sequence.decode, sequence.reserved = decode, self.placement.kv_need(sequence)
+            decode.reserve(sequence.prompt_id, sequence.reserved)
         return decode
 
-    def _promise(self, sequence: ScheduledSequence, decode: Replica) -> None:
+    def _grow_reservation(self, sequence: ScheduledSequence, decode: Replica) -> None:
         need = self.placement.kv_need(sequence)
-        decode.load += need - sequence.reserved
-        sequence.decode, sequence.reserved = decode, need
+        decode.load += need.own - sequence.reserved.own
+        sequence.reserved = need
 
     def _withdraw(self, sequence: ScheduledSequence) -> None:
         if decode := sequence.decode:
-            decode.count -= 1
-            decode.load -= sequence.reserved
-            sequence.decode, sequence.reserved = None, 0
+            decode.unreserve(sequence.prompt_id, sequence.reserved)
+            sequence.decode = None
 
     def _keep_to_budget(self, decode: Replica) -> bool:
         """Returns whether any sequence had to give way."""
@@ -200,11 +210,15 @@ class Scheduler:
             replica.parked.pop(session, None)  # The turn takes it over.
             self.evict(session)
         job = Job(ids, first.prompt, tuple(first.generated), first.options, replica.stage, handoff)
-        replica.start(job, first.digests if self.limits.prefix_tokens else ())
+        digests = first.digests if self.limits.prefix_tokens else ()
+        if replica.stage == "prefill":
+            cached = min(s.decode.cached_tokens(digests) for s in group if s.decode)
+            job = replace(job, pages_in_decode=cached // PAGE_TOKENS)
+        replica.start(job, digests)
         for sequence in group:
             sequence.running_on = replica
             if sequence.is_suspect:
-                self._on_trial.add(sequence)
+                self._running_suspects.add(sequence)
 
     def _hand_off(self, sequence: ScheduledSequence, handoff: Handoff) -> None:
         self._stop(sequence, tell_engine=False)
@@ -215,13 +229,14 @@ class Scheduler:
             self._requeue(sequence)
 
     def _stop(self, sequence: ScheduledSequence, *, tell_engine: bool) -> None:
-        self._on_trial.discard(sequence)
+        self._running_suspects.discard(sequence)
         if replica := sequence.running_on:
             replica.remove(sequence.id, tell_engine=tell_engine)
             sequence.running_on = None
             if replica.stage == "decode" and (session := sequence.prompt.session):
-                # An engine that has yet to hear of a cancel may fill all that it was promised.
-                replica.parked[session] = sequence.reserved if tell_engine else sequence.length
+                # An engine that has yet to hear of a cancel may fill its whole reservation.
+                held = self.limits.kv_held(sequence.length)
+                replica.parked[session] = sequence.reserved.of(1) if tell_engine else held
 
     def _requeue(self, sequence: ScheduledSequence) -> None:
         self._stop(sequence, tell_engine=True)

@@ -3,8 +3,9 @@
 import time
 from dataclasses import dataclass, field
 
+from scheduler.limits import KvNeed
 from scheduler.messages import Options, Prompt, SequenceId
-from scheduler.prefixes import block_digests, reusable_length
+from scheduler.prefixes import page_digests, reusable_length
 from scheduler.replica import Replica
 
 _MAX_CRASHES_IN_A_ROW = 3
@@ -21,7 +22,7 @@ class ScheduledSequence:
     generated: list[int] = field(default_factory=list)
     queued_at: float = field(default_factory=time.monotonic)
     decode: Replica | None = None  # Holds its reservation, from admission on.
-    reserved: int = 0
+    reserved: KvNeed = field(default_factory=KvNeed)
     running_on: Replica | None = None
     _digests: list[bytes] | None = None
 
@@ -31,7 +32,7 @@ class ScheduledSequence:
 
     @property
     def is_suspect(self) -> bool:
-        """Suspects run one request at a time, so that the innocent soon clear their name."""
+        """Such requests resume one at a time, so that the next crash shows which caused it."""
         return self.crashes_in_a_row > 0
 
     @property
@@ -43,16 +44,17 @@ class ScheduledSequence:
         return len(self.prompt.tokens) + len(self.generated)
 
     @property
-    def tokens_to_go(self) -> int:
-        return self.options.max_new_tokens - len(self.generated)
+    def prompt_id(self) -> tuple[str, int]:
+        """The same for all copies of a prompt."""
+        return self.id.request, self.id.prompt
 
     @property
     def digests(self) -> list[bytes]:
-        """Of the prompt's blocks that a prefix cache could supply."""
+        """Of the prompt's pages that a prefix cache could supply."""
         if self._digests is None:
             prompt = self.prompt
             reusable = reusable_length(len(prompt.tokens), prompt.score_from)
-            self._digests = block_digests(prompt.owner, prompt.tokens[:reusable])
+            self._digests = page_digests(prompt.owner, prompt.tokens, reusable)
         return self._digests
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from scheduler.messages import Batch, Frame, Stage
-from scheduler.prefixes import BLOCK_TOKENS
+from scheduler.pages import PAGE_TOKENS
 from scheduler.scheduler import Scheduler
 
 Demand = dict[str, float]
@@ -25,13 +25,13 @@ class Stats:
     def levels(self) -> dict[str, int]:
         scheduler, decodes = self._scheduler, self._scheduler.placement.decode
         waiting = sum(map(len, scheduler.waiting))
-        blocks = sum(len(replica.prefixes) for replica in scheduler.replicas.values())
+        pages = sum(len(replica.prefixes) for replica in scheduler.replicas.values())
         return {
             "active_sequences": sum(map(len, scheduler.requests.values())) - waiting,
             "waiting_sequences": waiting,
             "kv_tokens_reserved": sum(replica.load for replica in decodes),
             "kv_tokens_parked": sum(sum(replica.parked.values()) for replica in decodes),
-            "kv_tokens_cached": blocks * BLOCK_TOKENS,
+            "kv_tokens_cached": pages * PAGE_TOKENS,
             "kv_tokens_budget": scheduler.limits.kv_tokens * len(decodes),
         }
 
@@ -42,7 +42,7 @@ class Stats:
         backlog = sum(replica.load for replica in placement.prefill)
         backlog += sum(group[0].length for group in waiting)
         kv = sum(replica.load for replica in placement.decode)
-        kv += sum(len(group) * placement.kv_need(group[0]) for group in waiting)
+        kv += sum(placement.kv_need(group[0]).of(len(group)) for group in waiting)
         sequences = sum(replica.count for replica in placement.decode) + sum(map(len, waiting))
         return {
             "prefill": {"backlog_tokens": backlog},
@@ -63,6 +63,7 @@ class Stats:
                     "stage": replica.stage,
                     "node": replica.node,
                     "fingerprint": replica.fingerprint,
+                    "isa": replica.isa,
                     "tokens": replica.tokens_processed,
                     "kv_tokens": replica.kv_tokens_held,
                     "batches": [self._describe(batch) for batch in replica.batches],

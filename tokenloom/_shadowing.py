@@ -8,6 +8,11 @@ _PACKAGES = ("deployments", "operators", "scheduler")
 _HOME = Path(__file__).resolve().parent.parent
 
 
+def is_another_copy(folder: Path) -> bool:
+    """Whether the folder is a clone of tokenloom, other than the one that is running."""
+    return (folder / "tokenloom" / "_shadowing.py").exists() and folder.resolve() != _HOME
+
+
 def refuse_shadowing(search_path: list[str] | None = None) -> None:
     for name in _PACKAGES:
         spec = PathFinder.find_spec(name, search_path or sys.path)

@@ -56,7 +56,13 @@ class EngineReplica:
         self._plans: queue.SimpleQueue[tuple[FrameOutbox, Plan]] = queue.SimpleQueue()
         self._step_timeout = settings.step_timeout
         self._step_began: float | None = None
-        introduction = stage, node, prepared.graph.fingerprint, context.current_actor
+        introduction = (
+            stage,
+            node,
+            prepared.graph.fingerprint,
+            prepared.isa(),
+            context.current_actor,
+        )
         self._link = RouterConnection(router, self, "plans", *introduction)
         threading.Thread(target=self._run_or_exit, name="tokenloom-engine", daemon=True).start()
 

@@ -82,7 +82,7 @@ class Router:
         self._messages: Counter[str] = Counter(commands=0, plans=0, frames=0, events=0)
 
     async def plans(
-        self, link_id: str, stage: Stage, node: str, fingerprint: str, actor: Any
+        self, link_id: str, stage: Stage, node: str, fingerprint: str, isa: str | None, actor: Any
     ) -> AsyncIterator[Any]:
         """An engine's stream. The engine is a replica for as long as it is open."""
         link = self._links[link_id] = _Link(stage, actor)
@@ -92,7 +92,7 @@ class Router:
                 "each other, and a stream that moves between them may go on with other tokens.",
                 node,
             )
-        self._scheduler.add_replica(link_id, stage, node, fingerprint)
+        self._scheduler.add_replica(link_id, stage, node, fingerprint, isa)
         died = False  # A replica that is stopped closes its stream instead.
         try:
             async for plan in self._stream(

@@ -8,10 +8,11 @@ from pydantic import BeforeValidator, ByteSize, Field, PositiveFloat, PositiveIn
 
 from operators.errors import ModelLoadError
 from operators.generation.request.schemas import GenerationConfig
-from operators.models.info import PreparedModel
-from operators.models.prepare import DEFAULT_PRECISION, Precision, prepare_model
+from operators.models.info import Precision, PreparedModel
+from operators.models.prepare import DEFAULT_PRECISION, prepare_model
 from operators.validation import IGNORED_PIPELINE_OPTIONS, Schema, without_ignored, without_nulls
 from scheduler.limits import Limits
+from scheduler.pages import PAGE_TOKENS, pages_for
 from scheduler.sessions import SessionLimits
 from scheduler.stores.address import is_url
 
@@ -34,7 +35,7 @@ class GenerationSettings(Schema):
     sequence_length: Annotated[int, Field(ge=2)] | None = None
     continuous_batch_sizes: list[BatchSize] = [2, 4, 8, 16]
     kv_cache_memory: ByteSize = ByteSize(2 * 2**30)
-    prefix_cache_memory: ByteSize = ByteSize(192 * 2**20)
+    prefix_cache_memory: ByteSize | None = None
     max_active_sequences: PositiveInt | None = None
     speculation: bool = True
     step_timeout: PositiveFloat = 300
@@ -80,10 +81,15 @@ class GenerationSettings(Schema):
                 f"{window} needs {window * per_token}; raise the one or lower the other"
             )
         sizes = tuple(sorted({1, *self.continuous_batch_sizes}))
+        kv_tokens = pages_for(kv_tokens) * PAGE_TOKENS
+        memory = self.prefix_cache_memory
+        prefix_tokens = kv_tokens if memory is None else memory // per_token
         return Limits(
             sizes,
             window,
             kv_tokens,
             sequences=self.max_active_sequences or max(64, 4 * sizes[-1]),
-            prefix_tokens=self.prefix_cache_memory // per_token if model.can_reuse_prefixes else 0,
+            prefix_tokens=prefix_tokens if model.can_reuse_prefixes else 0,
+            chunk_tokens=window if model.needs_whole_prompts else self.prefill_chunk_size,
+            sliding_window=model.sliding_window,
         )

@@ -1,95 +1,60 @@
-"""Runs a graph that tokenloom built, with its KV updated in place."""
+"""Runs a graph that tokenloom built, on a pool of KV pages."""
 
+import contextlib
+import mmap
+import sys
 from collections.abc import Sequence
-from pathlib import Path
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 
-from operators.models.info import GRAPH_FILE, BuiltGraph
-from operators.models.kv import Block, BlockPool, RowCache
-from operators.models.session import open_session
+from operators.kernels.layout import page_head_bytes
+from operators.models.info import BuiltGraph
+from operators.models.model import Segment
 from operators.models.transformer import Floats
+
+# Linux otherwise refuses a mapping larger than its memory. Python names the flag from 3.13 on.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 class BuiltModel:
-    def __init__(
-        self, folder: Path, graph: BuiltGraph, *, capacity: int, max_rows: int, threads: int
-    ) -> None:
+    def __init__(self, session: Any, graph: BuiltGraph, num_pages: int) -> None:
+        """The pages are address space, which takes memory only where it is written."""
         self.fingerprint = graph.fingerprint
-        self._graph = graph
-        self._session = open_session(folder / GRAPH_FILE, threads)
-        self._pool = BlockPool(graph, max_rows, capacity)
-        self._step_logits = np.empty((max_rows, graph.vocab_size), np.float32)
+        self._session = session
+        head_bytes = page_head_bytes(graph.head_size, graph.kv_bits)
+        shape = (num_pages, graph.num_layers, graph.num_kv_heads, head_bytes)
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
+        memory = mmap.mmap(-1, int(np.prod(shape)), flags=flags)
+        with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        self._pages = np.frombuffer(memory, np.uint8).reshape(shape)
 
-    def new_cache(self, *exported: np.ndarray) -> RowCache:
-        return RowCache(*exported)
+    def forward(self, segments: Sequence[Segment]) -> list[Floats]:
+        starts = [0, *accumulate(len(segment.tokens) for segment in segments)]
+        page_table = np.zeros((len(segments), max(len(s.table.pages) for s in segments)), np.int32)
+        positions, logit_rows = list[int](), list[int]()
+        for (table, tokens, num_logits), row, end in zip(
+            segments, page_table, starts[1:], strict=True
+        ):
+            row[: len(table.pages)] = table.pages
+            positions += range(table.length, table.length + len(tokens))
+            logit_rows += range(end - num_logits, end)
+        lists = {
+            "input_ids": list(chain.from_iterable(segment.tokens for segment in segments)),
+            "positions": positions,
+            "starts": starts,
+            "past": [segment.table.length for segment in segments],
+            "logit_rows": logit_rows,
+        }
+        feeds = {name: np.array(values, np.int32) for name, values in lists.items()}
+        [logits] = self._session.run(None, feeds | {"page_table": page_table, "pages": self._pages})
+        ends = accumulate(segment.num_logits for segment in segments)
+        return [logits[end - s.num_logits : end] for s, end in zip(segments, ends, strict=True)]
 
-    def extend(self, cache: RowCache, tokens: Sequence[int], *, all_logits: bool = False) -> Floats:
-        logits = np.empty((len(tokens) if all_logits else 1, self._graph.vocab_size), np.float32)
-        block, rows = self._pool.gather([cache])
-        self._run(block, rows, [cache], [tokens], logits)
-        return logits
+    def read_pages(self, pages: Sequence[int]) -> np.ndarray:
+        return self._pages[list(pages)]
 
-    def step(self, caches: Sequence[RowCache], tokens: Sequence[int]) -> list[Floats]:
-        """The logits are valid until the next step."""
-        block, rows = self._pool.gather(caches)
-        by_row = sorted(zip(caches, tokens, strict=True), key=lambda pair: pair[0].row)
-        logits = self._step_logits[: len(caches)]
-        self._run(block, rows, [c for c, _ in by_row], [[token] for _, token in by_row], logits)
-        return [logits[cache.row - rows.start] for cache in caches]
-
-    def observe(self, tokens: list[int], outputs: list[str]) -> tuple[Floats, dict[str, Floats]]:
-        """Run a text through a float32 graph, for its KV and some further outputs."""
-        shape = (1, self._graph.num_kv_heads, 0, self._graph.head_size)
-        tensors = range(2 * self._graph.num_layers)
-        feeds = _inputs([0], [tokens], len(tokens))
-        feeds |= {f"past.{n}": np.zeros(shape, np.float32) for n in tensors}
-        results = self._session.run([*(f"present.{n}" for n in tensors), *outputs], feeds)
-        kv, rest = results[: len(tensors)], results[len(tensors) :]
-        return np.concatenate(kv), dict(zip(outputs, rest, strict=True))
-
-    def _run(
-        self,
-        block: Block,
-        rows: range,
-        caches: Sequence[RowCache],
-        tokens: Sequence[Sequence[int]],
-        logits: Floats,
-    ) -> None:
-        """Fill `logits` for the last positions of `tokens`, which has one line for each row."""
-        if rows not in block.bindings:
-            block.bindings = {rows: self._bind_kv(block, rows)}
-        binding = block.bindings[rows]
-        for name, value in _inputs([cache.length for cache in caches], tokens, len(logits)).items():
-            binding.bind_cpu_input(name, value)
-        binding.bind_output("logits", *_address(logits))
-        self._session.run_with_iobinding(binding)
-        for cache in caches:
-            cache.length += len(tokens[0])
-
-    def _bind_kv(self, block: Block, rows: range) -> Any:
-        binding = self._session.io_binding()
-        for number, tensor in enumerate(block.array[:, rows.start : rows.stop]):
-            address = _address(tensor)
-            binding.bind_input(f"past.{number}", *address)
-            binding.bind_output(f"present.{number}", *address)
-        return binding
-
-
-def _inputs(
-    past_lengths: list[int], tokens: Sequence[Sequence[int]], num_logits: int
-) -> dict[str, np.ndarray]:
-    ids = np.array(tokens, np.int64)
-    rows, new = ids.shape
-    return {
-        "input_ids": ids,
-        "new_lengths": np.full(rows, new, np.int32),
-        "last_positions": np.array(past_lengths, np.int32) + (new - 1),
-        "longest": np.array([max(past_lengths) + new], np.int32),
-        "logit_rows": np.arange(ids.size - num_logits, ids.size, dtype=np.int64),
-    }
-
-
-def _address(array: np.ndarray) -> tuple[object, ...]:
-    return "cpu", 0, array.dtype.type, array.shape, array.ctypes.data
+    def write_pages(self, pages: Sequence[int], contents: np.ndarray) -> None:
+        self._pages[list(pages)] = contents

@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-import numpy as np
-
+from operators.kernels.layout import padded_head_size
+from operators.kernels.library import chosen_isa
 from operators.models.onnx.facts import UserGraph
+
+Precision = Literal["int8", "int4", "float32"]
+BITS: dict[Precision, int] = {"int8": 8, "int4": 4, "float32": 32}
 
 GRAPH_FILE = "model.onnx"
 WEIGHTS_FILE = "model.data"
@@ -23,13 +27,14 @@ class BuiltGraph:
     num_layers: int
     num_kv_heads: int
     head_size: int
-    kv_dtype: str
+    kv_bits: int
+    sliding_window: int | None  # The widest, if every layer has one. A page spans all layers.
     checked_kl: float = 0.0
 
     @property
     def kv_bytes_per_token(self) -> int:
-        values = 2 * self.num_layers * self.num_kv_heads * self.head_size
-        return values * np.dtype(self.kv_dtype).itemsize
+        values = 2 * self.num_layers * self.num_kv_heads * padded_head_size(self.head_size)
+        return values * self.kv_bits // 8
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class PreparedModel:
     @property
     def is_exact(self) -> bool:
         """Whether a token's logits are the same however the tokens before it were chunked."""
-        return isinstance(self.graph, BuiltGraph) and self.graph.kv_dtype == "int8"
+        return isinstance(self.graph, BuiltGraph)
 
     @property
     def can_reuse_prefixes(self) -> bool:
@@ -59,6 +64,22 @@ class PreparedModel:
         if isinstance(graph, BuiltGraph):
             return True
         return self.has_cache and graph.abilities.later_chunks and not graph.has_batch_wide_scales
+
+    @property
+    def needs_whole_prompts(self) -> bool:
+        """Whether a second chunk would repeat the first one's work, or go a token at a time."""
+        if isinstance(self.graph, BuiltGraph):
+            return False
+        can = self.graph.abilities
+        return not self.has_cache or (can.first_chunk and not can.later_chunks)
+
+    @property
+    def sliding_window(self) -> int | None:
+        return self.graph.sliding_window if isinstance(self.graph, BuiltGraph) else None
+
+    def isa(self) -> str | None:
+        """The instruction set that tokenloom's kernels run it with, in this process."""
+        return chosen_isa() if isinstance(self.graph, BuiltGraph) else None
 
     @property
     def tokenizer_folder(self) -> Path:

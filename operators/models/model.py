@@ -1,40 +1,30 @@
 """What an engine needs from a language model."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from operators.models.transformer import Floats
+from scheduler.pages import PageTable
 
 
-class Cache(Protocol):
-    """One sequence's KV."""
+class Segment(NamedTuple):
+    """One sequence's share of a forward pass: a decode token, drafts, or a chunk of a prompt."""
 
-    length: int
-
-    def export(self, start: int = 0, stop: int | None = None) -> Any:
-        """A picklable copy of those tokens' KV, for `new_cache` in this process or another."""
-
-    def truncate(self, length: int) -> None:
-        """Forget everything after the first `length` tokens."""
-
-    def park(self) -> None:
-        """It will be idle for a while, and should hold only compact memory."""
-
-    def release(self) -> None:
-        """Give the memory back. The cache is not used again."""
+    table: PageTable  # It has pages for the new tokens, but its length does not count them.
+    tokens: Sequence[int]
+    num_logits: int = 1  # For this many of the last tokens.
 
 
-CacheT = TypeVar("CacheT", bound=Cache)
+class LanguageModel(Protocol):
+    """Holds the contents of the KV pages. Who owns which page is the caller's business."""
 
-
-class LanguageModel(Protocol[CacheT]):
     fingerprint: str
 
-    def new_cache(self, *exported: Any) -> CacheT:
-        """A cache that starts with these pieces, one after another. It never writes to them."""
+    def forward(self, segments: Sequence[Segment]) -> list[Floats]:
+        """Write the tokens' KV to their pages. Returns each segment's [num_logits, vocabulary]."""
 
-    def extend(self, cache: CacheT, tokens: Sequence[int], *, all_logits: bool = False) -> Floats:
-        """Append tokens to one sequence. Returns the last one's logits as [1, V], or all."""
+    def read_pages(self, pages: Sequence[int]) -> Any:
+        """A picklable copy with one item for each page, for this process or another."""
 
-    def step(self, caches: Sequence[CacheT], tokens: Sequence[int]) -> Sequence[Floats]:
-        """Append one token to each sequence in a single run. Returns each one's logits."""
+    def write_pages(self, pages: Sequence[int], contents: Any) -> None:
+        """`contents` is what `read_pages` gave, or a slice of that."""

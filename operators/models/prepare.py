@@ -5,14 +5,12 @@ import logging
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import TypeAdapter
-from threadpoolctl import threadpool_limits
 
-from operators.cpus import available_cpus
 from operators.models.cache import cached_build, stamps
-from operators.models.info import TOKENIZER_FOLDER, BuiltGraph, PreparedModel
+from operators.models.info import TOKENIZER_FOLDER, BuiltGraph, Precision, PreparedModel
 from operators.models.onnx.facts import UserGraph
 from operators.models.onnx.files import GraphFiles, find_graph
 from operators.models.source import locate, read_json
@@ -20,11 +18,10 @@ from operators.models.tokenizer import load_tokenizer
 
 logger = logging.getLogger("tokenloom")
 
-Precision = Literal["int8", "int4", "float32"]
 DEFAULT_PRECISION: Precision = "int8"
 
 # Part of the cache key. Raise it with any change to what a build writes.
-BUILDER_VERSION = 6
+BUILDER_VERSION = 7
 _FACTS_FILE = "tokenloom.json"
 
 
@@ -42,8 +39,7 @@ def _prepare_built_graph(model: str, precision: Precision) -> PreparedModel:
 
     def build(folder: Path) -> None:
         logger.info("Building the %s graph of %s; later starts reuse it", precision, model)
-        with threadpool_limits(available_cpus()):  # Ray gives numpy one thread.
-            _build(source, precision, folder)
+        _build(source, precision, folder)
 
     folder = cached_build(source, [BUILDER_VERSION, precision], build)
     facts = read_json(folder / _FACTS_FILE)
@@ -92,22 +88,13 @@ def _warn_about(graph: UserGraph, precision: Precision | None) -> None:
 
 def _build(source: Path, precision: Precision, folder: Path) -> None:
     # Most starts find the model in the cache, and need not import the builder.
-    from operators.models.build.forms import Float32
-    from operators.models.build.graph import write_graph
-    from operators.models.build.quantized import KL_LIMIT, build_quantized
-    from operators.models.build.transforms import with_padded_heads
+    from operators.models.build.builder import build_graph
     from operators.models.families import read_transformer
 
     transformer, checkpoint = read_transformer(source)
     tokenizer = load_tokenizer(source)
-    transformer = with_padded_heads(transformer)
-    if precision == "float32":
-        graph = write_graph(transformer, Float32(), folder, "Building float32")
-    else:
-        graph = build_quantized(transformer, precision, tokenizer.encode, folder)
+    graph = build_graph(transformer, precision, tokenizer.encode, folder)
     checkpoint.refuse_unused()
-    if precision == "int8" and graph.checked_kl > KL_LIMIT:
-        logger.warning("int8 is over its KL limit of %s here; float32 is exact", KL_LIMIT)
     _save(folder, graph, tokenizer, _end_ids(source, read_json(source / "config.json"), tokenizer))
 
 

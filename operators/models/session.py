@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from operators.errors import ModelLoadError
+from operators.kernels.library import chosen_isa, library_path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when the library loads.
-# With more threads than heads, flash decoding splits a lone row's sum between threads, and the
-# row then differs from the same row in a batch.
+# For users' graphs. With more threads than heads, flash decoding splits a lone row's sum between
+# threads, and the row then differs from the same row in a batch.
 os.environ["ORT_GQA_DISABLE_FLASH_ATTENTION"] = "1"
 
 import onnxruntime
@@ -20,50 +21,41 @@ def open_session(
     graph: Path, threads: int, *, content: bytes | None = None, data_folder: Path | None = None
 ) -> Any:
     """`content` is run in place of the file, with its external data in `data_folder`."""
+    options = _options(threads)
+    if content:
+        options.log_severity_level = 4  # Probes fail on purpose, and errors are raised anyway.
+        folder_option = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(folder_option, str(data_folder or graph.parent))
+    session = _open(content or graph, options, graph)
+    session._model_bytes = None  # A second copy of the weights, kept for the fallback.
+    return session
+
+
+def open_built_session(graph: Path | bytes, threads: int) -> Any:
+    """For a graph of tokenloom's own operators. Its weights stay mapped from their file, so all
+    processes on a node share them."""
+    chosen_isa()  # Its error names the choices.
+    options = _options(threads)
+    options.register_custom_ops_library(str(library_path()))
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_pattern = False  # It would keep a plan for each shape of step ever seen.
+    return _open(graph, options, graph if isinstance(graph, Path) else "an operator")
+
+
+def _options(threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = 3
     # Threads spin between the nodes of a run, but give their cores back when it ends.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if content:
-        options.log_severity_level = 4  # Probes fail on purpose, and errors are raised anyway.
-        folder_option = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(folder_option, str(data_folder or graph.parent))
+    return options
+
+
+def _open(source: Path | bytes, options: Any, name: object) -> Any:
     try:
-        session = onnxruntime.InferenceSession(
-            content or graph, options, providers=["CPUExecutionProvider"]
-        )
+        session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # ONNX Runtime's errors share no narrower base class.
-        raise ModelLoadError(f"ONNX Runtime cannot load {graph}: {error}") from None
-    if content:
-        # Its fallback to another provider keeps `content`, a second copy of the weights, and
-        # prints about runs that fail.
-        session.disable_fallback()
-        session._model_bytes = None
+        raise ModelLoadError(f"ONNX Runtime cannot load {name}: {error}") from None
+    session.disable_fallback()  # There is no other provider, and it prints about runs that fail.
     return session
-
-
-def pack_weights(graph: Path, weights: Path) -> None:
-    """Rewrite a graph with its weights also in the order in which this CPU's kernels read them.
-
-    Sessions then map that copy from the file, so that all processes on a node share it. On another
-    kind of CPU they pack their own, as they would without it.
-    """
-    packed, unpacked = graph.with_name("packed.data"), graph.rename(graph.with_stem("unpacked"))
-    packed.unlink(missing_ok=True)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.optimized_model_filepath = str(graph)
-    for name, value in {
-        "session.optimized_model_external_initializers_file_name": packed.name,
-        "session.save_external_prepacked_constant_initializers": "1",
-    }.items():
-        options.add_session_config_entry(name, value)
-    try:
-        onnxruntime.InferenceSession(unpacked, options, providers=["CPUExecutionProvider"])
-    except Exception as error:
-        raise OSError(f"ONNX Runtime could not write the packed weights ({error})") from None
-    unpacked.unlink()
-    weights.unlink()

@@ -1,7 +1,7 @@
 """The one form of decoder that graphs are built from. Each family translates into it.
 
 Norms are RMS norms with no weights of their own: a family folds those into the matrices that
-follow. That is what lets the residual stream be rotated without changing the result.
+follow, so that one operator does both.
 """
 
 from collections.abc import Callable
@@ -22,10 +22,6 @@ class Linear:
 
     def scaled_inputs(self, scale: Floats) -> "Linear":
         return Linear(self.weight * scale, self.bias)
-
-    def map_inputs(self, change: Callable[[Floats], Floats]) -> "Linear":
-        """Apply `change`, which works on the last axis, along the inputs."""
-        return Linear(change(self.weight), self.bias)
 
     def map_outputs(self, change: Callable[[Floats], Floats]) -> "Linear":
         """Apply `change`, which works on the last axis, along the outputs."""
@@ -64,8 +60,6 @@ class Layer:
     head_norm: HeadNorm | None = None
     # How many tokens each one attends to, itself included. None is all before it.
     window: int | None = None
-    # A square matrix that multiplies each block of the input of `down` at run time.
-    down_mixer: Floats | None = None
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ def test_the_ready_line_and_the_small_routes(server, smol):
     assert server.log.count(f"{READY} at {server.url} ") == 1
     for path in ("/v2/health/live", "/v2/health/ready", "/v2/models/tiny/ready"):
         assert smol.http.get(server.url + path).json() == {"status": "OK"}
-    assert smol.http.get(smol.url).json()["form"] == "int8-row"
+    assert smol.http.get(smol.url).json()["form"] == "int8"
     assert "swagger" in smol.http.get(f"{server.url}/docs").text
     assert smol.http.get(f"{server.url}/config").json()["endpoints"][1]["name"] == "tiny"
 

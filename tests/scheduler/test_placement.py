@@ -1,7 +1,7 @@
 """Who goes next, and where."""
 
 from scheduler.messages import Frame
-from scheduler.prefixes import block_digests
+from scheduler.prefixes import page_digests
 from scheduler.stats import Stats
 from tests.support.world import World
 
@@ -17,7 +17,7 @@ def caching(**options):
 
 
 def hold(world, name, length, owner=""):
-    digests = block_digests(owner, [7] * length)
+    digests = page_digests(owner, [7] * length, length)
     world.scheduler.apply(name, Frame(prefixes=dict.fromkeys(digests, True)))
 
 
@@ -50,7 +50,7 @@ def test_prompts_wait_in_the_router_where_a_new_replica_can_get_them():
     assert world.counts()[:2] == (16, 4)
     assert Stats(world.scheduler).demand() == {
         "prefill": {"backlog_tokens": 1000},
-        "decode": {"kv_use": 20 * 60 / 100_000, "sequences": 20},
+        "decode": {"kv_use": 20 * 64 / 100_000, "sequences": 20},
     }
     world.add("prefill")
     assert started(world)["prefill3"] == ["16", "17", "18", "19"]

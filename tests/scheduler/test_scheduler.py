@@ -33,9 +33,9 @@ def test_a_request_waits_until_its_kv_fits():
     world = World(kv_tokens=35)
     for name in "abc":
         world.submit(name, new=10, length=5)
-    assert world.counts() == (2, 1, 30)
+    assert world.counts() == (2, 1, 32)
     world.scheduler.cancel("a")
-    assert world.counts() == (2, 0, 30)
+    assert world.counts() == (2, 0, 32)
 
 
 def test_sequences_that_outgrow_the_budget_yield_to_older_ones_and_resume(monkeypatch):
@@ -43,7 +43,7 @@ def test_sequences_that_outgrow_the_budget_yield_to_older_ones_and_resume(monkey
     world = World(kv_tokens=64)
     for name in "abc":
         world.submit(name, new=50, length=5)
-    assert world.counts() == (3, 0, 30)
+    assert world.counts() == (3, 0, 48)
     world.run(40)
     assert [sequence.request for sequence in world.engines["decode2"].rows] == ["a"]
     world.run(100)
@@ -105,13 +105,14 @@ def test_a_lost_client_takes_only_its_own_requests_with_it():
 def test_random_load_with_cancels_delays_preemptions_and_deaths(seed, monkeypatch):
     monkeypatch.setattr("scheduler.limits._TOKENS_AHEAD", 2)
     rng = random.Random(seed)
-    world = World(kv_tokens=80, decodes=rng.randint(1, 3), sequences=rng.choice([1, 3, 64]))
-    wanted = {}
+    limits = {"sequences": rng.choice([1, 3, 64]), "prefix_tokens": 160}
+    world = World(kv_tokens=160, decodes=rng.randint(1, 3), **limits)
+    wanted, times_pages_were_coming = {}, 0
     for number in range(300):
         name, chance = rng.choice(list(world.engines)), rng.random()
         if chance < 0.1:
             wanted[str(number)] = (rng.randint(1, 12), rng.randint(1, 3), rng.randint(1, 3))
-            world.submit(str(number), *wanted[str(number)], length=rng.randint(1, 14))
+            world.submit(str(number), *wanted[str(number)], length=rng.randint(1, 50))
         elif chance < 0.13 and wanted:
             cancelled = rng.choice(list(wanted))
             world.scheduler.cancel(cancelled)
@@ -121,13 +122,19 @@ def test_random_load_with_cancels_delays_preemptions_and_deaths(seed, monkeypatc
         else:
             rng.choice([world.plan, world.report, lambda name: world.engines[name].step()])(name)
         assert world.counts()[2] <= world.stats()["kv_tokens_budget"]
+        times_pages_were_coming += any(
+            replica.coming for replica in world.scheduler.replicas.values()
+        )
     world.run(2000)
 
     for request, (new, prompts, copies) in wanted.items():
         streams = [tokens for s, tokens in world.received.items() if s[0] == request]
         assert streams == [list(range(new))] * (prompts * copies)
     assert world.counts() == (0, 0, 0)
-    assert not any(r.count or r.load or r.coming for r in world.scheduler.replicas.values())
+    assert times_pages_were_coming > 0
+    assert not any(
+        r.count or r.load or r.coming or r.copies for r in world.scheduler.replicas.values()
+    )
     assert not any(engine.rows for engine in world.engines.values())
 
 

@@ -1,61 +1,56 @@
 """A model that says what it is told to, and records how it was run."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from tests.support.models import EOS, VOCAB_SIZE
+from operators.generation.engine.sequence import SequenceContext
+from operators.generation.text.detokenizer import Vocabulary
+from operators.generation.text.grammar import Grammars
+from scheduler.pages import FREED, PAGE_TOKENS
+from tests.support.models import EOS, VOCAB_SIZE, byte_level_tokenizer
+
+TOKENIZER = byte_level_tokenizer().backend_tokenizer
 
 
-@dataclass(eq=False)
-class ScriptedCache:
-    model: "ScriptedModel"
-    tokens: list
-
-    @property
-    def length(self):
-        return len(self.tokens)
-
-    def export(self, start=0, stop=None):
-        return self.tokens[start:stop]
-
-    def truncate(self, length):
-        del self.tokens[length:]
-
-    def park(self):
-        pass
-
-    def release(self):
-        self.model.live.remove(self)
+def scripted_context():
+    grammars = Grammars(TOKENIZER, VOCAB_SIZE, [EOS])
+    return SequenceContext(Vocabulary(TOKENIZER), grammars, window=4096)
 
 
 class ScriptedModel:
-    """After a prompt of `prompt_length` tokens it emits `script`, and then EOS for ever."""
+    """After a prompt of `prompt_length` tokens it emits `script`, and then EOS for ever.
+
+    Its KV is the tokens themselves, so a test can see what a sequence attends to.
+    """
 
     fingerprint = "scripted"
 
     def __init__(self, script=(), prompt_length=1):
         self.script, self.prompt_length = list(script), prompt_length
-        self.runs = []  # ("extend", tokens) or ("step", rows)
-        self.live = set()
+        self.runs = []  # For each forward pass, the number of tokens of each sequence.
+        self.pages = {}
 
-    def new_cache(self, *exported):
-        cache = ScriptedCache(self, [token for piece in exported for token in piece])
-        self.live.add(cache)
-        return cache
+    def forward(self, segments):
+        self.runs.append([len(segment.tokens) for segment in segments])
+        for table, tokens, _ in segments:
+            for position, token in enumerate(tokens, table.length):
+                page = table.pages[position // PAGE_TOKENS]
+                self.pages.setdefault(page, [None] * PAGE_TOKENS)[position % PAGE_TOKENS] = token
+        return [self._logits(*segment) for segment in segments]
 
-    def extend(self, cache, tokens, *, all_logits=False):
-        self.runs.append(("extend", len(tokens)))
-        rows = [self._append(cache, token) for token in tokens]
-        return np.stack(rows if all_logits else rows[-1:])
+    def read_pages(self, pages):
+        return [list(self.pages[page]) for page in pages]
 
-    def step(self, caches, tokens):
-        self.runs.append(("step", len(caches)))
-        return [self._append(cache, token) for cache, token in zip(caches, tokens, strict=True)]
+    def write_pages(self, pages, contents):
+        self.pages.update(zip(pages, map(list, contents), strict=True))
 
-    def _append(self, cache, token):
-        cache.tokens.append(token)
-        index = cache.length - self.prompt_length
-        logits = np.zeros(VOCAB_SIZE, np.float32)
-        logits[self.script[index] if 0 <= index < len(self.script) else EOS] = 30
+    def next_token(self, seen):
+        index = len(seen) - self.prompt_length
+        return self.script[index] if 0 <= index < len(self.script) else EOS
+
+    def _logits(self, table, tokens, num_logits):
+        freed = [None] * PAGE_TOKENS
+        seen = [t for page in table.pages for t in (freed if page == FREED else self.pages[page])]
+        logits, end = np.zeros((num_logits, VOCAB_SIZE), np.float32), table.length + len(tokens)
+        for row, length in zip(logits, range(end - num_logits + 1, end + 1), strict=True):
+            row[self.next_token(seen[:length])] = 30
         return logits

@@ -4,7 +4,9 @@ import pickle
 
 import numpy as np
 
-from operators.models.onnx.decoders import load_decoder
+from operators.models.model import Segment
+from scheduler.pages import PageTable
+from tests.support.driver import Driver
 from tests.support.models import load_reference, reference_greedy, reference_logits
 from tokenloom import Pipeline
 
@@ -22,40 +24,40 @@ def check_logits(prepared, checkpoint, atol=2e-4):
     """Chunks, handed-off KV, ragged and changing batches and rewinds all match transformers."""
     reference = load_reference(checkpoint)
     expected = [reference_logits(reference, text) for text in TEXTS]
-    model = load_decoder(sent_to_another_process(prepared).graph, threads=1)
+    driver = Driver(sent_to_another_process(prepared), threads=1)
 
-    def extend(row, cache, stop):
-        start = cache.length
-        logits = model.extend(cache, TEXTS[row][start:stop], all_logits=True)
-        np.testing.assert_allclose(logits, expected[row][start:stop], atol=atol)
-        return cache
+    def forward(tables, counts):
+        """Appends that many tokens of each row's text to its table, in one pass."""
+        spans = {
+            row: slice(tables[row].length, tables[row].length + n) for row, n in counts.items()
+        }
+        tokens = [TEXTS[row][span] for row, span in spans.items()]
+        logits = driver.forward([tables[row] for row in spans], tokens)
+        for (row, span), got in zip(spans.items(), logits, strict=True):
+            np.testing.assert_allclose(got, expected[row][span], atol=atol)
 
     def step(*rows):
-        lengths = [caches[row].length for row in rows]
-        tokens = [TEXTS[row][length] for row, length in zip(rows, lengths, strict=True)]
-        logits = model.step([caches[row] for row in rows], tokens)
-        for row, length, got in zip(rows, lengths, logits, strict=True):
-            np.testing.assert_allclose(got, expected[row][length], atol=atol)
+        forward(tables, dict.fromkeys(rows, 1))
 
-    extend(0, extend(0, model.new_cache(), 7), len(TEXTS[0]))
-    last = model.extend(model.new_cache(), TEXTS[0][:11])
+    tables = [PageTable()]
+    forward(tables, {0: 7})
+    forward(tables, {0: len(TEXTS[0]) - 7})
+    [last] = driver.model.forward([Segment(PageTable([99]), TEXTS[0][:11])])
     np.testing.assert_allclose(last, expected[0][10:11], atol=atol)
 
-    prefilled = extend(0, model.new_cache(), 13).export()
-    caches = [
-        model.new_cache(sent_to_another_process(prefilled)),
-        model.new_cache(),
-        extend(2, model.new_cache(), 5),
-    ]
+    tables = [PageTable() for _ in TEXTS]
+    forward(tables, {0: 13, 2: 5})
+    tables[0] = driver.moved(tables[0], sent_to_another_process)
     for rows in [(0, 1, 2), (0, 1, 2), (2, 0, 1), (2, 0), (1,), (0, 1, 2)]:
         step(*rows)
-    caches[2].truncate(3)
+    tables[2].length = 3
+    tables[0] = driver.moved(tables[0])
     step(0, 1, 2)
-    caches[0].truncate(9)
-    caches[1].park()
+    tables[0].length = 9
+    tables[1] = driver.moved(tables[1])
     step(0, 1, 2)
-    extend(1, caches[1], 15)
-    caches[2].truncate(0)
+    forward(tables, {0: 1, 1: 8, 2: 1})
+    tables[2].length = 0
     step(0, 1, 2)
 
 

@@ -1,6 +1,8 @@
 """`tokenloom serve` and `tokenloom config`, with DeepSparse's flags and config file."""
 
 import logging
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from operators.tasks.detect import task_for_model
 from operators.text_files import read_text
 from operators.validation import parse
 from tokenloom._cli.options import given, model_options, stacked
-from tokenloom._shadowing import refuse_shadowing
+from tokenloom._shadowing import is_another_copy, refuse_shadowing
 
 logger = logging.getLogger("tokenloom")
 
@@ -50,6 +52,10 @@ def serve(
     **flags: Any,
 ) -> None:
     """Serve MODEL, or the endpoints of a config file, until Ctrl-C."""
+    if is_another_copy(Path.cwd()):
+        # Ray's workers will import that one, so this process must too, as in `serve run`.
+        os.environ.pop("PYTHONSAFEPATH", None)
+        os.execv(sys.executable, [sys.executable, "-m", "tokenloom", *sys.argv[1:]])
     if hot_reload_config:
         _warn_of_ignored(["hot_reload_config"])
     args = _server_config(**flags)

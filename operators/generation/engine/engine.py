@@ -2,16 +2,16 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 from operators.generation.engine.kv_cache_manager import KvCacheManager
 from operators.generation.engine.row import Row
 from operators.generation.engine.scores import Scores
 from operators.generation.engine.sequence import RunningSequence, SequenceContext
-from operators.models.model import LanguageModel
+from operators.models.model import LanguageModel, Segment
 from operators.models.transformer import Floats
 from scheduler.limits import Limits
-from scheduler.messages import Batch, Frame, Handoff, Plan, SequenceId, Update
+from scheduler.messages import Batch, Frame, Plan, SequenceId, Update
+from scheduler.step_planner import WaitingPrompt, plan_step
 
 logger = logging.getLogger("tokenloom")
 
@@ -19,20 +19,18 @@ logger = logging.getLogger("tokenloom")
 class Engine:
     def __init__(
         self,
-        model: LanguageModel[Any],
+        model: LanguageModel,
         context: SequenceContext,
         limits: Limits,
         *,
-        chunk_size: int,
         speculates: bool = False,
     ) -> None:
         self._model, self._context = model, context
-        self._chunk_size, self._speculates = chunk_size, speculates
+        self._budget, self._speculates = limits.chunk_tokens, speculates
         self._kv = KvCacheManager(model, limits)
         self._rows: dict[SequenceId, Row] = {}
         self._batches: tuple[Batch, ...] = ()
-        self._turn = self._chunks = 0
-        self._ran_chunk = False
+        self._steps = self._prefill_steps = 0
 
     @property
     def idle(self) -> bool:
@@ -44,10 +42,9 @@ class Engine:
         for session in plan.evict:
             self._kv.evict(session)
         for job in plan.start:
-            row = self._kv.open(
-                job, [RunningSequence(s, job, self._context) for s in job.sequences]
-            )
-            row.last_turn = self._turn
+            sequences = [RunningSequence(id, job, self._context) for id in job.sequences]
+            row = Row(job, sequences, last_turn=self._steps)
+            self._kv.open(row)
             self._rows |= dict.fromkeys(job.sequences, row)
         self._batches = plan.batches
 
@@ -56,114 +53,119 @@ class Engine:
         self._kv.clear()
 
     def step(self) -> Frame:
-        """Run the model once: on a chunk of one prompt, or on one batch. They take turns."""
+        """One forward pass: over a decode batch, its rows' drafts, and chunks of prompts."""
         frame = Frame()
-        behind = [row for row in self._rows.values() if row.needs_chunk]
-        size, rows = self._next_batch()
-        self._ran_chunk = bool(behind) and not (rows and self._ran_chunk)
-        if self._ran_chunk:
-            rows = [self._next_to_catch_up(behind)]
-        self._turn += 1
-        for row in rows:
-            row.last_turn = self._turn
+        prompts = self._waiting_prompts(frame)
+        size, batch = self._next_batch()
+        segments = self._plan(batch, prompts)
         try:
-            if self._ran_chunk:
-                self._run_chunk(rows[0], frame)
-            elif rows:
-                self._run_batch(rows, frame)
-                frame.steps_by_batch_size[size] += 1
-                frame.rows_by_batch_size[size] += len(rows)
+            for row, logits in zip(segments, self._forward(segments), strict=True):
+                finish = self._finish_chunk if row.needs_prefill else self._finish_decode
+                finish(row, segments[row].tokens, logits, frame)
         except Exception as error:  # The other batches can go on.
             logger.exception("A step of the model failed")
-            for row in rows:
-                for sequence in row.sequences:
-                    self._report(row, sequence, _failure(sequence, error), frame)
-        self._kv.account(frame, sum(row.cache.length for row in set(self._rows.values())))
+            for row in segments:
+                self._report(row, [_failure(sequence, error) for sequence in row.sequences], frame)
+        if batch:
+            frame.steps_by_batch_size[size] += 1
+            frame.rows_by_batch_size[size] += len(batch)
+        self._kv.report(frame)
         return frame
+
+    def _waiting_prompts(self, frame: Frame) -> list[Row]:
+        rows = [row for row in dict.fromkeys(self._rows.values()) if row.needs_prefill]
+        for row in rows:
+            self._kv.reuse_prefix(row)
+            if not row.behind:  # A chat turn that the prefix cache had whole.
+                self._hand_off(row, frame)
+        return [row for row in rows if row.behind and row.needs_prefill]
 
     def _next_batch(self) -> tuple[int, list[Row]]:
         """The planned batch that has waited longest, without its ended and unready rows."""
         ready = []
         for batch in self._batches:
             planned = (self._rows.get(sequence_id) for sequence_id in batch.sequences)
-            if rows := [row for row in planned if row and not row.needs_chunk]:
+            if rows := [row for row in planned if row and not row.needs_prefill]:
                 ready.append((batch.size, rows))
         return min(ready, key=lambda batch: min(r.last_turn for r in batch[1]), default=(0, []))
 
-    def _next_to_catch_up(self, rows: list[Row]) -> Row:
-        """The oldest and the shortest in turn: none starves, and short prompts pass long ones."""
-        self._chunks += 1
-        return rows[0] if self._chunks % 2 else min(rows, key=lambda row: row.behind)
-
-    def _run_batch(self, rows: list[Row], frame: Frame) -> None:
-        if len(rows) == 1 and (draft := self._draft(rows[0])):
-            self._run_draft(rows[0], draft, frame)
-            return
-        logits = self._model.step([row.cache for row in rows], [row.tokens[-1] for row in rows])
-        frame.tokens_processed += len(rows)
-        for row, row_logits in zip(rows, logits, strict=True):
-            [sequence] = row.sequences
-            self._report(row, sequence, _next_update(sequence, row_logits, ()), frame)
+    def _plan(self, batch: list[Row], prompts: list[Row]) -> dict[Row, Segment]:
+        drafts = [self._draft(row) for row in batch]
+        waiting = [WaitingPrompt(row.behind, self._kv.next_digest(row)) for row in prompts]
+        step = plan_step(list(map(len, drafts)), waiting, self._budget, self._prefill_steps)
+        self._steps += 1
+        self._prefill_steps += bool(prompts)
+        segments = {}
+        for row, draft, count in zip(batch, drafts, step.drafts, strict=True):
+            segments[row] = Segment(row.table, [row.tokens[-1], *draft[:count]], 1 + count)
+        for index, count in step.chunks.items():
+            row = prompts[index]
+            chunk = row.tokens[row.table.length : row.table.length + count]
+            samples = row.samples and count == row.behind
+            num_logits = int(samples) if row.prompt_scores is None else count
+            segments[row] = Segment(row.table, chunk, num_logits)
+        return segments
 
     def _draft(self, row: Row) -> Sequence[int]:
-        """Only a lone row has time to spare: its step waits for memory, not for arithmetic."""
         if not self._speculates:
             return ()
         return row.drafter.propose(row.tokens, row.sequences[0].tokens_to_go - 1)
 
-    def _run_draft(self, row: Row, draft: Sequence[int], frame: Frame) -> None:
-        """Tokens are chosen as ever. While they equal the draft, the next logits are ready."""
-        [sequence], accepted = row.sequences, 0
-        logits = self._model.extend(row.cache, [row.tokens[-1], *draft], all_logits=True)
-        while not (update := _next_update(sequence, logits[accepted], ())).is_last:
-            if accepted == len(draft) or update.token != draft[accepted]:
+    def _forward(self, segments: dict[Row, Segment]) -> list[Floats]:
+        for row, segment in segments.items():
+            row.last_turn = self._steps
+            self._kv.allocate(row, len(segment.tokens))
+        return self._model.forward(list(segments.values())) if segments else []
+
+    def _finish_decode(self, row: Row, tokens: Sequence[int], logits: Floats, frame: Frame) -> None:
+        """Tokens are sampled as ever. While they equal the draft, the next logits are ready."""
+        [sequence], draft = row.sequences, tokens[1:]
+        updates = [_next_update(sequence, logits[0], ())]
+        for guess, next_logits in zip(draft, logits[1:], strict=True):
+            if updates[-1].is_last or updates[-1].token != guess:
                 break
-            self._report(row, sequence, update, frame)
-            accepted += 1
-        row.cache.truncate(len(row.tokens) - 1)
-        self._report(row, sequence, update, frame)
-        row.drafter.learn(len(draft), accepted)
-        frame.tokens_processed += accepted + 1
-        frame.drafts.update(proposed=len(draft), accepted=accepted)
+            updates.append(_next_update(sequence, next_logits, ()))
+        if draft:
+            row.drafter.learn(len(draft), len(updates) - 1)
+            frame.drafts.update(proposed=len(draft), accepted=len(updates) - 1)
+        self._kv.commit(row, len(updates))
+        frame.tokens_processed += len(updates)
+        self._report(row, updates, frame)
 
-    def _run_chunk(self, row: Row, frame: Frame) -> None:
-        self._kv.catch_up(row)
-        job, start = row.job, row.cache.length
-        # The last token of a chat turn is left to the decode replica, which keeps the KV.
-        samples = not (job.stage == "prefill" and job.prompt.session)
-        end = len(row.tokens) if samples else len(row.tokens) - 1
-        if chunk := row.tokens[start : min(end, start + self._chunk_size)]:
-            logits = self._model.extend(row.cache, chunk, all_logits=row.prompt_scores is not None)
-            frame.tokens_processed += len(chunk)
-            self._kv.share(row)
-            self._score(row, start, logits)
-        if row.cache.length < end:
-            return
-        prompt_scores, row.prompt_scores = row.prompt_scores or (), None
-        for sequence in row.sequences if samples else ():
-            self._report(row, sequence, _next_update(sequence, logits[-1], prompt_scores), frame)
-        if job.stage == "prefill" and row.sequences:
-            ids, kv = tuple(sequence.id for sequence in row.sequences), row.cache.export()
-            frame.handoffs.append(Handoff(ids, self._model.fingerprint, kv, row.cached_tokens))
-            frame.urgent = True
-            for sequence_id in ids:
-                self._forget(sequence_id)
-
-    def _score(self, row: Row, start: int, logits: Floats) -> None:
+    def _finish_chunk(self, row: Row, tokens: Sequence[int], logits: Floats, frame: Frame) -> None:
+        start = row.table.length
+        self._kv.commit(row, len(tokens))
+        frame.tokens_processed += len(tokens)
         if row.prompt_scores is not None and row.job.prompt.score_from:
             skipped = max(0, row.job.prompt.score_from - 1 - start)
-            targets = row.tokens[start + 1 + skipped : row.cache.length + 1]
+            targets = row.tokens[start + 1 + skipped : row.table.length + 1]
             scores = Scores.of(logits[skipped:][: len(targets)], targets, row.job.options)
             row.prompt_scores.append(scores)
+        if row.behind:
+            return
+        prompt_scores, row.prompt_scores = row.prompt_scores or (), None
+        if row.samples:
+            updates = [_next_update(s, logits[-1], prompt_scores) for s in row.sequences]
+            self._report(row, updates, frame)
+        if row.job.stage == "prefill" and row.sequences:
+            self._hand_off(row, frame)
 
-    def _report(self, row: Row, sequence: RunningSequence, update: Update, frame: Frame) -> None:
-        is_first = sequence.num_generated <= 1
-        frame.updates.append(
-            update._replace(cached_tokens=row.cached_tokens) if is_first else update
-        )
-        frame.urgent |= is_first or update.is_last
-        if update.is_last:
+    def _hand_off(self, row: Row, frame: Frame) -> None:
+        frame.handoffs.append(self._kv.hand_off(row))
+        frame.urgent = True
+        for sequence in row.sequences:
             self._forget(sequence.id)
+
+    def _report(self, row: Row, updates: list[Update], frame: Frame) -> None:
+        for update in updates:
+            is_first = not row.has_reported and not row.job.generated
+            frame.updates.append(
+                update._replace(cached_tokens=row.cached_tokens) if is_first else update
+            )
+            frame.urgent |= is_first or update.is_last
+            if update.is_last:
+                self._forget(update.sequence)
+        row.has_reported = True
 
     def _forget(self, sequence_id: SequenceId) -> None:
         if row := self._rows.pop(sequence_id, None):

@@ -1,96 +1,165 @@
-"""Finds KV for an engine's rows, and keeps it when they are done, so that less is computed."""
+"""Gives an engine's rows their KV pages: new ones, or a prefix's, a session's or a handoff's."""
 
 from itertools import takewhile
-from typing import Any
 
-from operators.generation.engine.prefix_cache import PrefixCache
 from operators.generation.engine.row import Row
-from operators.generation.engine.scores import Scores
-from operators.generation.engine.sequence import RunningSequence
-from operators.models.model import Cache, LanguageModel
+from operators.models.model import LanguageModel
 from scheduler.limits import Limits
-from scheduler.messages import Frame, Job
-from scheduler.prefixes import BLOCK_TOKENS, block_digests, reusable_length
+from scheduler.messages import Frame, Handoff
+from scheduler.pages import FREED, PAGE_TOKENS, PagePool, PageTable, pages_for
+from scheduler.prefixes import page_digests
 
 
 class KvCacheManager:
-    def __init__(self, model: LanguageModel[Any], limits: Limits) -> None:
-        self._model, self._budget = model, limits.kv_tokens
-        self._prefixes = PrefixCache(limits.prefix_tokens)
+    def __init__(self, model: LanguageModel, limits: Limits) -> None:
+        self._model, self._limits = model, limits
+        self._pool = PagePool(
+            capacity=limits.page_capacity,
+            budget=pages_for(limits.kv_tokens),
+            most_idle=limits.prefix_tokens // PAGE_TOKENS,
+        )
         # The KV of each chat session between its turns, with the tokens that it was made from.
-        self._parked: dict[str, tuple[Cache, list[int]]] = {}
-        self._parked_tokens = 0
+        self._parked: dict[str, tuple[PageTable, list[int]]] = {}
         self._tokens_reused = 0
 
-    def open(self, job: Job, sequences: list[RunningSequence]) -> Row:
+    def open(self, row: Row) -> None:
         """Without usable KV, the row is simply further behind, and catches up in chunks."""
-        tokens = sequences[0].tokens
-        score_from = None if job.generated else job.prompt.score_from
-        reusable = tokens[: reusable_length(len(tokens), score_from)]
-        digests = self._digests(job, reusable)
-        scores: list[Scores] | None = [] if score_from else None
-        row = Row(job, tokens, sequences, self._model.new_cache(), digests, scores)
-        if parked := self._unpark(job.prompt.session):
-            cache, earlier = parked
-            # A template may render earlier turns anew, so only equal tokens are trusted.
-            same = takewhile(lambda pair: pair[0] == pair[1], zip(earlier, reusable, strict=False))
-            cache.truncate(sum(1 for _ in same))
-            self._reuse(row, cache)
+        job = row.job
+        self._hash(row, row.reusable)
+        if job.prompt.session in self._parked:
+            self._resume(row, *self._parked.pop(job.prompt.session))
         elif job.handoff and job.handoff.fingerprint == self._model.fingerprint:
-            row.cache.release()
-            row.cache = self._model.new_cache(job.handoff.kv)
-            row.cached_tokens = job.handoff.cached_tokens
-            self.share(row)
-        return row
+            self._receive(row, job.handoff)
 
-    def catch_up(self, row: Row) -> None:
-        """Call it before each chunk: a neighbour may have computed the same tokens meanwhile."""
-        blocks = self._prefixes.find(row.reusable)
-        if len(blocks) * BLOCK_TOKENS > row.cache.length:
-            self._reuse(row, self._model.new_cache(*blocks))
+    def reuse_prefix(self, row: Row) -> None:
+        """Call it before each chunk: another row may have computed the same tokens meanwhile."""
+        before = row.table.length
+        self._take_cached_pages(row)
+        self._count_reused(row, row.table.length - before)
 
-    def share(self, row: Row) -> None:
-        self._prefixes.keep(self._digests(row.job, row.tokens[: row.cache.length]), row.cache)
+    def next_digest(self, row: Row) -> bytes | None:
+        """Of the page that the row is about to compute, if another row's would do as well."""
+        index = row.table.length // PAGE_TOKENS
+        return row.digests[index] if index < row.reusable // PAGE_TOKENS else None
+
+    def allocate(self, row: Row, new_tokens: int) -> None:
+        while len(row.table.pages) < pages_for(row.table.length + new_tokens):
+            row.table.pages.append(self._pool.allocate())
+
+    def commit(self, row: Row, new_tokens: int) -> None:
+        """Keep that many of the tokens that a forward pass wrote. Rejected drafts are dropped."""
+        table = row.table
+        self._truncate(table, table.length + new_tokens)
+        self._hash(row, table.length)
+        for index in range(row.num_shared_pages, table.length // PAGE_TOKENS):
+            if table.pages[index] != FREED:
+                table.pages[index] = self._pool.cache(table.pages[index], row.digests[index])
+        row.num_shared_pages = table.length // PAGE_TOKENS
+        behind = self._limits.first_page_in_window(table.length)
+        if behind and table.pages[behind - 1] != FREED:
+            self._pool.release(table.pages[:behind])
+            table.pages[:behind] = [FREED] * behind
+
+    def hand_off(self, row: Row) -> Handoff:
+        """Only the pages that the decode replica is not known to have."""
+        table = row.table
+        first = max(row.job.pages_in_decode, self._limits.first_page_in_window(table.length))
+        return Handoff(
+            tuple(sequence.id for sequence in row.sequences),
+            self._model.fingerprint,
+            self._model.read_pages(table.pages[first:]),
+            row.cached_tokens,
+            first_page=first,
+            length=table.length,
+        )
 
     def close(self, row: Row) -> None:
-        session = row.job.prompt.session
+        session, table = row.job.prompt.session, row.table
         if row.job.stage == "decode" and session:
-            row.cache.park()
             self.evict(session)
-            self._parked[session] = (row.cache, row.tokens[: row.cache.length])
-            self._parked_tokens += row.cache.length
-            return
-        if row.job.stage == "decode":  # The next request may quote this reply.
-            self.share(row)
-        row.cache.release()
+            self._truncate(table, table.length)
+            # A new table, since a model may keep more than pages for one that is running.
+            self._parked[session] = PageTable(table.pages, table.length), row.tokens[: table.length]
+        else:
+            self._pool.release(table.pages)
 
     def evict(self, session: str) -> None:
-        if parked := self._unpark(session):
-            parked[0].release()
+        if parked := self._parked.pop(session, None):
+            self._pool.release(parked[0].pages)
 
     def clear(self) -> None:
         for session in list(self._parked):
             self.evict(session)
-        self._prefixes.shrink_to(0)
+        self._pool.evict_idle()
 
-    def account(self, frame: Frame, running_tokens: int) -> None:
-        """Keep the prefix cache within what is left of the budget, and report on all KV."""
-        frame.kv_tokens_held = running_tokens + self._parked_tokens
-        self._prefixes.shrink_to(self._budget - frame.kv_tokens_held)
-        frame.prefixes = self._prefixes.take_changes()
+    def report(self, frame: Frame) -> None:
+        frame.kv_tokens_held = self._pool.num_referenced * PAGE_TOKENS
+        changes = self._pool.take_changes()
+        frame.prefixes = changes if self._limits.prefix_tokens else {}
         frame.tokens_reused, self._tokens_reused = self._tokens_reused, 0
 
-    def _reuse(self, row: Row, cache: Cache) -> None:
-        gained = cache.length - row.cache.length
-        row.cached_tokens += gained
-        self._tokens_reused += gained
-        row.cache.release()
-        row.cache = cache
+    def _resume(self, row: Row, table: PageTable, earlier: list[int]) -> None:
+        # A template may render earlier turns anew, so only equal tokens are trusted.
+        pairs = zip(earlier, row.tokens[: row.reusable], strict=False)
+        length = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        if FREED in table.pages[self._limits.first_page_in_window(length) : pages_for(length)]:
+            length = 0
+        row.table = table
+        self._truncate(table, length)
+        if length % PAGE_TOKENS and self._pool.is_cached(last := table.pages[-1]):
+            table.pages[-1] = self._pool.allocate()  # Copy on write: others may read that page.
+            self._model.write_pages(table.pages[-1:], self._model.read_pages([last]))
+            self._pool.release([last])
+        self._count_reused(row, length)
+        self.commit(row, 0)
 
-    def _unpark(self, session: str | None) -> tuple[Cache, list[int]] | None:
-        parked = self._parked.pop(session, None) if session else None
-        self._parked_tokens -= parked[0].length if parked else 0
-        return parked
+    def _receive(self, row: Row, handoff: Handoff) -> None:
+        self._take_cached_pages(row)
+        table, needed = row.table, self._limits.first_page_in_window(handoff.length)
+        if max(len(table.pages), needed) < handoff.first_page:
+            return  # The pages that were left out have been evicted since.
+        if len(table.pages) < needed:
+            self._pool.release(table.pages)
+            table.pages = [FREED] * needed
+        first, new_tokens = len(table.pages), handoff.length - table.length
+        self.allocate(row, new_tokens)
+        if pages := table.pages[first:]:
+            self._model.write_pages(pages, handoff.kv[first - handoff.first_page :])
+        self.commit(row, new_tokens)
+        row.cached_tokens = handoff.cached_tokens
 
-    def _digests(self, job: Job, tokens: list[int]) -> list[bytes]:
-        return block_digests(job.prompt.owner, tokens) if self._prefixes.is_on else []
+    def _take_cached_pages(self, row: Row) -> None:
+        """Replace the row's table, if the prefix cache has more of its tokens."""
+        limits, pool = self._limits, self._pool
+        if (digest := self.next_digest(row)) is None:
+            return
+        if not limits.sliding_window and not pool.has(digest):
+            return
+        count = missing_up_to = 0
+        for end, digest in enumerate(row.digests[: row.reusable // PAGE_TOKENS], 1):
+            missing_up_to = missing_up_to if pool.has(digest) else end
+            if missing_up_to <= limits.first_page_in_window(end * PAGE_TOKENS):
+                count = end
+        if count * PAGE_TOKENS > row.table.length:
+            first = limits.first_page_in_window(count * PAGE_TOKENS)
+            pages = [FREED] * first + [pool.acquire(digest) for digest in row.digests[first:count]]
+            pool.release(row.table.pages)
+            row.table, row.num_shared_pages = PageTable(pages, count * PAGE_TOKENS), count
+
+    def _truncate(self, table: PageTable, length: int) -> None:
+        table.length, count = length, pages_for(length)
+        if len(table.pages) > count:
+            self._pool.release(table.pages[count:])
+            del table.pages[count:]
+
+    def _hash(self, row: Row, length: int) -> None:
+        if length // PAGE_TOKENS > len(row.digests):
+            id = row.job.sequences[0]
+            # With the prefix cache off, only the copies of one prompt share pages.
+            scope = "" if self._limits.prefix_tokens else f"{id.request}:{id.prompt}:"
+            owner = scope + row.job.prompt.owner
+            row.digests += page_digests(owner, row.tokens, length, row.digests)
+
+    def _count_reused(self, row: Row, tokens: int) -> None:
+        row.cached_tokens += tokens
+        self._tokens_reused += tokens

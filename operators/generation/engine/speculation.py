@@ -16,7 +16,8 @@ class Drafter:
         self._indexed = _KEY_TOKENS
         # How many tokens must match before a guess is worth a run. Misses raise it.
         self._needed = _KEY_TOKENS + 1
-        self._copying = 0  # The position after the last guess, if that was right throughout.
+        self._source = 0  # Where the last draft was copied from.
+        self._copying = 0  # The position after that, if the draft was right throughout.
 
     def propose(self, tokens: Sequence[int], at_most: int) -> Sequence[int]:
         for end in range(self._indexed, len(tokens)):
@@ -27,13 +28,11 @@ class Drafter:
         if matched < self._needed:
             return ()
         # The longer a copy has gone on, the longer it is likely to go on.
-        draft = tokens[source : source + min(at_most, matched - 1, _LONGEST_DRAFT)]
-        self._copying = source + len(draft) + 1
-        return draft
+        self._source = source
+        return tokens[source : source + min(at_most, matched - 1, _LONGEST_DRAFT)]
 
     def learn(self, proposed: int, accepted: int) -> None:
-        if accepted < proposed:
-            self._copying = 0
+        self._copying = self._source + proposed + 1 if accepted == proposed else 0
         if accepted * 4 < proposed:
             self._needed = min(self._needed + 2, _LONGEST_MATCH)
         else:

@@ -17,11 +17,11 @@ Listener = Callable[[list[Event]], None]
 
 
 class LocalHost:
-    def __init__(self, core: RouterCore, new_engine: Callable[[], Engine]) -> None:
+    def __init__(self, core: RouterCore, new_engine: Callable[[], Engine], isa: str | None) -> None:
         self._core = core
         self._engines: dict[Stage, Engine] = {"prefill": new_engine(), "decode": new_engine()}
         for stage in self._engines:
-            core.scheduler.add_replica(stage, stage, "local")
+            core.scheduler.add_replica(stage, stage, "local", isa=isa)
         self._listeners: dict[str, Listener] = {}
         self._lock = threading.Lock()  # Guards the core, the listeners and `_ended`.
         self._ended: str | None = None

@@ -55,7 +55,7 @@ class TextGenerationPipeline(Pipeline):
         core = RouterCore(
             Scheduler(self._intake.limits), self._settings.session_limits, self._open_store()
         )
-        self._host = LocalHost(core, new_engine)
+        self._host = LocalHost(core, new_engine, self._model.isa())
         self._close = weakref.finalize(self, self._host.close)
 
         self.model_path = str(self._model.graph_path)

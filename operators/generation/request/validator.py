@@ -231,10 +231,10 @@ class RequestValidator:
     def _check_size(self, request: Request) -> None:
         options, copies = request.options, request.copies
         lengths = [len(prompt.tokens) for prompt in request.prompts]
-        need = self.limits.kv_need(max(lengths), options.max_new_tokens)
-        if min(copies, self.limits.group_size) * need > self.limits.kv_tokens:
+        need = self.limits.kv_need(max(lengths), 0, options.max_new_tokens)
+        if need.of(min(copies, self.limits.group_size)) > self.limits.kv_tokens:
             raise InvalidRequestError(
-                f"num_return_sequences: {copies} sequences of {need} tokens exceed the KV "
+                f"num_return_sequences: {copies} sequences of {need.of(1)} tokens exceed the KV "
                 f"budget of {self.limits.kv_tokens} tokens. Ask for fewer or shorter "
                 "sequences, or raise kv_cache_memory."
             )

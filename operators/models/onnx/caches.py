@@ -32,12 +32,6 @@ class SharedKv:
     def truncate(self, length: int) -> None:
         self.length = min(self.length, length)
 
-    def park(self) -> None:
-        self.hold(self.export(), 0, range(self.length))
-
-    def release(self) -> None:
-        self.tensors = []
-
 
 def joined(
     caches: Sequence[SharedKv],
@@ -80,8 +74,5 @@ class TokenHistory:
         del self.tokens[length:]
         self.length = len(self.tokens)
 
-    def park(self) -> None:
-        """Tokens are compact already."""
 
-    def release(self) -> None:
-        self.truncate(0)
+Cache = SharedKv | TokenHistory

@@ -1,17 +1,18 @@
-"""A user's graph as a `LanguageModel`. Work is cut into the runs that the graph can do."""
+"""Runs a user's graph on chunks and batches, cut into the runs that the graph can do."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from operators.models.model import CacheT
 from operators.models.onnx.caches import SharedKv, TokenHistory, joined
 from operators.models.onnx.facts import Abilities, UserGraph
 from operators.models.onnx.graph_file import GraphFile
 from operators.models.onnx.runner import Runner
 from operators.models.transformer import Floats
+
+CacheT = TypeVar("CacheT", SharedKv, TokenHistory)
 
 
 class Decoder(ABC, Generic[CacheT]):
@@ -23,6 +24,7 @@ class Decoder(ABC, Generic[CacheT]):
     def new_cache(self, *exported: Any) -> CacheT: ...
 
     def extend(self, cache: CacheT, tokens: Sequence[int], *, all_logits: bool = False) -> Floats:
+        """Append tokens to one sequence. Returns the last one's logits as [1, V], or all."""
         can = self._abilities
         pieces: list[Floats] = []
         while tokens:
@@ -35,8 +37,9 @@ class Decoder(ABC, Generic[CacheT]):
         return np.concatenate(pieces)
 
     def step(self, caches: Sequence[CacheT], tokens: Sequence[int]) -> list[Floats]:
+        """Append one token to each sequence. Returns each one's logits."""
         can = self._abilities
-        size = (can.padding.rows or len(caches)) if can.batches else 1
+        size = (can.padding.rows or len(caches) or 1) if can.batches else 1
         logits: list[Floats] = []
         for start in range(0, len(caches), size):
             rows = slice(start, start + size)

@@ -143,7 +143,7 @@ def test_a_turn_that_cannot_be_stored_says_so(create, monkeypatch):
 
 
 def test_many_conversations_in_little_kv_each_equal_their_cold_run(create, tiny_pipeline):
-    chat, rng = create(kv_cache_memory=128 * 250), random.Random(0)  # Room for 250 tokens.
+    chat, rng = create(kv_cache_memory=128 * 256), random.Random(0)  # Room for 256 tokens.
     said = {f"word{n}": [] for n in range(20)}
     for _ in range(40):
         names = rng.sample(sorted(said), 2)
@@ -154,8 +154,8 @@ def test_many_conversations_in_little_kv_each_equal_their_cold_run(create, tiny_
             said[name] += chat.tokenizer.encode(name)
             assert reply.token_ids == new_ids(tiny_pipeline(said[name], max_new_tokens=6))
             said[name] += reply.token_ids
-        assert chat.stats()["replicas"][1]["kv_tokens"] <= 250
-    assert sum(map(len, said.values())) > 2 * 250
+        assert chat.stats()["replicas"][1]["kv_tokens"] <= 256
+    assert sum(map(len, said.values())) > 2 * 256
     for name in chat.sessions:
         del chat.sessions[name]
     wait_until(lambda: chat.stats()["replicas"][1]["kv_tokens"] == 0)

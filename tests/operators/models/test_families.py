@@ -7,9 +7,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from operators.errors import ModelLoadError
-from operators.models.built_model import BuiltModel
 from operators.models.prepare import prepare_model
 from operators.models.quality import mean_kl
+from scheduler.pages import PageTable
+from tests.support.driver import Driver
 from tests.support.models import load_reference, reference_greedy, reference_logits, save_tiny_model
 from tokenloom import Pipeline
 
@@ -51,23 +52,15 @@ def save_variant(folder, variant):
 
 
 def load(folder, precision):
-    prepared = prepare_model(str(folder), precision)
-    return BuiltModel(prepared.folder, prepared.graph, capacity=len(IDS), max_rows=3, threads=2)
-
-
-def logits_in_chunks(model, size):
-    cache = model.new_cache()
-    chunks = [IDS[start : start + size] for start in range(0, len(IDS), size)]
-    return np.concatenate([model.extend(cache, chunk, all_logits=True) for chunk in chunks])
+    return Driver(prepare_model(str(folder), precision))
 
 
 def logits_in_a_batch(model, lengths, steps):
     """[rows, steps, vocabulary], for rows that start at different places in IDS."""
-    caches = [model.new_cache() for _ in lengths]
-    for cache, length in zip(caches, lengths, strict=True):
-        model.extend(cache, IDS[:length])
-    logits = [np.stack(model.step(caches, [IDS[c.length] for c in caches])) for _ in range(steps)]
-    return np.stack(logits, axis=1)
+    tables = [PageTable() for _ in lengths]
+    model.forward(tables, [IDS[:length] for length in lengths])
+    logits = [model.forward(tables, [[IDS[t.length]] for t in tables]) for _ in range(steps)]
+    return np.concatenate(logits, axis=1)
 
 
 def edit_config(folder, **changes):
@@ -82,15 +75,15 @@ def test_float32_matches_transformers(tmp_path, variant):
     model = load(tmp_path, "float32")
 
     for size in (1, 9, len(IDS)):
-        np.testing.assert_allclose(logits_in_chunks(model, size), expected, atol=2e-4)
+        np.testing.assert_allclose(model.in_chunks(IDS, size), expected, atol=2e-4)
     lengths = [30, 1, 12]
     for length, row in zip(lengths, logits_in_a_batch(model, lengths, 10), strict=True):
         np.testing.assert_allclose(row, expected[length : length + 10], atol=2e-4)
 
-    cache = model.new_cache()
-    greedy = [int(model.extend(cache, IDS[:10]).argmax())]
+    table = PageTable()
+    greedy = [int(model.forward([table], [IDS[:10]])[0][-1].argmax())]
     while len(greedy) < 20:
-        greedy.append(int(model.step([cache], greedy[-1:])[0].argmax()))
+        greedy.append(int(model.forward([table], [greedy[-1:]])[0].argmax()))
     assert greedy == reference_greedy(reference, IDS[:10], 20)
 
 
@@ -110,10 +103,10 @@ def test_int8_is_close_and_the_same_however_it_is_run(tmp_path, variant):
     expected = reference_logits(load_reference(save_variant(tmp_path, variant)), IDS)
     model = load(tmp_path, "int8")
 
-    whole = logits_in_chunks(model, len(IDS))
+    whole = model.in_chunks(IDS, len(IDS))
     assert mean_kl(expected, whole) < 0.005
     for size in (1, 3, 16):
-        np.testing.assert_array_equal(logits_in_chunks(model, size), whole)
+        np.testing.assert_array_equal(model.in_chunks(IDS, size), whole)
     lengths = [30, 1, 12]
     for length, row in zip(lengths, logits_in_a_batch(model, lengths, 10), strict=True):
         np.testing.assert_array_equal(row, whole[length : length + 10])
@@ -125,7 +118,7 @@ def test_gpt2_as_first_published_has_bare_names_and_mask_buffers(tmp_path):
     tensors = {name.removeprefix("transformer."): t for name, t in load_file(path).items()}
     save_file(tensors | {"h.0.attn.bias": np.tri(256, dtype=np.float32)}, path)
 
-    logits = logits_in_chunks(load(tmp_path, "float32"), len(IDS))
+    logits = load(tmp_path, "float32").in_chunks(IDS)
     np.testing.assert_allclose(logits, expected, atol=2e-4)
 
 

@@ -9,7 +9,9 @@ from operators.models.onnx.decoders import load_decoder
 from operators.models.onnx.facts import Abilities, Padding
 from operators.models.onnx.runner import Runner
 from operators.models.prepare import prepare_model
+from scheduler.pages import PageTable
 from tests.support.deepsparse_layout import save_deepsparse_model
+from tests.support.driver import Driver
 from tests.support.models import VOCAB_SIZE, save_tiny_model
 from tests.support.user_graphs import TEXTS, check_logits, check_pipeline
 from tokenloom import Pipeline
@@ -128,19 +130,18 @@ def test_a_baked_length_bounds_the_window_and_can_be_filled(gpt2, tmp_path, vari
 
 
 def test_a_batch_is_one_run_and_its_kv_is_not_copied_between_steps(gpt2, tmp_path, runs):
-    model = load_decoder(prepare_variant(gpt2, tmp_path, "dynamic").graph, threads=1)
-    caches = [model.new_cache(), model.new_cache()]
-    model.extend(caches[0], TEXTS[0])
-    model.step(caches, [5, 6])
-    present = caches[0].tensors
+    driver, tables = Driver(prepare_variant(gpt2, tmp_path, "dynamic")), [PageTable(), PageTable()]
+    driver.forward(tables[:1], TEXTS[:1])
+    driver.forward(tables, [[5], [6]])
+    present = driver.model._caches[tables[0]].tensors
 
-    model.step(caches, [7, 8])
+    driver.forward(tables, [[7], [8]])
     tokens, past = runs[-1]
     assert tokens == [[7], [8]]
     assert past is present
 
-    caches[1].park()
-    assert all(t.base is None and t.shape == (1, 4, 2, 16) for t in caches[1].tensors)
+    [page] = driver.model.read_pages(tables[1].pages)
+    assert all(t.base is None and t.shape == (1, 4, 2, 16) for t in page)
 
 
 @pytest.mark.parametrize("variant", ["no-cache", "chunks-need-empty-past"])

@@ -85,7 +85,7 @@ class Spy:
             sys.exit(f"disabled={os.environ.get('ORT_DISABLE_TELEMETRY')}")
 del os.environ["ORT_DISABLE_TELEMETRY"]
 sys.meta_path.insert(0, Spy())
-import tokenloom, operators.models.built_model
+import tokenloom, operators.models.session
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stderr.strip() == "disabled=1"

@@ -26,9 +26,9 @@ def test_float32_greedy_equals_transformers():
 
 def test_int8_stays_within_its_quality_limits():
     quality = measure(SMOL)
-    assert quality.form == "int8-row"
+    assert quality.form == "int8"
     assert quality.tokens >= 2000
-    assert quality.kl <= 0.012
+    assert quality.kl <= 0.0045
     assert abs(quality.perplexity_change) <= 0.02
 
 

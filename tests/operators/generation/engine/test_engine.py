@@ -1,17 +1,13 @@
 """The engine, on a model that records how it is run."""
 
+from dataclasses import replace
+
 import pytest
 
 from operators.generation.engine.engine import Engine
-from operators.generation.engine.sequence import SequenceContext
-from operators.generation.text.detokenizer import Vocabulary
-from operators.generation.text.grammar import Grammars
 from scheduler.limits import Limits
 from scheduler.messages import Batch, Handoff, Job, Options, Plan, Prompt, SequenceId
-from tests.support.models import EOS, VOCAB_SIZE, byte_level_tokenizer
-from tests.support.scripted import ScriptedModel
-
-TOKENIZER = byte_level_tokenizer().backend_tokenizer
+from tests.support.scripted import TOKENIZER, ScriptedModel, scripted_context
 
 
 @pytest.fixture
@@ -20,11 +16,8 @@ def model():
 
 
 def new_engine(model, *, kv_tokens=10_000, prefix_tokens=0, speculates=False):
-    context = SequenceContext(
-        Vocabulary(TOKENIZER), Grammars(TOKENIZER, VOCAB_SIZE, [EOS]), window=4096
-    )
-    limits = Limits((1, 2, 4), 4096, kv_tokens, prefix_tokens=prefix_tokens)
-    return Engine(model, context, limits, chunk_size=100, speculates=speculates)
+    limits = Limits((1, 2, 4), 4096, kv_tokens, prefix_tokens=prefix_tokens, chunk_tokens=100)
+    return Engine(model, scripted_context(), limits, speculates=speculates)
 
 
 @pytest.fixture
@@ -45,42 +38,42 @@ def test_planned_batches_take_turns(engine, model):
     jobs = [job(name) for name in "abcdef"]
     engine.apply(Plan(jobs, batches=(batch(4, *jobs[:4]), batch(2, *jobs[4:]))))
     frames = [engine.step() for _ in range(4)]
-    assert model.runs == [("step", 4), ("step", 2)] * 2
+    assert model.runs == [[1] * 4, [1] * 2] * 2
     assert [dict(frame.steps_by_batch_size) for frame in frames] == [{4: 1}, {2: 1}] * 2
     assert [frame.urgent for frame in frames] == [True, True, False, False]
 
 
-def test_a_long_prompt_and_a_running_stream_alternate(engine, model):
+def test_a_long_prompts_chunks_ride_with_a_running_streams_steps(engine, model):
     running, long = job("running"), job("long", 2000)
     engine.apply(Plan([running, long], batches=(batch(2, running, long),)))
-    for _ in range(40):
+    for _ in range(21):
         engine.step()
-    assert model.runs == [("extend", 100), ("step", 1)] * 19 + [("extend", 100), ("step", 2)]
+    assert model.runs == [[1, 100]] * 20 + [[1, 1]]
 
 
 def test_copies_share_one_prefill_and_one_handoff(engine, model):
     engine.apply(Plan([job("a", 30, "prefill", copies=3)]))
     frame = engine.step()
-    assert model.runs == [("extend", 30)]
+    assert model.runs == [[30]]
     assert len(frame.updates) == len(frame.handoffs[0].sequences) == 3
     assert engine.idle
-    assert not model.live
+    assert frame.kv_tokens_held == 0
 
 
 def test_a_drop_in_mid_prefill_frees_the_row_before_the_next_chunk(engine, model):
     long = job("a", 1000, "prefill")
     engine.apply(Plan([long]))
-    assert engine.step().kv_tokens_held == 100
+    assert engine.step().kv_tokens_held == 112
     engine.apply(Plan(drop=long.sequences))
     assert engine.step().kv_tokens_held == 0
-    assert (model.runs, model.live) == ([("extend", 100)], set())
+    assert model.runs == [[100]]
 
 
-@pytest.mark.parametrize(
-    ("fingerprint", "run"), [("scripted", ("step", 1)), ("other", ("extend", 21))]
-)
+@pytest.mark.parametrize(("fingerprint", "run"), [("scripted", [1]), ("other", [21])])
 def test_kv_from_another_form_of_the_model_is_computed_again(engine, model, fingerprint, run):
-    handed = job("a", 20, generated=(5,), handoff=Handoff((), fingerprint, [9] * 20))
+    handed = job(
+        "a", 20, generated=(5,), handoff=Handoff((), fingerprint, [[9] * 16] * 2, length=20)
+    )
     engine.apply(Plan([handed], batches=(batch(1, handed),)))
     engine.step()
     assert model.runs == [run]
@@ -98,21 +91,34 @@ def test_a_failed_step_fails_its_own_batch_alone(engine, model, monkeypatch):
     unlucky, other = job("unlucky"), job("other")
     engine.apply(Plan([unlucky, other], batches=(batch(1, unlucky), batch(1, other))))
     with monkeypatch.context() as patch:
-        patch.setattr(model, "step", lambda *_: 1 / 0)
+        patch.setattr(model, "forward", lambda *_: 1 / 0)
         assert "ZeroDivisionError" in engine.step().updates[0].error
-    assert [(u.sequence.request, u.error) for u in engine.step().updates] == [("other", None)]
-    assert len(model.live) == 1
+    frame = engine.step()
+    assert [(u.sequence.request, u.error) for u in frame.updates] == [("other", None)]
+    assert frame.kv_tokens_held == 16
 
 
 def test_a_short_prompt_passes_long_ones_and_the_oldest_still_advances(engine, model):
     engine.apply(Plan([job(name, 1000, "prefill") for name in "ab"] + [job("c", 7, "prefill")]))
     ended = [u.sequence.request for _ in range(21) for u in engine.step().updates]
-    assert (ended, model.runs[1]) == (["c", "a", "b"], ("extend", 7))
+    assert (ended, model.runs[1]) == (["c", "a", "b"], [7])
 
 
 def test_cached_prefixes_give_way_to_running_sequences(model):
-    engine = new_engine(model, kv_tokens=200, prefix_tokens=1000)
+    engine = new_engine(model, kv_tokens=208, prefix_tokens=1000)
     engine.apply(Plan([job("a", 97, "prefill")]))
     assert list(engine.step().prefixes.values()) == [True] * 6
-    engine.apply(Plan([job("b", 150, handoff=Handoff((), "scripted", [9] * 149))]))
-    assert list(engine.step().prefixes.values()) == [False] * 6  # Of 9; 149 + 48 fit.
+    handoff = Handoff((), "scripted", [[8] * 16] * 10, length=149)
+    engine.apply(Plan([replace(job("b", handoff=handoff), prompt=Prompt((8,) * 150, 0))]))
+    assert list(engine.step().prefixes.values()) == [False] * 3 + [True] * 9  # 13 pages fit.
+
+
+def test_a_batch_its_drafts_and_a_chunk_are_one_forward_pass():
+    model = ScriptedModel([9] * 50, prompt_length=8)
+    engine, jobs = new_engine(model, speculates=True), [job("a", 8), job("b", 8)]
+    engine.apply(Plan(jobs, batches=(batch(2, *jobs),)))
+    engine.step()
+    engine.apply(Plan([job("long", 500)], batches=(batch(2, *jobs),)))
+    frame = engine.step()
+    assert model.runs == [[8, 8], [2, 2, 98]]
+    assert (len(frame.updates), frame.drafts) == (4, {"proposed": 2, "accepted": 2})

@@ -1,0 +1,1 @@
+"""The custom ONNX Runtime operators: their C++, their build and the layout of their data."""

@@ -1,0 +1,79 @@
+// One run of an operator, in terms that know nothing of ONNX Runtime.
+#pragma once
+
+#include <stdint.h>
+#include <stdlib.h>
+
+using Error = const char*;  // Null is success.
+
+struct Tensor {
+  static constexpr int kMaxRank = 4;
+
+  void* data = nullptr;
+  int rank = -1;  // -1 if an optional input is left out.
+  int64_t shape[kMaxRank] = {};
+
+  bool present() const { return rank >= 0; }
+
+  template <class... Sizes>
+  bool has_shape(Sizes... sizes) const {
+    int axis = 0;
+    return rank == sizeof...(sizes) && ((shape[axis++] == sizes) && ...);
+  }
+};
+
+enum Activation : int64_t { kIdentity, kSilu, kGelu, kGeluTanh, kRelu };
+
+// An attribute that a node leaves out is 0.
+struct Attributes {
+  int64_t bits;  // Of a weight, or of a KV value. 32 is float.
+  int64_t norm;  // Whether to apply an RMS norm: to a row, or to each query and key head.
+  // Linear
+  int64_t out_features, activation, gated;
+  // PagedAttention
+  int64_t layer, heads, kv_heads, window;
+  float epsilon, scale;
+};
+
+struct Call {
+  static constexpr int kMaxInputs = 7;
+
+  Attributes attributes;
+  Tensor inputs[kMaxInputs];
+  void* host;
+  float* (*make_output)(void* host, int64_t rows, int64_t columns);  // Null if that fails.
+  void (*run_tasks)(void* host, void (*task)(void*, size_t), size_t count, void* state);
+
+  template <class Task>
+  void parallel_for(int64_t count, Task task) const {
+    auto run = [](void* state, size_t index) { (*static_cast<Task*>(state))(index); };
+    if (count == 1) task(0);
+    if (count > 1) run_tasks(host, run, count, &task);
+  }
+};
+
+using Kernel = Error (*)(const Call&);
+
+inline constexpr Error kOutOfMemory = "out of memory";
+
+// Each instruction set compiles its own copy of these, which the linker must not merge.
+namespace {
+
+constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Uninitialized memory for one call, aligned to a cache line.
+template <class T>
+struct Scratch {
+  T* const data;
+
+  explicit Scratch(int64_t count)
+      : data(static_cast<T*>(aligned_alloc(64, round_up(count * sizeof(T) + 1, 64)))) {}
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { free(data); }
+  T& operator[](int64_t index) const { return data[index]; }
+};
+
+}  // namespace

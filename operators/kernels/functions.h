@@ -1,0 +1,130 @@
+// Float functions of vectors and rows. None uses the C library, whose results differ by machine.
+#pragma once
+
+#include "call.h"
+#include "vector.h"
+
+namespace {
+
+constexpr Ints kLaneIndex = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+INLINE Floats to_floats(Bits values) { return __builtin_convertvector(Ints(values), Floats); }
+INLINE Floats magnitude(Floats x) { return Floats(Bits(x) & 0x7fffffff); }
+INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
+
+// Adding this leaves a float's nearest integer in its low bits. Unlike a cast, it is safe for NaN.
+constexpr float kRounder = 0x1.8p23f;
+INLINE Bits rounded(Floats x) { return Bits(x + kRounder) - Bits(splat(kRounder)); }
+
+// Each lane changes places with the one D lanes away.
+template <int D, class V>
+INLINE V swapped(V x) {
+  return __builtin_shufflevector(x, x, 0 ^ D, 1 ^ D, 2 ^ D, 3 ^ D, 4 ^ D, 5 ^ D, 6 ^ D, 7 ^ D,
+                                 8 ^ D, 9 ^ D, 10 ^ D, 11 ^ D, 12 ^ D, 13 ^ D, 14 ^ D, 15 ^ D);
+}
+
+template <class V, class Combine>
+INLINE auto reduce(V x, Combine combine) {
+  x = combine(x, swapped<8>(x));
+  x = combine(x, swapped<4>(x));
+  x = combine(x, swapped<2>(x));
+  return combine(x, swapped<1>(x))[0];
+}
+
+template <class V>
+INLINE auto lane_sum(V x) {
+  return reduce(x, [](V a, V b) { return a + b; });
+}
+
+INLINE float lane_maximum(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return maximum(a, b); });
+}
+
+// The first `count` floats, and zeros after them.
+INLINE Floats load_some(const float* from, int64_t count) {
+  if (count >= kLanes) return load<Floats>(from);
+  Floats values = {};
+  if (count > 0) memcpy(&values, from, count * sizeof(float));
+  return values;
+}
+
+INLINE void store_some(float* to, Floats values, int64_t count) {
+  if (count >= kLanes) return store(to, values);
+  if (count > 0) memcpy(to, &values, count * sizeof(float));
+}
+
+// Saturates at e^-60 and e^60, which keeps slow subnormal numbers out of what follows.
+INLINE Floats exponential(Floats x) {
+  x = minimum(splat(60), maximum(splat(-60), x));
+  Floats shifted = x * 1.44269504f + kRounder, doublings = shifted - kRounder;
+  Floats rest = x - doublings * 0.693359375f + doublings * 2.12194440e-4f;  // ln 2, in two parts.
+  Floats series = rest * (1.f / 720) + 1.f / 120;
+  series = ((((series * rest + 1.f / 24) * rest + 1.f / 6) * rest + 0.5f) * rest + 1) * rest + 1;
+  return series * Floats((Bits(shifted) + 127) << 23);
+}
+
+// The normal distribution's CDF, by formula 7.1.26 of Abramowitz and Stegun.
+INLINE Floats normal_cdf(Floats x) {
+  Floats z = magnitude(x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
+  Floats series = (1.061405429f * t - 1.453152027f) * t + 1.421413741f;
+  Floats tail = 0.5f * ((series * t - 0.284496736f) * t + 0.254829592f) * t * exponential(-z * z);
+  return x > 0 ? 1 - tail : tail;
+}
+
+INLINE Floats activate(Floats x, int64_t activation) {
+  switch (activation) {
+    case kSilu:
+      return x / (1 + exponential(-x));
+    case kGelu:
+      return x * normal_cdf(x);
+    case kGeluTanh:
+      return x / (1 + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
+    case kRelu:
+      return maximum(Floats{}, x);
+    default:
+      return x;
+  }
+}
+
+// What an RMS norm multiplies the row by.
+INLINE float inverse_rms(const float* row, int64_t width, float epsilon) {
+  Floats squares = {};
+  for (int64_t at = 0; at < width; at += kLanes) {
+    Floats x = load_some(row + at, width - at);
+    squares += x * x;
+  }
+  return 1 / __builtin_sqrtf(lane_sum(squares) / width + epsilon);
+}
+
+template <int Distance>
+INLINE Floats butterfly(Floats x) {
+  Bits signs = Bits(kLaneIndex & Distance) * (0x80000000 / Distance);
+  return swapped<Distance>(x) + Floats(Bits(x) ^ signs);
+}
+
+// The largest power of two that divides `count`.
+constexpr int64_t hadamard_size(int64_t count) { return count & -count; }
+
+// An unnormalized Hadamard transform of each block of hadamard_size(count) vectors. It spreads
+// outlying channels over their block, so that one scale suits all.
+INLINE void hadamard(Floats* x, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    x[i] = butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(x[i]))));
+  }
+  for (int64_t distance = 1; distance < hadamard_size(count); distance *= 2) {
+    for (int64_t block = 0; block < count; block += 2 * distance) {
+      for (int64_t i = block; i < block + distance; ++i) {
+        Floats a = x[i], b = x[i + distance];
+        x[i] = a + b, x[i + distance] = a - b;
+      }
+    }
+  }
+}
+
+// The size of one integer level if `peak` is to be `levels` of them. It is never 0.
+INLINE float step_size(Floats peaks, float levels) {
+  return lane_maximum(maximum(splat(1e-20f), peaks)) / levels;
+}
+
+}  // namespace

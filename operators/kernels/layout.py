@@ -1,0 +1,75 @@
+"""The order in which the kernels read weights and KV. The *_formats.h files are the other side."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler.pages import PAGE_TOKENS
+
+LANES = 16
+PANEL_COLUMNS = 32
+BLOCK_WIDTH = 64
+GROUP_WIDTH = 256  # Inputs that share a float scale.
+INT4_PART_WIDTH = 32  # Inputs that share a one-byte scale.
+ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4}
+
+
+def padded(array: np.ndarray, *multiples: int) -> np.ndarray:
+    """With zeros up to a multiple along each axis."""
+    extra = [(0, -size % multiple) for size, multiple in zip(array.shape, multiples, strict=True)]
+    return np.pad(array, extra) if any(after for _, after in extra) else array
+
+
+def interleave(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
+    """The outputs of a gated matrix, along the first axis: each panel has 16 of each."""
+    multiples, rest = (LANES, *[1] * (gate.ndim - 1)), gate.shape[1:]
+    halves = [padded(half, *multiples).reshape(-1, LANES, *rest) for half in (gate, up)]
+    return np.concatenate(halves, axis=1).reshape(-1, *rest)
+
+
+def pack_bias(bias: np.ndarray) -> np.ndarray:
+    return padded(bias, PANEL_COLUMNS).reshape(-1, PANEL_COLUMNS)
+
+
+def pack_scales(scales: np.ndarray) -> np.ndarray:
+    """From [groups, outputs]."""
+    return np.ascontiguousarray(scales.reshape(len(scales), -1, PANEL_COLUMNS).swapaxes(0, 1))
+
+
+# These take [inputs, outputs], padded to whole blocks and panels, and give [panels, blocks, bytes].
+
+
+def pack_float32(weights: NDArray[np.float32]) -> NDArray[np.uint8]:
+    return _blocks(weights.reshape(len(weights), -1, PANEL_COLUMNS).swapaxes(0, 1), len(weights))
+
+
+def pack_int8(levels: NDArray[np.int8]) -> NDArray[np.uint8]:
+    return _blocks(_lanes(levels.view(np.uint8) ^ 0x80).swapaxes(0, 1), len(levels))
+
+
+def pack_int4(levels: NDArray[np.int8], part_scales: NDArray[np.int8]) -> NDArray[np.uint8]:
+    """Levels are from -8 to 7, and `part_scales` is [inputs / 32, outputs]."""
+    lanes = _lanes((levels + 8).view(np.uint8))
+    nibbles = (lanes[0::2] | lanes[1::2] << 4).swapaxes(0, 1)
+    parts = [_blocks(part, len(levels)) for part in (pack_scales(part_scales), nibbles)]
+    return np.concatenate(parts, axis=2)
+
+
+def page_head_bytes(head_size: int, bits: int) -> int:
+    """One KV head's share of a page in one layer: keys, values and a float scale for each."""
+    return 2 * PAGE_TOKENS * (padded_head_size(head_size) * bits // 8 + 4)
+
+
+def padded_head_size(head_size: int) -> int:
+    return head_size + -head_size % LANES
+
+
+def _lanes(levels: np.ndarray) -> NDArray[np.uint32]:
+    """[inputs / 4, panels, columns], with the bytes of four inputs in each."""
+    first, second, third, fourth = (levels[n::4].astype("<u4") for n in range(4))
+    lanes: NDArray[np.uint32] = first | second << 8 | third << 16 | fourth << 24
+    return lanes.reshape(len(lanes), -1, PANEL_COLUMNS)
+
+
+def _blocks(panels: np.ndarray, inputs: int) -> NDArray[np.uint8]:
+    as_bytes = np.ascontiguousarray(panels).view(np.uint8)
+    return as_bytes.reshape(len(panels), inputs // BLOCK_WIDTH, -1)

@@ -1,0 +1,164 @@
+"""The PagedAttention operator against numpy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from operators.kernels.layout import page_head_bytes
+from operators.models.build.eager import run_operator
+from scheduler.pages import FREED, PAGE_TOKENS, pages_for
+
+
+@dataclass
+class Case:
+    heads: int
+    kv_heads: int
+    size: int
+    lengths: tuple
+    rotated_pairs: int = 0
+    window: int = 0
+    norm: int = 0
+
+    def __post_init__(self):
+        rng, width = np.random.default_rng(0), (self.heads + 2 * self.kv_heads) * self.size
+        self.qkv = [rng.standard_normal((n, width), np.float32) for n in self.lengths]
+        angles = rng.uniform(0, 7, (max(self.lengths), self.rotated_pairs))
+        rotary = np.stack([np.cos(angles), np.sin(angles)], axis=1, dtype=np.float32)
+        self.rotary = rotary if self.rotated_pairs else None
+        gains = rng.uniform(0.5, 2, (self.heads + self.kv_heads, self.size)).astype(np.float32)
+        self.gains = gains if self.norm else None
+
+    def expected(self, qkv):
+        heads = qkv.reshape(len(qkv), -1, self.size).astype(np.float64)
+        qk, values = np.split(heads, [self.heads + self.kv_heads], axis=1)
+        if self.norm:
+            qk = qk / np.sqrt(np.square(qk).mean(axis=-1, keepdims=True) + 0.1) * self.gains
+        if pairs := self.rotated_pairs:
+            cos, sin = self.rotary[: len(qkv), :, None].swapaxes(0, 1)
+            a, b, rest = np.split(qk, [pairs, 2 * pairs], axis=-1)
+            qk = np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
+        queries, keys = np.split(qk, [self.heads], axis=1)
+        keys, values = (x.repeat(self.heads // self.kv_heads, axis=1) for x in (keys, values))
+        scores = queries.swapaxes(0, 1) @ keys.transpose(1, 2, 0) * self.size**-0.5
+        distance = np.subtract.outer(range(len(qkv)), range(len(qkv)))
+        weights = np.exp(scores) * ((distance >= 0) & (distance < (self.window or np.inf)))
+        mixed = weights / weights.sum(axis=-1, keepdims=True) @ values.swapaxes(0, 1)
+        return mixed.swapaxes(0, 1).reshape(len(qkv), -1)
+
+    def attributes(self, bits):
+        names = ("heads", "kv_heads", "window", "norm")
+        fixed = {"bits": bits, "layer": 1, "epsilon": 0.1, "scale": self.size**-0.5}
+        return fixed | {name: getattr(self, name) for name in names}
+
+    def storage(self, bits, seed=0):
+        """Pages in a random order, and full of NaN, as another sequence may have left them."""
+        shape = (len(self.lengths), pages_for(max(self.lengths)))
+        table = np.random.default_rng(seed).permutation(np.prod(shape)).reshape(shape)
+        head = page_head_bytes(self.size, bits)
+        return np.full((table.size, 2, self.kv_heads, head), 255, np.uint8), table.astype(np.int32)
+
+    def actual(self, run, bits, cuts=(), seed=0):
+        """Each sequence is cut that many tokens before its end. Their parts run together."""
+        (pages, table), parts = self.storage(bits, seed), [[] for _ in self.lengths]
+        for left, then in zip([max(self.lengths), *cuts], [*cuts, 0], strict=True):
+            live = [n for n, length in enumerate(self.lengths) if length > then]
+            past = np.int32([max(0, self.lengths[n] - left) for n in live])
+            new = [
+                self.qkv[n][at : self.lengths[n] - then] for n, at in zip(live, past, strict=True)
+            ]
+            for n, at in zip(live, past, strict=True):
+                if self.window:
+                    table[n, : max(0, at + 1 - self.window) // PAGE_TOKENS] = FREED
+            starts = np.cumsum([0, *map(len, new)], dtype=np.int32)
+            inputs = [
+                np.concatenate(new),
+                pages,
+                starts,
+                past,
+                table[live],
+                self.rotary,
+                self.gains,
+            ]
+            output = run("PagedAttention", inputs, **self.attributes(bits))
+            for n, part in zip(live, np.split(output, starts[1:-1]), strict=True):
+                parts[n].append(part)
+        assert (pages[:, 0] == 255).all()
+        return [np.concatenate(part) for part in parts]
+
+
+CASES = {
+    "grouped": Case(9, 3, 64, (1, 18, 45), rotated_pairs=32),
+    "several-segments": Case(2, 2, 16, (530, 257, 3), rotated_pairs=8),
+    "odd-heads": Case(7, 1, 15, (33, 20)),
+    "normed-and-padded": Case(4, 2, 10, (40,), rotated_pairs=5, norm=1),
+    "partial-rotary": Case(2, 1, 80, (35,), rotated_pairs=20),
+    "wide-heads": Case(1, 1, 256, (19,), rotated_pairs=128, norm=1),
+    "window-of-one": Case(2, 1, 32, (20,), window=1),
+    "short-window": Case(3, 1, 16, (275, 258), rotated_pairs=8, window=5),
+    "long-window": Case(1, 1, 48, (600,), window=300),
+}
+
+
+@pytest.mark.parametrize(("bits", "tolerance"), [(32, 2e-6), (8, 0.02)])
+@pytest.mark.parametrize("name", CASES)
+def test_prefill_then_drafts_then_decode(run, name, bits, tolerance):
+    case = CASES[name]
+    for qkv, actual in zip(case.qkv, case.actual(run, bits, [6, 1]), strict=True):
+        expected = case.expected(qkv)
+        errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        assert errors.max() < tolerance * (2 if case.norm else 1)
+
+
+@pytest.mark.parametrize("name", ["grouped", "several-segments", "short-window", "long-window"])
+def test_int8_has_the_same_bits_on_every_path_for_any_chunks_and_pages(run, name, monkeypatch):
+    chunked = CASES[name].actual(run, 8, [23, 4, 1], seed=1)
+    monkeypatch.setenv("TOKENLOOM_ISA", "portable")
+    for actual, whole in zip(chunked, CASES[name].actual(run_operator, 8), strict=True):
+        np.testing.assert_array_equal(actual, whole)
+
+
+@pytest.mark.parametrize("bits", [8, 32])
+def test_the_last_token_of_128k_finds_one_key_among_them(bits):
+    length, needle, case = 2**17, 70_001, Case(1, 1, 16, (2**17,), window=1)
+    (pages, table), [qkv] = case.storage(bits), case.qkv
+    qkv[needle, 16:32] = qkv[-1, :16] = 3
+    inputs = [qkv, pages, np.int32([0, length]), np.int32([0]), table]
+    run_operator("PagedAttention", inputs, **case.attributes(bits))  # Only to fill the pages.
+    inputs = [qkv[-1:], pages, np.int32([0, 1]), np.int32([length - 1]), table]
+    [found] = run_operator("PagedAttention", inputs, **case.attributes(bits) | {"window": 0})
+    np.testing.assert_allclose(found, qkv[needle, 32:], atol=0.03)
+
+
+def test_a_wrong_shape_page_or_attribute_is_an_error(run):
+    case = Case(4, 2, 16, (20, 20), rotated_pairs=8, norm=1)
+    (pages, table), qkv = case.storage(8), case.qkv[0][:5]
+    good = [qkv, pages, np.int32([0, 2, 5]), np.int32([18, 0]), table, case.rotary, case.gains]
+    assert run("PagedAttention", good, **case.attributes(8)).shape == (5, 64)
+    wrong_inputs = [
+        (0, qkv[0], "qkv must"),
+        (0, qkv[:, :-1], "qkv must"),
+        (0, np.zeros((5, 8 * 513), np.float32), "at most 512"),
+        (1, pages[..., :-1], "pages must"),
+        (1, pages[:1], "names a page"),
+        (2, np.int32([0, 5]), "same sequences"),
+        (2, np.int32([0, 6, 5]), "starts must"),
+        (2, np.int32([0, -(2**31), 5]), "starts must"),
+        (2, np.int32([1, 2, 5]), "starts must"),
+        (2, np.int32([0, 2, 6]), "starts must"),
+        (3, np.int32([-1, 0]), "fit in page_table"),
+        (3, np.int32([2**31 - 1, 0]), "fit in page_table"),
+        (3, np.int32([19, 0]), "rotary's positions"),
+        (4, table[:, :1], "fit in page_table"),
+        (4, np.int32([[0, 4], [1, 2]]), "names a page"),
+        (4, np.int32([[FREED, 0], [1, 2]]), "names a page"),
+        (5, case.rotary.repeat(2, axis=2), "rotary must"),
+        (6, case.gains[:-1], "gains must"),
+    ]
+    for index, wrong, named in wrong_inputs:
+        with pytest.raises(ValueError, match=named):
+            run("PagedAttention", [*good[:index], wrong, *good[index + 1 :]], **case.attributes(8))
+    wrong_attributes = [("bits", 4), ("layer", 2), ("heads", 3), ("heads", 2**62), ("window", -1)]
+    for name, value in wrong_attributes:
+        with pytest.raises(ValueError, match=f"{name} must"):
+            run("PagedAttention", good, **case.attributes(8) | {name: value})

@@ -1,0 +1,156 @@
+"""The Linear operator against numpy."""
+
+import math
+from functools import reduce
+
+import numpy as np
+import pytest
+
+from operators.kernels import layout
+from operators.models.build.eager import run_operator
+from operators.models.build.quantization import hadamard, pack_float32, quantize
+from operators.models.transformer import Linear
+
+# Rows, inputs and outputs: short tiles, blocks, groups and panels, and several bands of rows.
+SHAPES = [(1, 1, 1), (2, 37, 33), (3, 576, 64), (13, 449, 47), (15, 128, 95), (134, 260, 31)]
+ACTIVATIONS = {
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+    "relu": lambda x: np.maximum(x, 0),
+}
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def rounded_as_the_kernel_does(group):
+    """[inputs, rows], after the Hadamard transform."""
+    group = hadamard(group)
+    peaks = np.maximum(np.abs(group).max(axis=0), np.abs(group[::2] + group[1::2]).max(axis=0))
+    step = np.maximum(peaks, 1e-20) / 127
+    return np.rint(group * (1 / step)) * step.astype(np.float64)
+
+
+def integer_case(x, outputs, bits, levels=None):
+    """The operator's inputs for random integer weights, and the product that they must give."""
+    rng, wide = np.random.default_rng(0), layout.padded(x, 1, 64)
+    shape, half = (wide.shape[1], outputs + -outputs % 32), 2 ** (bits - 1)
+    levels = (
+        rng.integers(-half, half, shape, np.int8)
+        if levels is None
+        else np.full(shape, levels, np.int8)
+    )
+    scales = normal(-(-shape[0] // 256), shape[1])
+    weights = levels * scales.repeat(256, axis=0)[: shape[0]].astype(np.float64)
+    if bits == 4:
+        part_scales = rng.integers(-128, 128, (shape[0] // 32, shape[1]), np.int8)
+        packed = layout.pack_int4(levels, part_scales)
+        weights *= part_scales.repeat(32, axis=0)
+    else:
+        packed = layout.pack_int8(levels)
+    transform = np.stack([np.zeros(shape[0]), np.ones(shape[0])], dtype=np.float32)
+    groups = np.split(wide.T, range(256, shape[0], 256))
+    product = np.concatenate([rounded_as_the_kernel_does(group) for group in groups]).T @ weights
+    bias = layout.pack_bias(np.zeros(outputs, np.float32))
+    return [x, packed, bias, layout.pack_scales(scales), transform], product[:, :outputs]
+
+
+def assert_close(actual, expected, tolerance):
+    np.testing.assert_allclose(actual, expected, atol=tolerance * np.abs(expected).max(), rtol=0)
+
+
+def test_the_builders_hadamard_transform_is_sylvesters():
+    matrix = reduce(np.kron, [np.eye(3), *[[[1, 1], [1, -1]]] * 6])
+    assert_close(hadamard(normal(192, 5)), matrix @ normal(192, 5), 1e-6)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_integer_products_are_exact(run, bits):
+    for rows, width, outputs in SHAPES:
+        inputs, expected = integer_case(normal(rows, width), outputs, bits)
+        assert_close(run("Linear", inputs, bits=bits, out_features=outputs), expected, 1e-6)
+
+
+@pytest.mark.parametrize(("bits", "level"), [(8, 127), (8, -128), (4, 7), (4, -8)])
+def test_the_largest_sums_do_not_overflow_16_bits(run, bits, level):
+    x = np.zeros((5, 256), np.float32)  # These become constant rows, and alternating ones.
+    x[0, 0], x[1, 0], x[2, 1], x[3, :2] = 1, -1, 1, 1
+    inputs, expected = integer_case(x, 32, bits, level)
+    assert_close(run("Linear", inputs, bits=bits, out_features=32), expected, 1e-6)
+
+
+@pytest.mark.parametrize(("bits", "tolerance"), [(32, 3e-6), (8, 0.015), (4, 0.12)])
+def test_a_built_matrix_with_its_norm_bias_and_residual(run, bits, tolerance):
+    for rows, width, outputs in SHAPES[1:]:
+        x, linear = normal(rows + 40, width) + 1, Linear(normal(outputs, width), normal(outputs))
+        x[:, 3] *= 30
+        normed = x / np.sqrt(np.square(x).mean(axis=1, keepdims=True) + 0.1)
+        matrix = pack_float32(linear) if bits == 32 else quantize(linear, normed[rows:], bits)
+        residual = normal(rows, outputs if rows % 2 else 1)
+        options = {"bits": bits, "out_features": outputs, "norm": 1, "epsilon": 0.1}
+        expected = normed[:rows].astype(np.float64) @ linear.weight.T + linear.bias + residual
+        assert_close(run("Linear", [x[:rows], *matrix, residual], **options), expected, tolerance)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_plain_and_gated(run, name):
+    x = np.float32([[-200], [-9], [-1.5], [0], [0.3], [4], [200]])
+    gate, up = normal(21, 1), normal(21, 1, seed=1)
+    expected = ACTIVATIONS[name](x.astype(np.float64) @ gate.T)
+    options = {"bits": 32, "out_features": 21, "activation": layout.ACTIVATIONS[name]}
+    plain = run("Linear", [x, *pack_float32(Linear(gate))], **options)
+    both = pack_float32(Linear(layout.interleave(gate, up)))
+    np.testing.assert_allclose(plain, expected, rtol=1e-5, atol=1e-6)
+    gated = run("Linear", [x, *both], gated=1, **options)
+    np.testing.assert_allclose(gated, expected * (x @ up.T), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_row_has_the_same_bits_on_every_path_and_among_any_rows(run, bits, monkeypatch):
+    x = normal(19, 330)
+    matrix = quantize(Linear(normal(96, 330), normal(96)), x, bits)
+    options = {"bits": bits, "out_features": 48, "norm": 1, "activation": 1, "gated": 1}
+    x[0] = np.nan
+    together = run("Linear", [x, *matrix], **options)
+    monkeypatch.setenv("TOKENLOOM_ISA", "portable")
+    for row in (1, 8, 18):
+        [alone] = run_operator("Linear", [x[row : row + 1], *matrix], 1, **options)
+        assert np.isfinite(alone).all()
+        np.testing.assert_array_equal(together[row], alone)
+
+
+def test_no_rows_give_no_rows(run):
+    inputs = [normal(0, 8), *pack_float32(Linear(normal(5, 8)))]
+    assert run("Linear", inputs, bits=32, out_features=5).shape == (0, 5)
+
+
+def test_a_wrong_shape_or_attribute_is_an_error(run):
+    good, _ = integer_case(normal(3, 100), 40, 8)
+    good.append(normal(3, 40))
+    wrong_inputs = [
+        (0, normal(300), "x must"),
+        (0, normal(1, 1, 1, 3, 100), "x must"),
+        (0, normal(3, 129), "weights must"),
+        (1, good[1][:, :, :-1], "weights must"),
+        (1, good[1][:1], "out_features must"),
+        (2, good[2][:1], "bias must"),
+        (3, None, "scales must"),
+        (3, good[3][:1], "scales must"),
+        (4, good[4][:, :100], "transform must"),
+        (5, normal(2, 40), "residual must"),
+        (5, normal(3, 39), "residual must"),
+    ]
+    for index, wrong, named in wrong_inputs:
+        with pytest.raises(ValueError, match=named):
+            run("Linear", [*good[:index], wrong, *good[index + 1 :]], bits=8, out_features=40)
+    wrong_attributes = [
+        ("bits", 5),
+        ("out_features", 2**62),
+        ("out_features", -1),
+        ("activation", 5),
+    ]
+    for name, value in wrong_attributes:
+        with pytest.raises(ValueError, match=f"{name} must"):
+            run("Linear", good, **{"bits": 8, "out_features": 40, name: value})

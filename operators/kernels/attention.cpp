@@ -143,7 +143,7 @@ struct Attention : AttentionInputs<Format> {
     for (int r = 0; r < tile.rows; ++r) {
       int64_t query = tile.first_query + r - tile.kv_head * tokens * group;
       float* to = y + (query / group * heads + tile.kv_head * group + query % group) * head_size;
-      if constexpr (Format::kIsQuantized) hadamard(sums[r], vectors);
+      if constexpr (Format::kIsQuantized) hadamard_head(sums[r], vectors);
       float scale = this->hadamard_scale() / merged[r].sum;
       for (int64_t at = 0; at < head_size; at += kLanes) {
         store_some(to + at, sums[r][at / kLanes] * scale, head_size - at);

@@ -115,7 +115,7 @@ struct AttentionInputs {
       }
     }
     if (rotary.present() && !is_value) rotate(reinterpret_cast<float*>(to), position);
-    if constexpr (Format::kIsQuantized) hadamard(to, channels / kLanes);
+    if constexpr (Format::kIsQuantized) hadamard_head(to, channels / kLanes);
   }
 
   void rotate(float* head, int64_t position) const {
@@ -130,7 +130,9 @@ struct AttentionInputs {
   }
 
   // Two Hadamard transforms multiply by their size, which this undoes.
-  float hadamard_scale() const { return Format::kIsQuantized ? 1.f / hadamard_size(channels) : 1; }
+  float hadamard_scale() const {
+    return Format::kIsQuantized ? 1.f / (kLanes * head_block(channels / kLanes)) : 1;
+  }
 };
 
 }  // namespace

@@ -108,18 +108,24 @@ constexpr int64_t hadamard_size(int64_t count) { return count & -count; }
 
 // An unnormalized Hadamard transform of each block of hadamard_size(count) vectors. It spreads
 // outlying channels over their block, so that one scale suits all.
-INLINE void hadamard(Floats* x, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) {
-    x[i] = butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(x[i]))));
-  }
-  for (int64_t distance = 1; distance < hadamard_size(count); distance *= 2) {
-    for (int64_t block = 0; block < count; block += 2 * distance) {
-      for (int64_t i = block; i < block + distance; ++i) {
-        Floats a = x[i], b = x[i + distance];
-        x[i] = a + b, x[i + distance] = a - b;
-      }
+template <int Count>
+INLINE void hadamard(Floats (&x)[Count]) {
+  UNROLL for (Floats& v : x) v = butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(v))));
+  UNROLL for (int distance = 1; distance < hadamard_size(Count); distance *= 2) {
+    UNROLL for (int i = 0; i < Count; ++i) {
+      if (i & distance) continue;
+      Floats a = x[i], b = x[i + distance];
+      x[i] = a + b, x[i + distance] = a - b;
     }
   }
+}
+
+// The same for a head of any size, in blocks of at most 64 channels.
+constexpr int64_t head_block(int64_t count) { return lesser(hadamard_size(count), 4); }
+inline void hadamard_head(Floats* x, int64_t count) {
+  with_constant<4>(head_block(count), [&]<int Block>() {
+    for (int64_t i = 0; i < count; i += Block) hadamard(*reinterpret_cast<Floats(*)[Block]>(x + i));
+  });
 }
 
 // The size of one integer level if `peak` is to be `levels` of them. It is never 0.

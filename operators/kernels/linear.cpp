@@ -88,16 +88,27 @@ struct Linear {
     const float* means = static_cast<const float*>(transform.data);
     float norm = options.norm ? inverse_rms(from, width, options.epsilon) : 1;
     for (int64_t group = 0; group < groups; ++group) {
-      Floats values[kGroupWidth / kLanes];
-      int64_t count = blocks_of(group) * kBlockWidth / kLanes;
-      for (int64_t i = 0, at = group * kGroupWidth; i < count; ++i, at += kLanes) {
-        values[i] = load_some(from + lesser(at, width), width - at) * norm;
-        if constexpr (kIsQuantized) {
-          Floats gain = load<Floats>(means + blocks * kBlockWidth + at);
-          values[i] = (values[i] - load<Floats>(means + at)) * gain;
+      // With a constant size, the group stays in registers.
+      with_constant<kGroupBlocks>(blocks_of(group), [&]<int Blocks>() {
+        constexpr int kCount = Blocks * kBlockWidth / kLanes;
+        Floats values[kCount];
+        int64_t start = group * kGroupWidth, filled = width - start;
+        if (filled >= kCount * kLanes) {
+          memcpy(values, from + start, sizeof values);
+        } else {
+          float padded[kCount * kLanes] = {};
+          memcpy(values, memcpy(padded, from + start, filled * sizeof(float)), sizeof values);
         }
-      }
-      Format::prepare(values, count, inputs[group * rows + row]);
+        UNROLL for (int i = 0; i < kCount; ++i) {
+          values[i] *= norm;
+          if constexpr (kIsQuantized) {
+            const float* mean = means + start + i * kLanes;
+            values[i] =
+                (values[i] - load<Floats>(mean)) * load<Floats>(mean + blocks * kBlockWidth);
+          }
+        }
+        Format::prepare(values, inputs[group * rows + row]);
+      });
     }
   }
 
@@ -105,10 +116,8 @@ struct Linear {
     for (int64_t r = 0; r < count; ++r) {
       memcpy(sums[r], static_cast<const float*>(bias.data) + panel * kPanelColumns, sizeof *sums);
     }
-    int64_t tiles = ceil_div(count, kTileRows), passes = tiles * kPanelVectors / kTileVectors;
-    // A pass reads kTileVectors of each kPanelVectors lines, and each fetches its share of the
-    // next.
-    int64_t stride = ceil_div(Format::kBlockBytes * 64, Format::kBlockBytes / 128 * 128 * tiles);
+    int64_t passes = ceil_div(count, kTileRows) * kPanelVectors / kTileVectors;
+    int64_t share = ceil_div(Format::kBlockBytes * kPrefetchWidth / kBlockWidth, passes);
     auto* data = static_cast<const uint8_t*>(weights.data) + panel * blocks * Format::kBlockBytes;
     for (int64_t group = 0; group < groups; ++group, inputs += rows) {
       Weights slab = {data, nullptr, blocks_of(group)};
@@ -116,16 +125,15 @@ struct Linear {
         slab.scales = static_cast<float*>(scales.data) + (panel * groups + group) * kPanelColumns;
         __builtin_prefetch(slab.scales), __builtin_prefetch(slab.scales + kLanes);
       }
-      int64_t bytes = slab.blocks * Format::kBlockBytes, share = bytes / passes;
-      Prefetcher ahead = {uintptr_t(data) + kGroupBlocks * Format::kBlockBytes, stride};
+      Prefetcher ahead = {uintptr_t(data) + kGroupBlocks * Format::kBlockBytes, share};
       for (int64_t r = 0; r < count; r += kTileRows) {
-        for (int first = 0; first < kPanelVectors; first += kTileVectors, ahead.next += share) {
+        for (int first = 0; first < kPanelVectors; first += kTileVectors) {
           with_constant(lesser(kTileRows, count - r), [&]<int Rows>() {
             Format::template multiply<Rows>(inputs + r, slab, first, ahead, sums + r);
           });
         }
       }
-      data += bytes;
+      data += slab.blocks * Format::kBlockBytes;
     }
   }
 

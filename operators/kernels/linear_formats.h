@@ -9,6 +9,7 @@ namespace {
 constexpr int kPanelColumns = 32, kPanelVectors = kPanelColumns / kLanes;
 constexpr int kGroupWidth = 256;  // Inputs that share a float scale. The last group may be shorter,
 constexpr int kBlockWidth = 64;   // but it is padded to whole blocks.
+constexpr int kPrefetchWidth = 16;
 
 using PanelRow = Floats[kPanelVectors];
 
@@ -22,11 +23,13 @@ struct Weights {
 // Fetches the next group's weights a little at a time, so that memory and arithmetic overlap.
 struct Prefetcher {
   uintptr_t next;  // Not a pointer, because it runs past the end of the weights.
-  int64_t stride;
+  int64_t share;   // Bytes for each call.
+  uintptr_t goal = next;
 
   INLINE void advance() {
-    __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
-    next += stride;
+    _Pragma("GCC unroll 1") for (goal += share; next < goal; next += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+    }
   }
 };
 
@@ -37,16 +40,16 @@ struct alignas(64) QuantizedInputs {
 
   // x86 without VNNI adds two neighbouring products in 16 bits, so pairs are bounded too.
   // `on_sums` is given the lane sums of each 32 levels.
-  template <class OnSums>
-  INLINE void quantize(Floats* x, int64_t count, OnSums on_sums) {
-    hadamard(x, count);
+  template <int Count, class OnSums>
+  INLINE void quantize(Floats (&x)[Count], OnSums on_sums) {
+    hadamard(x);
     Floats peaks = {};
-    for (int64_t i = 0; i < count; ++i) {
+    UNROLL for (int i = 0; i < Count; ++i) {
       peaks = maximum(peaks, maximum(magnitude(x[i]), magnitude(x[i] + swapped<1>(x[i]))));
     }
     step = step_size(peaks, 127);
     float inverse = 1 / step;
-    for (int64_t i = 0; i < count; i += 2) {
+    UNROLL for (int i = 0; i < Count; i += 2) {
       Bits low = rounded(x[i] * inverse), high = rounded(x[i + 1] * inverse);
       store(levels + i * kLanes, __builtin_convertvector(Ints(low), Bytes16));
       store(levels + (i + 1) * kLanes, __builtin_convertvector(Ints(high), Bytes16));
@@ -67,8 +70,8 @@ INLINE void add_dequantized(const Bits (&sums)[Rows][kTileVectors], const Quanti
 }
 
 // Each format has `prepare`, which turns floats into its Inputs, and `multiply`, which adds the
-// products of some rows to `out`, from vector `first` on. That advances its Prefetcher once for
-// each cache line of weights that it reads.
+// products of some rows to `out`, from vector `first` on. That advances the Prefetcher once for
+// each kPrefetchWidth inputs.
 
 // A block is [64 inputs][32 columns].
 struct Float32 {
@@ -77,18 +80,19 @@ struct Float32 {
     float values[kGroupWidth + kLanes];  // The padding puts rows in different cache sets.
   };
 
-  static void prepare(Floats* x, int64_t count, Inputs& to) {
-    memcpy(to.values, x, count * sizeof(Floats));
+  template <int Count>
+  static INLINE void prepare(Floats (&x)[Count], Inputs& to) {
+    memcpy(to.values, x, sizeof x);
   }
 
   template <int Rows>
-  static void multiply(const Inputs* inputs, const Weights& weights, int first, Prefetcher ahead,
+  static void multiply(const Inputs* inputs, const Weights& weights, int first, Prefetcher& ahead,
                        PanelRow* out) {
     Floats sums[Rows][kTileVectors] = {};
     const uint8_t* from = weights.data + first * 64;
     for (int64_t k = 0; k < weights.blocks * kBlockWidth; ++k, from += kPanelVectors * 64) {
+      if (k % kPrefetchWidth == 0) ahead.advance();
       UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        ahead.advance();
         Floats w = load<Floats>(from + v * 64);
         UNROLL for (int r = 0; r < Rows; ++r) {
           sums[r][v] = multiply_add(sums[r][v], w, splat(inputs[r].values[k]));
@@ -106,27 +110,30 @@ struct Int8 {
   static constexpr int kBlockBytes = kBlockWidth * kPanelColumns;
   using Inputs = QuantizedInputs;
 
-  static void prepare(Floats* x, int64_t count, Inputs& to) {
+  template <int Count>
+  static INLINE void prepare(Floats (&x)[Count], Inputs& to) {
     Bits total = {};
-    to.quantize(x, count, [&](int64_t, Bits sums) { total += sums; });
+    to.quantize(x, [&](int64_t, Bits sums) { total += sums; });
     to.offsets[0] = byte_offset(int16_t(lane_sum(total)));
   }
 
   template <int Rows>
-  static void multiply(const Inputs* inputs, const Weights& weights, int first, Prefetcher ahead,
+  static void multiply(const Inputs* inputs, const Weights& weights, int first, Prefetcher& ahead,
                        PanelRow* out) {
     Bits sums[Rows][kTileVectors];
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] = splat_bits(inputs[r].offsets);
     }
     const uint8_t* from = weights.data + first * 64;
-    for (int64_t k = 0; k < weights.blocks * kBlockWidth; k += 4, from += kPanelVectors * 64) {
-      Bits w[kTileVectors];
-      UNROLL for (int v = 0; v < kTileVectors; ++v) ahead.advance(),
-          w[v] = load<Bits>(from + v * 64);
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        Bits x = splat_bits(inputs[r].levels + k);
-        UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] = dot_bytes(sums[r][v], w[v], x);
+    for (int64_t start = 0; start < weights.blocks * kBlockWidth; start += kPrefetchWidth) {
+      ahead.advance();
+      UNROLL for (int k = 0; k < kPrefetchWidth; k += 4, from += kPanelVectors * 64) {
+        Bits w[kTileVectors];
+        UNROLL for (int v = 0; v < kTileVectors; ++v) w[v] = load<Bits>(from + v * 64);
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          Bits x = splat_bits(inputs[r].levels + start + k);
+          UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] = dot_bytes(sums[r][v], w[v], x);
+        }
       }
     }
     add_dequantized(sums, inputs, weights, first, out);
@@ -139,14 +146,15 @@ struct Int4 {
   static constexpr int kBlockBytes = 64 + kBlockWidth * kPanelColumns / 2;
   using Inputs = QuantizedInputs;
 
-  static void prepare(Floats* x, int64_t count, Inputs& to) {
-    to.quantize(x, count, [&](int64_t part, Bits sums) {
+  template <int Count>
+  static INLINE void prepare(Floats (&x)[Count], Inputs& to) {
+    to.quantize(x, [&](int64_t part, Bits sums) {
       to.offsets[part] = nibble_offset(int16_t(lane_sum(sums)));
     });
   }
 
   template <int Rows>
-  static void multiply(const Inputs* inputs, const Weights& weights, int first, Prefetcher ahead,
+  static void multiply(const Inputs* inputs, const Weights& weights, int first, Prefetcher& ahead,
                        PanelRow* out) {
     Bits sums[Rows][kTileVectors] = {};
     for (int64_t part = 0; part < 2 * weights.blocks; ++part) {
@@ -158,10 +166,10 @@ struct Int4 {
         UNROLL for (int v = 0; v < kTileVectors; ++v) partials[r][v] = offset;
       }
       _Pragma("GCC unroll 1") for (int64_t k = part * 32; k < part * 32 + 32; k += 8) {
+        if (k % kPrefetchWidth == 0) ahead.advance();
         UNROLL for (int high = 0; high < 2; ++high) {
           Bits w[kTileVectors];
           UNROLL for (int v = 0; v < kTileVectors; ++v) {
-            if (!high) ahead.advance();
             w[v] = load<Bits>(from + v * 64) >> 4 * high & 0x0f0f0f0f;
           }
           UNROLL for (int r = 0; r < Rows; ++r) {

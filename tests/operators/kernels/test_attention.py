@@ -142,7 +142,7 @@ def test_a_wrong_shape_page_or_attribute_is_an_error(run):
         (1, pages[..., :-1], "pages must"),
         (1, pages[:1], "names a page"),
         (2, np.int32([0, 5]), "same sequences"),
-        (2, np.int32([0, 6, 5]), "starts must"),
+        (2, np.int32([0, 0, 5]), "starts must"),
         (2, np.int32([0, -(2**31), 5]), "starts must"),
         (2, np.int32([1, 2, 5]), "starts must"),
         (2, np.int32([0, 2, 6]), "starts must"),

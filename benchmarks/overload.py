@@ -10,8 +10,8 @@ import aiohttp
 
 from benchmarks.common import DEFAULT_MODEL, print_table
 from benchmarks.load import Case, Prompts, Stream, completions, drive, http_session
-from benchmarks.server import serve_run, throughput_config
 from operators.models.prepare import prepare_model
+from tests.support.server import serve_run, throughput_config
 
 CASE = Case(32, requests=1)
 WARM_UP_SECONDS = 8

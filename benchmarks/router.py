@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.invented import InventedEngine
-from benchmarks.isolation import isolated_environment
-from benchmarks.server import find_processes
 from deployments.standalone import SERVE_SWITCHES
 from scheduler.limits import Limits
 from scheduler.messages import Frame, Options, Plan, Prompt, Request
 from scheduler.sessions import SessionLimits
+from tests.support.isolation import isolated_environment
+from tests.support.server import find_processes
 
 STEPS_A_FRAME = 3  # As with 16 rows and 50 ms of merging.
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.load import Case, Run, completions, drive, http_session
-from benchmarks.server import free_port, memory_gb, serve_run, throughput_config
+from tests.support.server import free_port, memory_gb, serve_run, throughput_config
 from tokenloom import Pipeline
 
 

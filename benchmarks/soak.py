@@ -16,8 +16,8 @@ import aiohttp
 
 from benchmarks.common import DEFAULT_MODEL
 from benchmarks.load import Prompts, http_session
-from benchmarks.server import Server, find_processes, memory_gb, serve_run, throughput_config
 from operators.models.prepare import prepare_model
+from tests.support.server import Server, find_processes, memory_gb, serve_run, throughput_config
 from tokenloom import Pipeline
 
 BASE = "/v2/models/soak"

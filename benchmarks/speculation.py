@@ -6,7 +6,7 @@ import time
 import httpx
 
 from benchmarks.common import DEFAULT_MODEL, HELD_OUT, print_table, spread
-from benchmarks.server import serve_run, throughput_config
+from tests.support.server import serve_run, throughput_config
 
 _TEXT = HELD_OUT.read_text(encoding="utf-8")
 PASSAGES = [" ".join(p.split()[:110]) for p in _TEXT.split("\n\n") if len(p.split()) > 80][:3]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from benchmarks.isolation import isolated_environment
+from tests.support.isolation import isolated_environment
 
 # Before anything imports Ray or ONNX Runtime, which read these once.
 SCRATCH = Path(tempfile.mkdtemp(prefix="tokenloom-tests-"))

@@ -7,12 +7,12 @@ import sys
 import pytest
 import yaml
 
-from benchmarks.server import ROOT
 from deployments.config import EndpointConfig, ServerConfig
 from operators.generation.request.schemas import GenerationOptions
 from operators.generation.settings import GenerationSettings
 from operators.validation import parse
 from tests.support.docs import readme_blocks
+from tests.support.server import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import DEFAULT_MODEL, print_table
-from benchmarks.server import serve_run, shipped_config
+from tests.support.server import serve_run, shipped_config
 
 TASKS = Path(__file__).with_name("tasks")
 NAMES = ("local_choice", "local_rolling", "local_generate")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from benchmarks.server import serve_run, shipped_config
+from tests.support.server import serve_run, shipped_config
 from tests.support.serving import Endpoint, connected, streamed_ids
 from tests.support.waiting import wait_until
 

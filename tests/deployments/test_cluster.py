@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from ray.cluster_utils import Cluster
 
-from benchmarks.server import find_processes, serve_run, shipped_config
 from tests.support.faulty import CRASHES_PREFILL, HANGS_DECODE, IS_SLOW
+from tests.support.server import find_processes, serve_run, shipped_config
 from tests.support.serving import Endpoint
 from tests.support.waiting import wait_until
 from tokenloom import Pipeline

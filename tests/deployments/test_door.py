@@ -10,9 +10,9 @@ from pathlib import Path
 import openai
 import pytest
 
-from benchmarks.server import serve_run, shipped_config
 from tests.support.browser import chromium, needs_browser
 from tests.support.faulty import IS_SLOW
+from tests.support.server import serve_run, shipped_config
 from tests.support.serving import Endpoint
 from tests.support.waiting import wait_until
 

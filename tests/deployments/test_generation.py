@@ -12,10 +12,10 @@ import httpx
 import numpy as np
 import pytest
 
-from benchmarks.server import READY, serve_run, shipped_config
 from tests.support.bad_input import BAD_BODIES
 from tests.support.docs import readme_blocks
 from tests.support.models import SMOL
+from tests.support.server import READY, serve_run, shipped_config
 from tests.support.serving import Endpoint, connected, streamed_ids
 from tests.support.waiting import wait_until
 from tokenloom import Pipeline, TextGenerationOutput

@@ -1,7 +1,7 @@
 import pytest
 
-from benchmarks.server import serve_run, shipped_config
 from deployments.config import ServerConfig
+from tests.support.server import serve_run, shipped_config
 from tokenloom import build_app
 
 ENDPOINT = {"task": "text_generation", "model": "unused"}

@@ -11,8 +11,8 @@ import httpx
 import psutil
 import pytest
 
-from benchmarks.server import serve_run, shipped_config
 from tests.operators.tasks.checkpoints import MINILM_ONNX, RESNET, SST2, drawing, png
+from tests.support.server import serve_run, shipped_config
 from tests.support.waiting import wait_until
 from tokenloom import Pipeline
 

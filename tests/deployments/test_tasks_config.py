@@ -1,9 +1,9 @@
 import pytest
 
-from benchmarks.server import shipped_config
 from deployments.config import ServerConfig
 from operators.tasks.registry import find_task
 from operators.validation import parse
+from tests.support.server import shipped_config
 from tokenloom import build_app
 
 

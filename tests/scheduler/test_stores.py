@@ -4,11 +4,11 @@ import sqlite3
 import pytest
 import redis
 
-from benchmarks.server import free_port
 from scheduler.messages import History
 from scheduler.stores.address import StoreAddress
 from scheduler.stores.base import SessionSummary, StoreError
 from tests.support.redis_server import PASSWORD, redis_server
+from tests.support.server import free_port
 from tokenloom import GenerationError, InvalidRequestError, Pipeline
 
 RAW, CHAT = History((1, 2)), History((3,), ({"role": "user", "content": "żółw"},))

@@ -1,6 +1,6 @@
 import re
 
-from benchmarks.server import ROOT
+from tests.support.server import ROOT
 
 
 def readme_blocks(language):

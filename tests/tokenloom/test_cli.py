@@ -9,9 +9,9 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from benchmarks.server import READY, ROOT, free_port, launch, shipped_config
 from deployments.standalone import SERVE_SWITCHES
 from tests.support.models import SMOL
+from tests.support.server import READY, ROOT, free_port, launch, shipped_config
 from tokenloom import Pipeline, perplexity
 from tokenloom._cli import main
 

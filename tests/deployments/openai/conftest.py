@@ -3,10 +3,10 @@
 import openai
 import pytest
 
-from benchmarks.server import free_port, serve_run, shipped_config
 from tests.operators.tasks.checkpoints import MINILM_ONNX
 from tests.support.models import SMOL
 from tests.support.parrot import save_parrot
+from tests.support.server import free_port, serve_run, shipped_config
 
 SCRIPTS = {
     "[two calls]": [

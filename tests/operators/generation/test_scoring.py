@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.server import ROOT
 from tests.support.deepsparse_layout import save_deepsparse_model
 from tests.support.models import (
     VOCAB_SIZE,
@@ -14,6 +13,7 @@ from tests.support.models import (
     reference_logits,
     save_tiny_model,
 )
+from tests.support.server import ROOT
 from tokenloom import Pipeline, TextGenerationPipelineNoCache, perplexity
 
 PROSE = (ROOT / "benchmarks/held_out.txt").read_text()

@@ -17,9 +17,9 @@ from typing import Any
 import psutil
 import yaml
 
-from benchmarks.isolation import isolated_environment
+from tests.support.isolation import isolated_environment
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 READY = "tokenloom is ready"
 
 

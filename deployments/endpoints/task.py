@@ -19,7 +19,7 @@ from deployments.replicas.task import TaskReplica
 from operators.errors import InvalidRequestError, UnavailableError
 from operators.graph.remote import OWNER
 from operators.pipeline import Pipeline
-from operators.tasks.base import TaskPipeline
+from operators.tasks.pipelines.base import TaskPipeline
 from operators.tasks.registry import find_task, registered_tasks
 
 

@@ -8,7 +8,7 @@ from deployments.config import ServerConfig
 from deployments.endpoints.base import Endpoint
 from deployments.endpoints.generation import GenerationEndpoint
 from operators.errors import InvalidRequestError, UnknownModelError, unknown_name
-from operators.tasks.embeddings import EmbeddingInput
+from operators.tasks.pipelines.embeddings import EmbeddingInput
 
 
 class Catalog:

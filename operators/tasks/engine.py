@@ -14,9 +14,9 @@ from operators.cpus import available_cpus
 from operators.errors import InvalidRequestError
 from operators.graph.operator import Operator, parse_call
 from operators.graph.remote import is_remote
-from operators.tasks.batcher import Batcher, Row
-from operators.tasks.files import find_files
-from operators.tasks.onnx_model import OnnxModel
+from operators.tasks.loading.model import find_files
+from operators.tasks.runtime.batcher import Batcher, Row
+from operators.tasks.runtime.onnx_model import OnnxModel
 from operators.tasks.settings import EngineSettings
 from operators.validation import Schema, parse
 

@@ -40,37 +40,37 @@ BUILT_IN = (
     ),
     Task(
         "text_classification",
-        "operators.tasks.text_classification:TextClassificationPipeline",
+        "operators.tasks.pipelines.text_classification:TextClassificationPipeline",
         aliases=("sentiment_analysis", "glue"),
         architectures=("ForSequenceClassification",),
     ),
     Task(
         "question_answering",
-        "operators.tasks.question_answering:QuestionAnsweringPipeline",
+        "operators.tasks.pipelines.question_answering:QuestionAnsweringPipeline",
         aliases=("qa",),
         architectures=("ForQuestionAnswering",),
     ),
     Task(
         "token_classification",
-        "operators.tasks.token_classification:TokenClassificationPipeline",
+        "operators.tasks.pipelines.token_classification:TokenClassificationPipeline",
         aliases=("ner",),
         architectures=("ForTokenClassification",),
     ),
     Task(
         "image_classification",
-        "operators.tasks.image_classification:ImageClassificationPipeline",
+        "operators.tasks.pipelines.image_classification:ImageClassificationPipeline",
         architectures=("ForImageClassification", "ForImageClassificationWithTeacher"),
     ),
     Task(
         "embeddings",
-        "operators.tasks.embeddings:EmbeddingsPipeline",
+        "operators.tasks.pipelines.embeddings:EmbeddingsPipeline",
         architectures=("Model", "ForMaskedLM"),
     ),
     Task(
         "transformers_embedding_extraction",
-        "operators.tasks.hidden_states:HiddenStatesPipeline",
+        "operators.tasks.pipelines.hidden_states:HiddenStatesPipeline",
     ),
-    Task("embedding_extraction", "operators.tasks.extraction:ExtractionPipeline"),
+    Task("embedding_extraction", "operators.tasks.pipelines.extraction:ExtractionPipeline"),
 )
 _registered: dict[str, Task] = {}
 

@@ -11,7 +11,7 @@ from deployments import standalone
 from deployments.config import ServerConfig
 from deployments.http.keys import as_digests
 from operators.errors import InvalidRequestError
-from operators.tasks.detect import task_for_model
+from operators.tasks.loading.detect import task_for_model
 from operators.text_files import read_text
 from operators.validation import parse
 from tokenloom._cli.options import given, model_options, stacked

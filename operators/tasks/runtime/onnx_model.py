@@ -8,7 +8,7 @@ import numpy as np
 
 from operators.errors import GenerationError
 from operators.models.session import open_session
-from operators.tasks.batcher import Row
+from operators.tasks.runtime.batcher import Row
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 

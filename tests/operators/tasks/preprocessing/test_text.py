@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from operators.models.source import locate
 from operators.models.tokenizer import load_tokenizer
-from operators.tasks.files import ModelFiles
-from operators.tasks.onnx_model import OnnxModel
-from operators.tasks.text import TextEncoder, windows
+from operators.tasks.loading.model import ModelFiles
+from operators.tasks.preprocessing.text import TextEncoder, windows
+from operators.tasks.runtime.onnx_model import OnnxModel
 from tests.operators.tasks.checkpoints import NER
 
 # Its length is fixed, as in DeepSparse's exports.

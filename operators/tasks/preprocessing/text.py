@@ -14,9 +14,9 @@ from operators.errors import ModelLoadError
 from operators.models.cache import cached_build
 from operators.models.source import read_json
 from operators.models.tokenizer import load_tokenizer
-from operators.tasks.batcher import Row
-from operators.tasks.files import ModelFiles
-from operators.tasks.onnx_model import OnnxModel
+from operators.tasks.loading.model import ModelFiles
+from operators.tasks.runtime.batcher import Row
+from operators.tasks.runtime.onnx_model import OnnxModel
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _USUAL_LIMIT = 512

@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 from operators.models.source import locate
-from operators.tasks.detect import task_for_model
-from operators.tasks.files import find_files
+from operators.tasks.loading.detect import task_for_model
+from operators.tasks.loading.model import find_files
 from tests.operators.tasks.checkpoints import MINILM, MINILM_ONNX, NER, RESNET, SQUAD, SST2
 from tokenloom import InvalidRequestError, ModelLoadError, Pipeline
 

@@ -11,10 +11,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 from operators.errors import InvalidRequestError, ModelLoadError
 from operators.graph.operator import Operator
 from operators.models.source import read_json
-from operators.tasks.base import LoadedModel, TaskPipeline, best, check_top_k, softmax
-from operators.tasks.batcher import Row
 from operators.tasks.engine import limit_remote_rows
-from operators.tasks.images import ImageTransform
+from operators.tasks.pipelines.base import LoadedModel, TaskPipeline, best, check_top_k, softmax
+from operators.tasks.preprocessing.images import ImageTransform
+from operators.tasks.runtime.batcher import Row
 from operators.tasks.settings import EngineSettings
 from operators.validation import Schema
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from operators.tasks.files import find_files
+from operators.tasks.loading.model import find_files
 from tests.operators.tasks.checkpoints import MINILM, MINILM_ONNX, SST2, Reference
 from tokenloom import ModelLoadError, Pipeline, embedding_extraction_pipeline
 

@@ -17,7 +17,7 @@ from operators.errors import ModelLoadError
 from operators.models.session import open_session
 from operators.models.source import read_json
 from operators.models.tokenizer import load_tokenizer
-from operators.tasks.images import ImageTransform
+from operators.tasks.preprocessing.images import ImageTransform
 
 _TRACED_TEXTS = ["One short text.", "Another text, which is longer by some words.", "A third."]
 _CHECKED_TEXTS = ["A graph must hold for every batch size, and for any length of its texts."]

@@ -7,11 +7,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
 from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
-from operators.tasks.base import LoadedModel, TaskPipeline, best, check_top_k, softmax
-from operators.tasks.batcher import Row
 from operators.tasks.engine import limit_remote_rows
+from operators.tasks.pipelines.base import LoadedModel, TaskPipeline, best, check_top_k, softmax
+from operators.tasks.preprocessing.text import Text, rows_and_notes
+from operators.tasks.runtime.batcher import Row
 from operators.tasks.settings import TextSettings
-from operators.tasks.text import Text, rows_and_notes
 from operators.validation import Schema
 
 

@@ -111,6 +111,6 @@ def _export(source: Path, head: str, folder: Path) -> None:
             "Run pip install '.[export]' in your clone of tokenloom, or give an ONNX model."
         )
     logger.info("Exporting %s to ONNX; later starts reuse it", source)
-    from operators.tasks.export import export_checkpoint
+    from operators.tasks.loading.export import export_checkpoint
 
     export_checkpoint(source, head, folder / GRAPH_NAME)

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from operators.graph.remote import remote_request
-from operators.tasks.batcher import Batcher
+from operators.tasks.runtime.batcher import Batcher
 from tokenloom import EngineOperator, GenerationError, InvalidRequestError
 
 LOOKUP = """<ir_version: 8, opset_import: ["" : 13]>

@@ -8,11 +8,11 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 from operators.errors import InvalidRequestError
 from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
-from operators.tasks.base import LoadedModel, TaskPipeline, best
-from operators.tasks.batcher import Row
 from operators.tasks.engine import limit_remote_rows
+from operators.tasks.pipelines.base import LoadedModel, TaskPipeline, best
+from operators.tasks.preprocessing.text import Text, windows
+from operators.tasks.runtime.batcher import Row
 from operators.tasks.settings import TextSettings
-from operators.tasks.text import Text, windows
 from operators.validation import Schema
 
 _TRAINING_LENGTH = 384  # SQuAD models are trained on windows of this length.

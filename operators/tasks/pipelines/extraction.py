@@ -6,11 +6,11 @@ from typing import Any
 from operators.errors import InvalidRequestError
 from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
-from operators.tasks.base import LoadedModel, TaskPipeline
-from operators.tasks.batcher import Row
-from operators.tasks.embeddings import EmbeddingOutput, embedding_output
-from operators.tasks.layers import cut_at_node
+from operators.tasks.loading.layers import cut_at_node
+from operators.tasks.pipelines.base import LoadedModel, TaskPipeline
+from operators.tasks.pipelines.embeddings import EmbeddingOutput, embedding_output
 from operators.tasks.registry import find_task
+from operators.tasks.runtime.batcher import Row
 from operators.validation import Schema, parse
 
 

@@ -6,19 +6,19 @@ import numpy as np
 
 from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
-from operators.tasks.base import LoadedModel, TaskPipeline
-from operators.tasks.batcher import Row
-from operators.tasks.embeddings import (
+from operators.tasks.engine import limit_remote_rows
+from operators.tasks.loading.layers import cut_at_node, with_hidden_states
+from operators.tasks.loading.model import NO_HEAD, ModelFiles
+from operators.tasks.pipelines.base import LoadedModel, TaskPipeline
+from operators.tasks.pipelines.embeddings import (
     EmbeddingInput,
     EmbeddingOutput,
     embedding_output,
     refuse_empty,
 )
-from operators.tasks.engine import limit_remote_rows
-from operators.tasks.files import NO_HEAD, ModelFiles
-from operators.tasks.layers import cut_at_node, with_hidden_states
+from operators.tasks.preprocessing.text import Framed, rows_and_notes
+from operators.tasks.runtime.batcher import Row
 from operators.tasks.settings import TextSettings
-from operators.tasks.text import Framed, rows_and_notes
 
 # Every per_token vector is this many tokens long, so the model's limit would be a poor default.
 _PER_TOKEN_LENGTH = 128

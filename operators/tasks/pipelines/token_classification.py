@@ -10,11 +10,11 @@ from tokenizers import Encoding
 
 from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
-from operators.tasks.base import LoadedModel, TaskPipeline, softmax
-from operators.tasks.batcher import Row
 from operators.tasks.engine import limit_remote_rows
+from operators.tasks.pipelines.base import LoadedModel, TaskPipeline, softmax
+from operators.tasks.preprocessing.text import Texts, windows
+from operators.tasks.runtime.batcher import Row
 from operators.tasks.settings import TextSettings
-from operators.tasks.text import Texts, windows
 from operators.validation import Schema
 
 

@@ -11,10 +11,10 @@ from operators.graph.routers import LinearRouter
 from operators.models.tokenizer import load_tokenizer
 from operators.pipeline import Pipeline
 from operators.tasks.engine import RunRows
-from operators.tasks.files import ModelFiles, find_files
-from operators.tasks.onnx_model import OnnxModel
+from operators.tasks.loading.model import ModelFiles, find_files
+from operators.tasks.preprocessing.text import TextEncoder
+from operators.tasks.runtime.onnx_model import OnnxModel
 from operators.tasks.settings import EngineSettings, TextSettings
-from operators.tasks.text import TextEncoder
 from operators.validation import parse
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from operators.errors import ModelLoadError
 from operators.models.source import locate, optional_json
-from operators.tasks.files import config_folder, find_files, task_of_architectures
-from operators.tasks.layers import read_graph
+from operators.tasks.loading.layers import read_graph
+from operators.tasks.loading.model import config_folder, find_files, task_of_architectures
 
 # A tagger has fewer labels than this, and a language model more tokens.
 _SMALLEST_VOCABULARY = 256

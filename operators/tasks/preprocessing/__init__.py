@@ -1,0 +1,1 @@
+"""Turns texts and images into model inputs."""

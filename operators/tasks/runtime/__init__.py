@@ -1,0 +1,1 @@
+"""Runs an ONNX model with dynamic batching."""

@@ -19,7 +19,7 @@ from deployments.replicas.ingress import Ingress
 from operators.errors import InvalidRequestError
 from operators.tasks.registry import BUILT_IN, find_task
 from operators.validation import parse, without_ignored
-from scheduler.stores.base import StoreError
+from scheduler.session_store import StoreError
 
 logger = logging.getLogger("tokenloom")
 

@@ -17,9 +17,9 @@ from scheduler.messages import (
     Update,
 )
 from scheduler.scheduler import Deliveries, Scheduler
+from scheduler.session_store import SessionStore
 from scheduler.sessions import SessionLimits, Sessions
 from scheduler.stats import Stats
-from scheduler.stores.base import SessionStore
 
 
 class RouterCore:

@@ -1,4 +1,4 @@
-"""Chat sessions: one turn at a time on each, stored whole or not at all."""
+"""Chat sessions. The turns of a session run one at a time, and each is stored atomically."""
 
 import contextlib
 import time
@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from scheduler.messages import Event, History, OpenTurn, Request, TurnOpened, Update
-from scheduler.stores.base import SessionStore, SessionSummary, StoreError
+from scheduler.session_store import SessionStore, SessionSummary, StoreError
 
-# All streams wait meanwhile, and thousands of sessions may be due after a restart.
+# The time limit of an expiry pass. It blocks all streams, and thousands of sessions may be due.
 _EXPIRY_SECONDS = 0.1
 
 
@@ -26,7 +26,7 @@ class _Turn:
     request: Request | None = None
     updates: list[list[Update]] = field(default_factory=list)  # For each prompt.
     deleted: set[str] = field(default_factory=set)
-    stored: set[str] = field(default_factory=set)  # Those that have a history.
+    stored: set[str] = field(default_factory=set)  # The sessions that are in the store.
     failed: bool = False
 
     @property
@@ -39,20 +39,21 @@ class Sessions:
         self,
         store: SessionStore,
         limits: SessionLimits,
-        on_gone: Callable[[str], None],
+        on_removed: Callable[[str], None],
         clock: Callable[[], float] = time.time,
     ) -> None:
-        """`on_gone` is told of each session that no longer exists, so that its KV can go."""
-        self._store, self._limits, self._on_gone, self._clock = store, limits, on_gone, clock
+        """`on_removed` is called with each session that no longer exists, to free its KV cache."""
+        self._store, self._limits, self._clock = store, limits, clock
+        self._on_removed = on_removed
         self._turns: dict[str, _Turn] = {}  # By request, in order of arrival.
-        self._unstored: dict[str, str] = {}
+        self._commit_errors: dict[str, str] = {}
 
     def queue(self, client: str, turn: OpenTurn) -> None:
-        self._turns.pop(turn.request, None)  # Its ingress may have connected again.
+        self._turns.pop(turn.request, None)  # An ingress resends it after reconnecting.
         self._turns[turn.request] = _Turn(client, turn.sessions)
 
     def open_turns(self) -> list[tuple[str, Event]]:
-        """Open every turn that is first in line on all of its sessions."""
+        """Open every turn that is first in the queue of all of its sessions."""
         # A caller may start the next turn without reading the last one's stream to its end.
         wanted = {s for turn in self._turns.values() if not turn.opened for s in turn.sessions}
         for request_id, turn in list(self._turns.items()):
@@ -65,7 +66,7 @@ class Sessions:
             if not turn.opened and taken.isdisjoint(turn.sessions):
                 self.expire()
                 turn.opened = True
-                opened.append((turn.client, self._answer(request_id, turn)))
+                opened.append((turn.client, self._open(request_id, turn)))
             taken.update(turn.sessions)
         return opened
 
@@ -86,17 +87,17 @@ class Sessions:
             try:
                 self._store_turn(turn)
             except StoreError as error:
-                self._unstored[request_id] = f"the turn could not be stored: {error}"
+                self._commit_errors[request_id] = f"the turn could not be stored: {error}"
         self._release(request_id)
         self.expire()
 
     def close(self, request_id: str) -> str | None:
-        """Let the next turn go ahead. Returns the error, if this one's commit had failed.
+        """Release the turn's sessions. Returns the error message if its commit failed.
 
         Without a commit, the sessions stay as they were.
         """
         self._release(request_id)
-        return self._unstored.pop(request_id, None)
+        return self._commit_errors.pop(request_id, None)
 
     def requests_of(self, client: str) -> list[str]:
         return [request_id for request_id, turn in self._turns.items() if turn.client == client]
@@ -114,18 +115,18 @@ class Sessions:
         running = [t for t in self._turns.values() if t.opened and session in t.sessions]
         for turn in running:
             turn.deleted.add(session)
-        self._on_gone(session)
+        self._on_removed(session)
         return self._store.delete(session) or bool(running)
 
     def expire(self) -> None:
         """End sessions that are too old or over the budget, but none in the middle of a turn."""
-        with contextlib.suppress(StoreError):  # Turns report it, and this is tried again soon.
+        with contextlib.suppress(StoreError):  # Turns report store errors, and expiry is retried.
             self._expire()
 
     def _expire(self) -> None:
         busy = {s for turn in self._turns.values() if turn.opened for s in turn.sessions}
         lifetime, memory = self._limits.lifetime_seconds, self._limits.memory_bytes
-        give_up = time.monotonic() + _EXPIRY_SECONDS
+        deadline = time.monotonic() + _EXPIRY_SECONDS
         while idle := [s for s in self._store.oldest_first(len(busy) + 1) if s.id not in busy]:
             if self._clock() - idle[0].last_used > lifetime:
                 reason = f"it was idle for longer than session_lifetime ({lifetime:g} s)"
@@ -134,8 +135,8 @@ class Sessions:
             else:
                 return
             self._store.end(idle[0].id, reason)
-            self._on_gone(idle[0].id)
-            if time.monotonic() > give_up:
+            self._on_removed(idle[0].id)
+            if time.monotonic() > deadline:
                 return
 
     def _store_turn(self, turn: _Turn) -> None:
@@ -158,9 +159,9 @@ class Sessions:
         turn = self._turns.pop(request_id, None)
         if turn and turn.opened:
             for session in set(turn.sessions) - (turn.stored - turn.deleted):
-                self._on_gone(session)
+                self._on_removed(session)
 
-    def _answer(self, request_id: str, turn: _Turn) -> Event:
+    def _open(self, request_id: str, turn: _Turn) -> Event:
         try:
             for index, session in enumerate(turn.sessions):
                 if reason := self._store.why_ended(session):

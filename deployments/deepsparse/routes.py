@@ -24,7 +24,7 @@ from deployments.openai.catalog import Catalog
 from deployments.openai.routes import openai_routes
 from deployments.playground.routes import playground_routes
 from operators.errors import GenerationError, InvalidRequestError, unknown_name
-from scheduler.stores.base import StoreError
+from scheduler.session_store import StoreError
 
 _HEALTH = ("/health", "/ping", "/v2/health/live", "/v2/health/ready")
 _FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}

@@ -31,11 +31,11 @@ from operators.generation.settings import GenerationSettings
 from operators.generation.text.tokenizer import Encodable, describe_tokenizer, vocabulary_digest
 from operators.graph.remote import owned
 from operators.models.info import PreparedModel
+from operators.stores.address import StoreAddress
 from operators.tasks.registry import find_task
 from operators.validation import parse
 from scheduler.messages import History
-from scheduler.stores.address import StoreAddress
-from scheduler.stores.base import SessionSummary
+from scheduler.session_store import SessionSummary
 
 MAX_SCORE_VALUES = 2**24  # About 170 MB as JSON.
 

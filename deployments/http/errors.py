@@ -18,7 +18,7 @@ from operators.errors import (
     UnavailableError,
     UnknownModelError,
 )
-from scheduler.stores.base import StoreError
+from scheduler.session_store import StoreError
 
 logger = logging.getLogger("tokenloom")
 

@@ -19,15 +19,15 @@ from deployments.transport.router_connection import (
     SILENCE_SECONDS,
     wait_for_event,
 )
+from operators.stores.address import StoreAddress
+from operators.stores.sqlite import SqliteStore
 from scheduler.core import RouterCore
 from scheduler.limits import Limits
 from scheduler.messages import Command, Event, Frame, History, Stage
 from scheduler.scheduler import Scheduler
+from scheduler.session_store import SessionStore, SessionSummary
 from scheduler.sessions import SessionLimits
 from scheduler.stats import Demand
-from scheduler.stores.address import StoreAddress
-from scheduler.stores.base import SessionStore, SessionSummary
-from scheduler.stores.sqlite import SqliteStore
 
 logger = logging.getLogger("tokenloom")
 

@@ -10,10 +10,10 @@ from operators.errors import ModelLoadError
 from operators.generation.request.schemas import GenerationConfig
 from operators.models.info import PreparedModel
 from operators.models.prepare import DEFAULT_PRECISION, Precision, prepare_model
+from operators.stores.address import is_url
 from operators.validation import IGNORED_PIPELINE_OPTIONS, Schema, without_ignored, without_nulls
 from scheduler.limits import Limits
 from scheduler.sessions import SessionLimits
-from scheduler.stores.address import is_url
 
 BatchSize = Annotated[int, Field(ge=1, le=1024)]
 

@@ -8,6 +8,7 @@ import pytest
 from deployments.endpoints.admission import Admission
 from deployments.transport.request_channel import RemoteChannel
 from operators.errors import UnavailableError
+from operators.stores.sqlite import SqliteStore
 from scheduler.core import RouterCore
 from scheduler.limits import Limits
 from scheduler.messages import (
@@ -23,7 +24,6 @@ from scheduler.messages import (
 )
 from scheduler.scheduler import Scheduler
 from scheduler.sessions import SessionLimits
-from scheduler.stores.sqlite import SqliteStore
 
 
 class Client:

@@ -12,9 +12,9 @@ from operators.generation.local.host import LocalHost
 from operators.generation.local.pipeline import TextGenerationPipeline
 from operators.generation.request.schemas import ChatInput, ChatOutput
 from operators.generation.text.tokenizer import vocabulary_digest
+from operators.stores.address import StoreAddress
 from scheduler.messages import History
-from scheduler.stores.address import StoreAddress
-from scheduler.stores.base import SessionStore, StoreError
+from scheduler.session_store import SessionStore, StoreError
 
 
 class ChatPipeline(TextGenerationPipeline):

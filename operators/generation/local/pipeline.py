@@ -21,11 +21,11 @@ from operators.generation.text.tokenizer import PromptTokenizer
 from operators.graph.waiting import drive, next_of
 from operators.models.tokenizer import load_tokenizer
 from operators.pipeline import Pipeline
+from operators.stores.sqlite import SqliteStore
 from operators.validation import parse
 from scheduler.core import RouterCore
 from scheduler.scheduler import Scheduler
-from scheduler.stores.base import SessionStore
-from scheduler.stores.sqlite import SqliteStore
+from scheduler.session_store import SessionStore
 
 MAX_SCORE_VALUES = 2**28  # 1 GiB of float32.
 

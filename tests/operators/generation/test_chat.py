@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from scheduler.stores.base import StoreError
+from scheduler.session_store import StoreError
 from tests.support.models import BOS, EOS, SMOL, save_tiny_model, sentencepiece_tokenizer
 from tests.support.waiting import wait_until
 from tokenloom import GenerationError, Pipeline
@@ -136,7 +136,7 @@ def test_a_turn_that_cannot_be_stored_says_so(create, monkeypatch):
 
     chat = create()
     with monkeypatch.context() as patch:
-        patch.setattr("scheduler.stores.sqlite.SqliteStore.put", full)
+        patch.setattr("operators.stores.sqlite.SqliteStore.put", full)
         with pytest.raises(GenerationError, match="could not be stored: database or disk is full"):
             chat("a", session_ids="s")
     assert chat("b", session_ids="s").prompt_tokens == [1]

@@ -1,10 +1,10 @@
-"""From the `session_store` setting to a store."""
+"""Opens the store that the `session_store` setting names."""
 
 import re
 from dataclasses import dataclass, field
 
-from scheduler.stores.base import SessionStore, StoreError
-from scheduler.stores.sqlite import SqliteStore
+from operators.stores.sqlite import SqliteStore
+from scheduler.session_store import SessionStore, StoreError
 
 
 def is_url(place: str) -> bool:
@@ -14,7 +14,7 @@ def is_url(place: str) -> bool:
 def without_password(place: str) -> str:
     if not is_url(place):
         return place
-    # With both marks, either may be part of a password.
+    # If a URL has both "?" and "@", either may be part of the password, so hide it all.
     return re.sub(
         r"(?<=://).*" if "?" in place and "@" in place else r"(?<=://).*@|\?.*", "", place
     )
@@ -42,6 +42,6 @@ class StoreAddress:
     def _connect(self) -> SessionStore:
         if not is_url(self.place):
             return SqliteStore(self.place, self.endpoint)
-        from scheduler.stores.redis import RedisStore  # Slow to import, and seldom needed.
+        from operators.stores.redis import RedisStore  # Slow to import, and seldom needed.
 
         return RedisStore(self.place, self.endpoint)

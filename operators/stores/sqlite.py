@@ -6,15 +6,9 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
+from operators.stores.format import FORMAT_VERSION, check_version, decode, encode
 from scheduler.messages import History
-from scheduler.stores.base import (
-    FORMAT_VERSION,
-    SessionSummary,
-    StoreError,
-    check_version,
-    decode,
-    encode,
-)
+from scheduler.session_store import SessionSummary, StoreError
 
 IN_MEMORY = ":memory:"
 
@@ -33,7 +27,7 @@ _ONE = "FROM sessions WHERE endpoint = ?1 AND id = ?2"
 
 class SqliteStore:
     def __init__(self, path: str = IN_MEMORY, endpoint: str = "", *, durable: bool = True) -> None:
-        """Unless it is `durable`, its last turns survive a crash but not a power cut."""
+        """Without `durable`, the last writes survive a process crash but not a power failure."""
         self._endpoint = endpoint
         with _as_store_error():
             if path != IN_MEMORY:

@@ -13,18 +13,12 @@ from redis import Redis, RedisError
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from operators.stores.format import FORMAT_VERSION, check_version, decode, encode
 from scheduler.messages import History
-from scheduler.stores.base import (
-    FORMAT_VERSION,
-    SessionSummary,
-    StoreError,
-    check_version,
-    decode,
-    encode,
-)
+from scheduler.session_store import SessionSummary, StoreError
 
 _TIMEOUT_SECONDS = 1
-# Every stream waits while the router does, so it leaves a slow server alone for a while.
+# A store call blocks the router and so every stream. After a timeout, calls fail fast this long.
 _PAUSE_SECONDS = 10
 
 
@@ -41,7 +35,7 @@ class RedisStore:
                 decode_responses=True,
                 socket_timeout=_TIMEOUT_SECONDS,
                 socket_connect_timeout=_TIMEOUT_SECONDS,
-                retry=Retry(NoBackoff(), 0),  # A second try could count a write twice.
+                retry=Retry(NoBackoff(), 0),  # A retry could add to the size twice.
             )
         except (ValueError, TypeError):  # Their text may quote the password.
             raise StoreError("it is not a URL of the form redis://host:port/0") from None
@@ -96,7 +90,7 @@ class RedisStore:
 
     @contextlib.contextmanager
     def _replacing(self, *sessions: str) -> Iterator[Any]:
-        """A transaction that begins by removing every trace of the sessions."""
+        """A transaction that begins by deleting the sessions from every key."""
         with self._redis() as redis:
             batch = redis.pipeline()
             for session in sessions:

@@ -4,9 +4,9 @@ import sqlite3
 import pytest
 import redis
 
+from operators.stores.address import StoreAddress
 from scheduler.messages import History
-from scheduler.stores.address import StoreAddress
-from scheduler.stores.base import SessionSummary, StoreError
+from scheduler.session_store import SessionSummary, StoreError
 from tests.support.redis_server import PASSWORD, redis_server
 from tests.support.server import free_port
 from tokenloom import GenerationError, InvalidRequestError, Pipeline

@@ -1,0 +1,1 @@
+"""Session stores, which persist chat histories."""

@@ -1,1 +1,0 @@
-"""Where chat histories are kept."""

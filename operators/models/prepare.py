@@ -14,7 +14,7 @@ from operators.cpus import available_cpus
 from operators.models.cache import cached_build, stamps
 from operators.models.info import TOKENIZER_FOLDER, BuiltGraph, PreparedModel
 from operators.models.onnx.facts import UserGraph
-from operators.models.onnx.files import GraphFiles, find_graph
+from operators.models.onnx.files import ModelFiles, find_decoder
 from operators.models.source import locate, read_json
 from operators.models.tokenizer import load_tokenizer
 
@@ -32,7 +32,7 @@ def prepare_model(
     model: str, precision: Precision | None = None, onnx_model_name: str | None = None
 ) -> PreparedModel:
     """`precision` is for a built graph, where it defaults to int8."""
-    if files := find_graph(model, onnx_model_name):
+    if files := find_decoder(model, onnx_model_name):
         return _prepare_user_graph(files, precision)
     return _prepare_built_graph(model, precision or DEFAULT_PRECISION)
 
@@ -51,22 +51,22 @@ def _prepare_built_graph(model: str, precision: Precision) -> PreparedModel:
     return PreparedModel(folder, source, graph, facts["end_ids"], facts["pad_id"])
 
 
-def _prepare_user_graph(files: GraphFiles, precision: Precision | None) -> PreparedModel:
+def _prepare_user_graph(files: ModelFiles, precision: Precision | None) -> PreparedModel:
     def build(folder: Path) -> None:
         from operators.models.onnx.examine import examine
 
         logger.info("Probing what %s can do; later starts reuse the result", files.graph)
-        config, tokenizer = files.read_config(), load_tokenizer(files.source)
+        config, tokenizer = files.config, load_tokenizer(files.folder)
         graph = examine(files.graph, config, tokenizer.encode)
-        _save(folder, graph, tokenizer, _end_ids(files.source, config, tokenizer))
+        _save(folder, graph, tokenizer, _end_ids(files.folder, config, tokenizer))
 
     # What a graph can do also depends on the runtime's kernels.
-    key = [BUILDER_VERSION, version("onnxruntime"), files.graph.name, stamps(files.source)]
+    key = [BUILDER_VERSION, version("onnxruntime"), files.graph.name, stamps(files.folder)]
     folder = cached_build(files.graph.parent, key, build)
     facts = read_json(folder / _FACTS_FILE)
     graph = TypeAdapter(UserGraph).validate_python(facts["graph"])
     _warn_about(graph, precision)
-    return PreparedModel(folder, files.source, graph, facts["end_ids"], facts["pad_id"])
+    return PreparedModel(folder, files.folder, graph, facts["end_ids"], facts["pad_id"])
 
 
 def _warn_about(graph: UserGraph, precision: Precision | None) -> None:

@@ -1,32 +1,34 @@
-"""Decides whether a model's name means a user's graph, and finds that graph's files."""
+"""Finds a model's ONNX file, on disk or on the Hugging Face hub, and the config beside it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from operators.errors import ModelLoadError
 from operators.models.families import model_types
-from operators.models.source import SMALL_FILES, locate, read_json, safetensors_files
+from operators.models.source import SMALL_FILES, locate, optional_json, safetensors_files
 
-_USUAL_NAMES = (
+GRAPH_NAME = "model.onnx"
+_DECODER_NAMES = (
     "decoder_model_merged.onnx",
     "onnx/model.onnx",
     "onnx/decoder_model_merged.onnx",
     "deployment/model.onnx",
 )
-_CONFIGS = ("config.json", "genai_config.json")
 
 
 @dataclass(frozen=True)
-class GraphFiles:
+class ModelFiles:
     graph: Path
-    source: Path  # The folder with the config and the tokenizer.
+    folder: Path  # Holds the config and the tokenizer.
 
-    def read_config(self) -> dict[str, Any]:
-        """The config under transformers' names. GenAI's builder writes only one of its own."""
-        if not (self.source / "genai_config.json").exists():
-            return read_json(self.source / "config.json")
-        model = read_json(self.source / "genai_config.json").get("model", {})
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """Under transformers' key names, even for ONNX Runtime GenAI's own config file."""
+        if not (model := self.optional_json("genai_config.json").get("model")):
+            return self.optional_json("config.json")
         return {
             "max_position_embeddings": model.get("context_length"),
             "head_dim": model.get("decoder", {}).get("head_size"),
@@ -34,9 +36,21 @@ class GraphFiles:
             "eos_token_id": model.get("eos_token_id"),
         }
 
+    def optional_json(self, name: str) -> dict[str, Any]:
+        return optional_json(self.folder / name)
 
-def find_graph(model: str, onnx_model_name: str | None) -> GraphFiles | None:
-    """None means that a graph should be built from the checkpoint."""
+
+def find_graph(
+    model: str,
+    onnx_model_name: str | None,
+    fallback: Callable[[str, Path, list[str]], str | None],
+    also_download: Callable[[PurePosixPath, str], bool],
+) -> ModelFiles | None:
+    """The file that `model` or `onnx_model_name` names, or else model.onnx.
+
+    Without those, `fallback(model, folder, file names)` picks a file, or None for the checkpoint.
+    `also_download(graph's name, file name)` picks the hub files to fetch besides its weights.
+    """
     path = Path(model).expanduser()
     is_local = not model.startswith(("hf:", "zoo:"))
     if is_local and (path.is_file() or (path.suffix == ".onnx" and not path.is_dir())):
@@ -44,86 +58,86 @@ def find_graph(model: str, onnx_model_name: str | None) -> GraphFiles | None:
 
     hub_names: list[str] = []
 
-    def no_weights_yet(names: list[str]) -> list[str]:
+    def list_only(names: list[str]) -> list[str]:
         hub_names[:] = names
         return []
 
-    folder = locate(model, no_weights_yet)
-    names = hub_names or _names_in(folder)
-    name = _choose(model, folder, names, onnx_model_name)
+    folder = locate(model, list_only)
+    local = [*folder.glob("*"), *folder.glob("*/*.onnx")]
+    names = hub_names or [file.relative_to(folder).as_posix() for file in local]
+    if onnx_model_name:
+        name: str | None = _named_graph(model, folder, names, onnx_model_name)
+    else:
+        name = GRAPH_NAME if GRAPH_NAME in names else fallback(model, folder, names)
     if name is None:
         return None
     if hub_names:
-        folder = _download(model, name)
-    return _with_source(folder / name, folder)
+        others = [other for other in names if also_download(PurePosixPath(name), other)]
+        folder = _download(model, name, others)
+    return ModelFiles(folder / name, folder)
 
 
-def _named_file(path: Path, onnx_model_name: str | None) -> GraphFiles:
+def find_decoder(model: str, onnx_model_name: str | None) -> ModelFiles | None:
+    """A text generation model's files. None means that a graph is built from the checkpoint."""
+    files = find_graph(model, onnx_model_name, _decoder_fallback, _is_config_beside)
+    if files is None:
+        return None
+    outer = files.folder.parent if Path(model).expanduser().is_file() else files.folder
+    for folder in (files.graph.parent, outer):
+        if (folder / "config.json").exists() or (folder / "genai_config.json").exists():
+            return ModelFiles(files.graph, folder)
+    raise ModelLoadError(
+        f"{files.graph.parent} has no config.json; save the model's config and tokenizer beside "
+        f"{files.graph.name}"
+    )
+
+
+def onnx_files(names: list[str]) -> list[str]:
+    return sorted(name for name in names if name.endswith(".onnx"))
+
+
+def _named_file(path: Path, onnx_model_name: str | None) -> ModelFiles:
     if path.suffix != ".onnx":
-        raise ModelLoadError(
-            f"{path} is a file; give an .onnx file, or the folder that holds config.json"
-        )
-    # The file itself may be a link into the hub's cache, where it has no neighbours.
-    folder = path.parent.resolve()
-    graph = folder / (onnx_model_name or path.name)
+        raise ModelLoadError(f"{path} is not an .onnx file; give one, or a model's folder")
+    # Only the folder is resolved: in the hub's cache, the file is a link to a lone blob.
+    graph = path.parent.resolve() / (onnx_model_name or path.name)
     if not graph.is_file():
         raise ModelLoadError(f"the model file {graph} does not exist")
-    return _with_source(graph, folder.parent)
+    return ModelFiles(graph, path.parent.resolve())
 
 
-def _with_source(graph: Path, outer: Path) -> GraphFiles:
-    for folder in (graph.parent, outer):
-        if any((folder / name).exists() for name in _CONFIGS):
-            return GraphFiles(graph, folder)
+def _named_graph(model: str, folder: Path, names: list[str], wanted: str) -> str:
+    for name in (wanted, f"onnx/{wanted}"):
+        if name in names or (folder / name).is_file():
+            return name
     raise ModelLoadError(
-        f"{graph.parent} has no config.json; save the model's config and tokenizer beside "
-        f"{graph.name}"
+        f"onnx_model_name: {model} has no {wanted!r}; "
+        f"its ONNX files are: {', '.join(onnx_files(names)) or 'none'}"
     )
 
 
-def _names_in(folder: Path) -> list[str]:
-    paths = [*folder.glob("*"), *folder.glob("*/*.onnx")]
-    return [path.relative_to(folder).as_posix() for path in paths]
-
-
-def _choose(model: str, folder: Path, names: list[str], wanted: str | None) -> str | None:
-    graphs = sorted(name for name in names if name.endswith(".onnx"))
-    if wanted:
-        if wanted in names or (folder / wanted).is_file():
-            return wanted
-        raise ModelLoadError(
-            f"onnx_model_name: {model} has no {wanted!r}; "
-            f"its ONNX files are: {', '.join(graphs) or 'none'}"
-        )
-    if "model.onnx" in graphs:
-        return "model.onnx"
-    if not graphs or _can_be_built(folder, names):
+def _decoder_fallback(model: str, folder: Path, names: list[str]) -> str | None:
+    if not (graphs := onnx_files(names)):
         return None
-    if usual := [name for name in _USUAL_NAMES if name in graphs]:
-        return usual[0]
-    if len(graphs) == 1:
-        return graphs[0]
+    config = optional_json(folder / "config.json") if safetensors_files(names) else {}
+    if config.get("model_type") in model_types():
+        return None
+    usual = [name for name in _DECODER_NAMES if name in graphs]
+    if usual or len(graphs) == 1:
+        return (usual or graphs)[0]
     raise ModelLoadError(
-        f"{model} has no model.onnx; set onnx_model_name to one of: {', '.join(graphs)}"
+        f"{model} has no {GRAPH_NAME}; set onnx_model_name to one of: {', '.join(graphs)}"
     )
 
 
-def _can_be_built(folder: Path, names: list[str]) -> bool:
-    if not safetensors_files(names) or "config.json" not in names:
-        return False
-    return read_json(folder / "config.json").get("model_type") in model_types()
+def _is_config_beside(graph: PurePosixPath, name: str) -> bool:
+    return PurePosixPath(name).parent == graph.parent and name.endswith(SMALL_FILES)
 
 
-def _download(model: str, name: str) -> Path:
+def _download(model: str, name: str, others: list[str]) -> Path:
     from operators.models.onnx.graph_file import external_files  # Imports onnx, which is slow.
 
-    inner = PurePosixPath(name).parent
-
-    def graph_and_neighbours(names: list[str]) -> list[str]:
-        beside = [other for other in names if PurePosixPath(other).parent == inner]
-        return [name, *(other for other in beside if other.endswith(SMALL_FILES))]
-
     # Only the graph itself says which files hold its weights.
-    graph = locate(model, graph_and_neighbours) / name
-    data = {str(inner / location) for location in external_files(graph)}
-    return locate(model, lambda names: [*graph_and_neighbours(names), *data.intersection(names)])
+    graph = locate(model, lambda names: [name, *others]) / name
+    data = {str(PurePosixPath(name).parent / location) for location in external_files(graph)}
+    return locate(model, lambda names: [name, *others, *data.intersection(names)])

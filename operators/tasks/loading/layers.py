@@ -8,7 +8,7 @@ import onnx
 
 from operators.errors import ModelLoadError, unknown_name
 from operators.models.cache import cached_build
-from operators.tasks.loading.model import GRAPH_NAME, ModelFiles
+from operators.models.onnx.files import GRAPH_NAME, ModelFiles
 
 _HIDDEN_STATES = {"last_hidden_state", "token_embeddings", "sentence_embedding"}
 # The last step of a layer in the BERT family adds this bias.

@@ -8,10 +8,11 @@ import numpy as np
 
 from operators.errors import ModelLoadError
 from operators.graph.routers import LinearRouter
+from operators.models.onnx.files import ModelFiles
 from operators.models.tokenizer import load_tokenizer
 from operators.pipeline import Pipeline
 from operators.tasks.engine import RunRows
-from operators.tasks.loading.model import ModelFiles, find_files
+from operators.tasks.loading.model import find_files
 from operators.tasks.preprocessing.text import TextEncoder
 from operators.tasks.runtime.onnx_model import OnnxModel
 from operators.tasks.settings import EngineSettings, TextSettings

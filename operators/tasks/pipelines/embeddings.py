@@ -8,9 +8,10 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 from operators.errors import InvalidRequestError
 from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
+from operators.models.onnx.files import ModelFiles
 from operators.tasks.engine import limit_remote_rows
 from operators.tasks.loading.layers import with_hidden_states
-from operators.tasks.loading.model import NO_HEAD, ModelFiles
+from operators.tasks.loading.model import NO_HEAD
 from operators.tasks.pipelines.base import LoadedModel, TaskPipeline
 from operators.tasks.pipelines.pooling import POOLINGS, Recipe, default_prompt, read_recipe
 from operators.tasks.preprocessing.text import Framed, Texts, rows_and_notes

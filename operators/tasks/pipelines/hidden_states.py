@@ -6,9 +6,10 @@ import numpy as np
 
 from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
+from operators.models.onnx.files import ModelFiles
 from operators.tasks.engine import limit_remote_rows
 from operators.tasks.loading.layers import cut_at_node, with_hidden_states
-from operators.tasks.loading.model import NO_HEAD, ModelFiles
+from operators.tasks.loading.model import NO_HEAD
 from operators.tasks.pipelines.base import LoadedModel, TaskPipeline
 from operators.tasks.pipelines.embeddings import (
     EmbeddingInput,

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from operators.errors import ModelLoadError, unknown_name
+from operators.models.onnx.files import ModelFiles
 from operators.models.source import read_json
-from operators.tasks.loading.model import ModelFiles
 
 # Each maps [tokens, hidden], without padding, to [hidden]. Several are joined in this order.
 POOLINGS: dict[str, Callable[[np.ndarray], Any]] = {

@@ -12,9 +12,9 @@ from tokenizers import Encoding, Tokenizer
 
 from operators.errors import ModelLoadError
 from operators.models.cache import cached_build
+from operators.models.onnx.files import ModelFiles
 from operators.models.source import read_json
 from operators.models.tokenizer import load_tokenizer
-from operators.tasks.loading.model import ModelFiles
 from operators.tasks.runtime.batcher import Row
 from operators.tasks.runtime.onnx_model import OnnxModel
 

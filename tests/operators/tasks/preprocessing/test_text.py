@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from operators.models.onnx.files import ModelFiles
 from operators.models.source import locate
 from operators.models.tokenizer import load_tokenizer
-from operators.tasks.loading.model import ModelFiles
 from operators.tasks.preprocessing.text import TextEncoder, windows
 from operators.tasks.runtime.onnx_model import OnnxModel
 from tests.operators.tasks.checkpoints import NER

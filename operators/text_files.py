@@ -1,13 +1,13 @@
-"""Reads text files as people save them."""
+"""Reads text files, and the prompts or documents in them."""
 
-import codecs
 import io
 import json
+import math
 from pathlib import Path
 
-from operators.errors import InvalidRequestError
+from charset_normalizer import from_bytes
 
-_MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+from operators.errors import InvalidRequestError
 
 
 def read_text(path: Path) -> str:
@@ -19,13 +19,11 @@ def read_text(path: Path) -> str:
 
 def as_text(content: bytes, name: str) -> str:
     """UTF-8, or UTF-16 with a byte-order mark. Every kind of line end becomes a newline."""
-    try:
-        text = io.TextIOWrapper(io.BytesIO(content), _MARKS.get(content[:2], "utf-8-sig")).read()
-    except UnicodeError as error:
-        raise InvalidRequestError(f"{name} is not UTF-8 text ({error}); save it so") from None
-    if "\0" in text:
-        raise InvalidRequestError(f"{name} is not UTF-8 text (it has zero bytes); save it so")
-    return text
+    # No threshold: text that decodes is accepted, however unusual it looks.
+    match = from_bytes(content, cp_isolation=["utf_8", "utf_16"], threshold=math.inf).best()
+    if match is None or "\0" in str(match):
+        raise InvalidRequestError(f"{name} is not UTF-8 text; save it as UTF-8")
+    return io.StringIO(str(match), newline=None).read()
 
 
 def read_documents(path: Path, field: str = "text") -> list[str]:

@@ -1,4 +1,4 @@
-"""How many CPUs this process can really use."""
+"""How many CPUs this process can use."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def available_cpus(at_most: int | None = None, root: Path = Path("/")) -> int:
-    """The affinity mask, cut to the tightest cgroup quota.
+    """The size of the affinity mask, capped by the lowest cgroup quota.
 
     A fractional quota rounds down: one throttled thread stalls all the others.
     """

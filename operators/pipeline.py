@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from operators.errors import InvalidRequestError, unknown_name
-from operators.graph.calls import outcome, outcome_async
+from operators.graph.calls import call_result, call_result_async
 from operators.graph.checks import check_operators, check_router
 from operators.graph.config import ConfigSource, PipelineConfig, read_config
 from operators.graph.operator import Operator, StreamingOutput, parse_call
 from operators.graph.routers import GraphRouter, Node, Operators
 from operators.graph.scheduler import OperatorScheduler
 from operators.graph.state import InferenceState, PipelineState
-from operators.graph.waiting import Blocking, OnLoop, Waiter
-from operators.graph.walk import Arguments, Events, Graph, Walk
+from operators.graph.traversal import Arguments, Events, Graph, Traversal
+from operators.graph.waiting import AsyncWaiter, BlockingWaiter, Waiter
 from operators.tasks.registry import find_task, task_of_class
 from operators.validation import without_ignored
 
@@ -28,7 +28,7 @@ _IGNORED = (
 
 
 class Pipeline(Operator):
-    """A subclass may do without a graph: it overrides `__call__` and `run_async` instead."""
+    """A subclass that has no graph overrides `__call__` and `run_async` instead."""
 
     self_contained = True
     _graph: Graph | None = None
@@ -36,7 +36,7 @@ class Pipeline(Operator):
     _created_with: Arguments
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        # Here, so that `to_config` works whatever a subclass does in its `__init__`.
+        # Recorded here, so that `to_config` works whatever a subclass does in its `__init__`.
         pipeline = super().__new__(cls)
         pipeline._created_with = Arguments(args, kwargs)
         return pipeline
@@ -61,7 +61,7 @@ class Pipeline(Operator):
         self._graph = Graph(
             self.ops, router, generator_router, list(schedulers or []), self.pipeline_state
         )
-        # Without schemas of its own, it takes and gives what its outer operators do.
+        # Without schemas of its own, it has those of its first and last operators.
         self._parses_input = self.input_schema is not None
         self._checks_output = self.output_schema is not None
         if not self.input_schema and router.start_route in self.ops:
@@ -88,9 +88,9 @@ class Pipeline(Operator):
 
     @staticmethod
     def from_config(config: ConfigSource, **kwargs: Any) -> Any:
-        """`config` may also be a dict, JSON text or a JSON file. Its values beat `kwargs`."""
-        recipe = read_config(config)
-        return Pipeline.create(recipe.task, **kwargs | recipe.arguments())
+        """`config` may also be a dict, JSON text or a JSON file. It overrides `kwargs`."""
+        stored = read_config(config)
+        return Pipeline.create(stored.task, **kwargs | stored.arguments())
 
     def to_config(self) -> PipelineConfig:
         """What `from_config` needs to create this pipeline again."""
@@ -107,11 +107,11 @@ class Pipeline(Operator):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Returns the last operator's output, or a generator if the call streams."""
-        return self._output(outcome(self._walk(Blocking(), args, kwargs)))
+        return self._output(call_result(self._traverse(BlockingWaiter(), args, kwargs)))
 
     async def run_async(self, /, *args: Any, **kwargs: Any) -> Any:
-        """As a call, but a stream is an async generator."""
-        return self._output(await outcome_async(self._walk(OnLoop(), args, kwargs)))
+        """The async form of a call. A stream is an async generator."""
+        return self._output(await call_result_async(self._traverse(AsyncWaiter(), args, kwargs)))
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         return self(*args, **kwargs)
@@ -125,7 +125,7 @@ class Pipeline(Operator):
         raise NotImplementedError
 
     def stats(self) -> dict[str, Any]:
-        """Each operator's own figures, and the batches that all of them ran."""
+        """Each operator's statistics, and the batch counts summed over all of them."""
         each = {str(node): stats for node, op in self._operators() if (stats := op.stats())}
         batches: Counter[int] = Counter()
         for stats in each.values():
@@ -133,7 +133,7 @@ class Pipeline(Operator):
         return {"batches_by_size": dict(sorted(batches.items())), "operators": each}
 
     def metadata(self) -> dict[str, Any]:
-        """What a server says about the pipeline."""
+        """The body of the endpoint's metadata route."""
         return {"operators": {str(node): type(op).__name__ for node, op in self._operators()}}
 
     def close(self) -> None:
@@ -165,19 +165,19 @@ class Pipeline(Operator):
                 if getattr(type(self), method) is getattr(Pipeline, method):
                     raise ValueError(f"the graph splits, so its Pipeline must define {method}()")
 
-    def _walk(self, waiter: Waiter, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Events:
+    def _traverse(self, waiter: Waiter, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Events:
         if self._graph is None:
             raise TypeError(f"{type(self).__name__} must call super().__init__(ops, router)")
         state = kwargs.pop("inference_state", None) or InferenceState()
         value = Arguments(args, kwargs)
         if self.input_schema and self._parses_input:
             value = parse_call(self.input_schema, args, kwargs)
-        walk = Walk(self._graph, waiter, self.expand_inputs, self.condense_inputs)
-        return walk.events(value, state)
+        traversal = Traversal(self._graph, waiter, self.expand_inputs, self.condense_inputs)
+        return traversal.events(value, state)
 
     def _output(self, result: Any) -> Any:
         streams = inspect.isgenerator(result) or inspect.isasyncgen(result)
-        return self._checked(result) if self._checks_output and not streams else result
+        return self._validated_output(result) if self._checks_output and not streams else result
 
 
 def _parameters(factory: Any) -> dict[str, inspect.Parameter]:

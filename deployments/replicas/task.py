@@ -13,7 +13,7 @@ from operators.generation.request.schemas import TextGenerationInput
 from operators.generation.request.validator import parse_remote
 from operators.graph.operator import STATE_ARGUMENTS
 from operators.graph.remote import remote_request
-from operators.graph.waiting import OnLoop
+from operators.graph.waiting import AsyncWaiter
 from operators.pipeline import Pipeline
 from operators.tasks.registry import Task, adopt_tasks
 
@@ -51,7 +51,7 @@ class TaskReplica:
                 yield []
                 yield [output]
                 return
-            async with aclosing(OnLoop().read(output)) as chunks:
+            async with aclosing(AsyncWaiter().read(output)) as chunks:
                 # Generators check their input only when they are first read.
                 group = await _next_group(chunks, owner)
                 yield []

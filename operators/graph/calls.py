@@ -1,24 +1,24 @@
-"""Turns a walk into what a call returns: an output, or a generator if the call streams."""
+"""Turns a traversal's events into a call's result: an output, or a generator if it streams."""
 
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing
 from typing import Any
 
+from operators.graph.traversal import EventKind, Events
 from operators.graph.waiting import drive
-from operators.graph.walk import Events, Kind
 
 
-def outcome(events: Events) -> Any:
-    result = drive(outcome_async(events))
+def call_result(events: Events) -> Any:
+    result = drive(call_result_async(events))
     return _blocking(result) if isinstance(result, AsyncGenerator) else result
 
 
-async def outcome_async(events: Events) -> Any:
+async def call_result_async(events: Events) -> Any:
     output = None
     async for event in events:
-        if event.kind is Kind.STREAMING:
+        if event.kind is EventKind.STREAMING:
             return _chunks(events)
-        if event.kind is Kind.RESULT:
+        if event.kind is EventKind.RESULT:
             output = event.value
     return output
 
@@ -26,7 +26,7 @@ async def outcome_async(events: Events) -> Any:
 async def _chunks(events: Events) -> AsyncGenerator[Any]:
     async with aclosing(events):
         async for event in events:
-            if event.kind in (Kind.EMITTED, Kind.CHUNK):
+            if event.kind in (EventKind.EMITTED, EventKind.CHUNK):
                 yield event.value
 
 

@@ -1,4 +1,4 @@
-"""Refuses a wrong graph when it is built, not at the first request that takes the wrong path."""
+"""Validates a graph when it is built, so that no request finds the mistake later."""
 
 from collections.abc import Collection, Iterable, Mapping
 
@@ -20,7 +20,7 @@ def check_operators(ops: Operators) -> None:
 def check_router(
     label: str, router: GraphRouter, ops: Operators, entries: Collection[Node] = ()
 ) -> None:
-    """`entries` are the nodes, besides its start, at which a call may come onto this router."""
+    """`entries` are the nodes, besides its start, at which a call may switch to this router."""
     try:
         if not isinstance(router, GraphRouter):
             raise ValueError(f"must be a LinearRouter or a GraphRouter, not {router!r}")
@@ -93,7 +93,7 @@ def _check_schemas(router: GraphRouter, ops: Operators) -> None:
 def _reachable(
     starts: Iterable[Node], route: Mapping[Node, list[Node]], stop: Node | None = None
 ) -> set[Node]:
-    """Paths may reach `stop`, but do not go on from it."""
+    """The nodes reachable from `starts` without passing through `stop`."""
     reached: set[Node] = set()
     pending = list(starts)
     while pending:

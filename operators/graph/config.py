@@ -1,4 +1,4 @@
-"""A pipeline's recipe, in a form that can be stored."""
+"""A pipeline's task and arguments, in a form that can be stored as JSON."""
 
 import os
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ class PipelineConfig(Schema):
 
     @classmethod
     def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        # First, since a later format may have keys that this one would call misspelt.
+        # Checked first, since a later format's new keys would be reported as misspelt.
         if isinstance(version := fields.get("version"), int) and version > FORMAT_VERSION:
             raise ValueError(
                 f"version is {version}, but this tokenloom reads configs up to version "

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel
 
 from operators.errors import GenerationError, InvalidRequestError
-from operators.graph.own_loop import wait_for
+from operators.graph.loop_thread import run_blocking
 from operators.graph.state import InferenceState, PipelineState
 from operators.validation import parse
 
@@ -18,7 +18,7 @@ STATE_ARGUMENTS = ("inference_state", "pipeline_state")
 
 
 class StreamingOutput(BaseModel):
-    """The first value goes to the reader of a stream, and the second to the next operator."""
+    """`data_to_yield` is streamed to the caller, and `data_to_return` to the next operator."""
 
     data_to_yield: Any
     data_to_return: Any
@@ -31,20 +31,20 @@ class Operator:
     """Subclass it and write `run`, as a function, a coroutine or a generator.
 
     `run` takes an instance of `input_schema`, or without one the call's own arguments. It gets
-    `inference_state` and `pipeline_state` too if its signature has room for them. It returns an
+    `inference_state` and `pipeline_state` too if it names them or takes `**kwargs`. It returns an
     output, or a pair of an output and a dict to merge into the inference state.
     """
 
     input_schema: ClassVar[type[BaseModel] | None] = None
     output_schema: ClassVar[type[BaseModel] | None] = None
-    # A graph gives such an operator neither its states nor a thread of its schedulers.
+    # If true, a graph passes it no states, and does not run it on an OperatorScheduler.
     self_contained: ClassVar[bool] = False
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define run()")
 
     def can_operate(self, inp: Any) -> bool:
-        """At a branch, the first operator that says yes gets the previous one's output."""
+        """At a branch, the first operator that returns True gets the previous one's output."""
         return True
 
     def stats(self) -> dict[str, Any]:
@@ -56,7 +56,7 @@ class Operator:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         state, result = self._start(args, kwargs)
         if inspect.iscoroutine(result):
-            return wait_for(self._finish_async(result, state))
+            return run_blocking(self._finish_async(result, state))
         return self._finish(result, state)
 
     async def run_async(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -93,8 +93,10 @@ class Operator:
         if isinstance(result, StreamingOutput):
             if self.output_schema is StreamingOutput:
                 return result
-            return StreamingOutput(result.data_to_yield, self._checked(result.data_to_return))
-        return self._checked(result)
+            return StreamingOutput(
+                result.data_to_yield, self._validated_output(result.data_to_return)
+            )
+        return self._validated_output(result)
 
     def _finish_each(self, chunks: Generator[Any], state: InferenceState) -> Generator[Any]:
         with closing(chunks):
@@ -108,7 +110,7 @@ class Operator:
             async for chunk in chunks:
                 yield self._finish(chunk, state)
 
-    def _checked(self, output: Any) -> Any:
+    def _validated_output(self, output: Any) -> Any:
         try:
             return parse(self.output_schema, output) if self.output_schema else output
         except InvalidRequestError as error:  # The operator is at fault, not the request.

@@ -1,16 +1,16 @@
-"""Marks the work done for a request from another process, however deep in a graph it runs."""
+"""Context variables that tell any operator whether it serves a remote request, and for whom."""
 
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
 _remote = ContextVar("remote", default=False)
-# Stands for the request's API key, if it has one. Sessions and cached prefixes belong to it.
+# Identifies the request's API key, if it has one. It scopes sessions and cached prefixes.
 OWNER = ContextVar("owner", default="")
 
 
 def is_remote() -> bool:
-    """If so, the input may not name a file, and its size must be bounded."""
+    """A remote request may not name a file, and its size is limited."""
     return _remote.get()
 
 

@@ -1,4 +1,4 @@
-"""Routers say which operator comes next."""
+"""Routers choose the next operator."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

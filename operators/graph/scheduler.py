@@ -8,13 +8,13 @@ from operators.graph.operator import Operator
 
 
 class OperatorScheduler:
-    """A thread pool. With one worker, it guards operators that are not safe to run at once."""
+    """A thread pool. With one worker, it serializes operators that are not thread-safe."""
 
     def __init__(self, max_workers: int = 1) -> None:
         self._pool = ThreadPoolExecutor(max_workers, thread_name_prefix="tokenloom-operator")
 
     def can_process(self, /, *args: Any, operator: Operator, **kwargs: Any) -> bool:
-        """The first of a pipeline's schedulers that says yes runs the operator."""
+        """The first of a pipeline's schedulers that returns True runs the operator."""
         return True
 
     def submit(self, /, *args: Any, operator: Operator, **kwargs: Any) -> Future[Any]:

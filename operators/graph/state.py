@@ -1,4 +1,4 @@
-"""What the operators of a pipeline share."""
+"""State that the operators of a pipeline share."""
 
 import contextlib
 import copy
@@ -28,7 +28,7 @@ class PipelineState(_State):
 
 
 class InferenceState(_State):
-    """Belongs to one call."""
+    """The state of one call."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class InferenceState(_State):
         self.current_state.update(values)
 
     def copy_state(self) -> Self:
-        """A deep copy of the values. Its timings still add to this call's."""
+        """A deep copy of the values. `timings` stays shared with the original."""
         duplicate = copy.copy(self)
         duplicate.current_state = copy.deepcopy(self.current_state)
         return duplicate

@@ -1,7 +1,7 @@
 """The two ways to wait for operators: by blocking the caller's thread, or on an event loop.
 
-The walk through a graph is written once, as async code. `Blocking` never suspends it, so a plain
-call can drive it with `drive` and needs no event loop.
+Graph traversal is written once, as async code. `BlockingWaiter` never suspends it, so a synchronous
+call can run it with `drive`, without an event loop.
 """
 
 import asyncio
@@ -10,10 +10,10 @@ import sys
 from collections.abc import AsyncGenerator, Awaitable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing, closing, suppress
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
+from operators.graph.loop_thread import LoopThread
 from operators.graph.operator import Operator
-from operators.graph.own_loop import OwnLoop
 
 T = TypeVar("T")
 Chunks = Generator[Any] | AsyncGenerator[Any]
@@ -22,20 +22,9 @@ _MAX_BRANCH_THREADS = 32
 _END = object()
 
 
-class Waiter(Protocol):
-    async def call(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
-
-    async def result(self, future: Future[T]) -> T: ...
-
-    async def together(self, jobs: Sequence[Awaitable[T]]) -> list[T]:
-        """None of the jobs is still running when this returns or raises."""
-
-    def read(self, chunks: Chunks) -> AsyncGenerator[Any]: ...
-
-
 def drive(job: Awaitable[T]) -> T:
-    """The result of async code that never suspends."""
-    # A loop that happens to be running must not adopt the job's generators, and close them.
+    """Run async code that never suspends, and return its result."""
+    # Without its hooks, a loop that runs on this thread cannot finalize the job's generators.
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(None, None)
     try:
@@ -47,14 +36,14 @@ def drive(job: Awaitable[T]) -> T:
     raise AssertionError("blocking code has suspended")
 
 
-class Blocking:
+class BlockingWaiter:
     async def call(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)
 
     async def result(self, future: Future[T]) -> T:
         return future.result()
 
-    async def together(self, jobs: Sequence[Awaitable[T]]) -> list[T]:
+    async def gather(self, jobs: Sequence[Awaitable[T]]) -> list[T]:
         if len(jobs) <= 1:
             return [await job for job in jobs]
         with ThreadPoolExecutor(_MAX_BRANCH_THREADS) as pool:
@@ -62,19 +51,22 @@ class Blocking:
             return [future.result() for future in futures]
 
     async def read(self, chunks: Chunks) -> AsyncGenerator[Any]:
-        with closing(chunks if isinstance(chunks, Generator) else OwnLoop().read(chunks)) as plain:
-            for chunk in plain:
+        with closing(
+            chunks if isinstance(chunks, Generator) else LoopThread().read(chunks)
+        ) as items:
+            for chunk in items:
                 yield chunk
 
 
-class OnLoop:
+class AsyncWaiter:
     async def call(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return await op.run_async(*args, **kwargs)
 
     async def result(self, future: Future[T]) -> T:
         return await asyncio.wrap_future(future)
 
-    async def together(self, jobs: Sequence[Awaitable[T]]) -> list[T]:
+    async def gather(self, jobs: Sequence[Awaitable[T]]) -> list[T]:
+        """No job is still running when this returns or raises."""
         tasks = [asyncio.ensure_future(job) for job in jobs]
         try:
             return await asyncio.gather(*tasks)
@@ -93,10 +85,13 @@ class OnLoop:
             while (chunk := await asyncio.to_thread(next, chunks, _END)) is not _END:
                 yield chunk
         finally:
-            with suppress(ValueError):  # Cancelled in mid-step; it closes when it is collected.
+            with suppress(ValueError):  # Still running on its thread; garbage collection closes it.
                 chunks.close()
 
 
+Waiter = BlockingWaiter | AsyncWaiter
+
+
 async def next_of(items: AsyncGenerator[T], default: T) -> T:
-    """`anext` for `drive`: a loop adopts a generator at that call, not at the await."""
+    """`anext` for `drive`. A bare `anext` would run the loop's hooks before `drive` unsets them."""
     return await anext(items, default)

@@ -1,6 +1,7 @@
 """Every graph is run both ways: by a plain call, and on an event loop."""
 
 import asyncio
+import contextvars
 import inspect
 import threading
 
@@ -197,6 +198,18 @@ def test_run_may_be_a_coroutine_or_a_generator_of_either_kind(call):
 
     pipeline = chain(Do(lambda n: (i for i in range(n))), Do(double), Do(twice))
     assert call(pipeline, 3) == (0, 0, 2, 2, 4, 4)
+
+
+def test_an_async_generator_keeps_its_context_between_chunks(call):
+    variable = contextvars.ContextVar("variable", default="unset")
+
+    async def twice(value):
+        token = variable.set(value)
+        for _ in range(2):
+            yield variable.get()
+        variable.reset(token)
+
+    assert call(chain(Do(twice)), "set") == ("set", "set")
 
 
 def test_a_plain_call_works_inside_an_event_loop():

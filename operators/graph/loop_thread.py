@@ -1,4 +1,4 @@
-"""Runs async code for a plain caller."""
+"""Runs coroutines and async generators for a synchronous caller."""
 
 import asyncio
 import contextvars
@@ -10,8 +10,11 @@ from typing import Any
 _END = object()
 
 
-class OwnLoop:
-    """An event loop with a thread of its own, since the caller's may be running one."""
+class LoopThread:
+    """An event loop on its own thread, since the caller's thread may be running one.
+
+    AnyIO's blocking portal does not fit: it runs each step of a generator in a new context.
+    """
 
     def __init__(self) -> None:
         self._runner, self._context = asyncio.Runner(), contextvars.copy_context()
@@ -21,7 +24,7 @@ class OwnLoop:
         return self._thread.submit(self._runner.run, work, context=self._context).result()
 
     def read(self, chunks: AsyncGenerator[Any]) -> Generator[Any]:
-        """The loop closes when the reading ends."""
+        """Iterate over `chunks`, and then close the loop."""
 
         async def step() -> Any:
             return await anext(chunks, _END)
@@ -35,10 +38,10 @@ class OwnLoop:
             self._thread.submit(self._runner.close).result()  # It closes its generators too.
 
 
-def wait_for(work: Coroutine[Any, Any, Any]) -> Any:
-    """A stream that the coroutine returns stays on the loop that began it."""
+def run_blocking(work: Coroutine[Any, Any, Any]) -> Any:
+    """If the coroutine returns an async generator, that is iterated on the same loop."""
     with ExitStack() as cleanup:
-        loop = cleanup.enter_context(closing(OwnLoop()))
+        loop = cleanup.enter_context(closing(LoopThread()))
         result = loop.run(work)
         if not isinstance(result, AsyncGenerator):
             return result

@@ -1,4 +1,4 @@
-"""One call's way through a graph."""
+"""Runs one call through a graph of operators."""
 
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from contextlib import AsyncExitStack, aclosing
@@ -24,21 +24,21 @@ class Graph:
 
 @dataclass(frozen=True)
 class Arguments:
-    """A call's own arguments, on their way to the first operator."""
+    """The caller's arguments, which go to the first operator."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
-class Kind(Enum):
-    STREAMING = auto()  # The call is a stream. Comes before any of the next two.
-    EMITTED = auto()  # The first half of a StreamingOutput, which goes straight to the reader.
+class EventKind(Enum):
+    STREAMING = auto()  # The call streams. Precedes every EMITTED and CHUNK.
+    EMITTED = auto()  # A StreamingOutput's data_to_yield, which goes straight to the caller.
     CHUNK = auto()  # One of a generator's values, which goes through the rest of the graph.
-    RESULT = auto()  # The one output. Nothing follows it.
+    RESULT = auto()  # The final output, and the last event.
 
 
 class Event(NamedTuple):
-    kind: Kind
+    kind: EventKind
     value: Any = None
 
 
@@ -46,7 +46,7 @@ Events = AsyncGenerator[Event]
 
 
 @dataclass(frozen=True)
-class Walk:
+class Traversal:
     graph: Graph
     waiter: Waiter
     expand: Callable[[Any, int], Any]
@@ -54,7 +54,7 @@ class Walk:
 
     async def events(self, value: Any, state: InferenceState) -> Events:
         if _streams(state):
-            yield Event(Kind.STREAMING)
+            yield Event(EventKind.STREAMING)
         async with aclosing(self._follow(self._router(state).start_route, value, state)) as events:
             async for event in events:
                 yield event
@@ -69,10 +69,10 @@ class Walk:
             result = None
             async with aclosing(step):
                 async for event in step:
-                    if event.kind is Kind.RESULT:
+                    if event.kind is EventKind.RESULT:
                         result = event
-                    elif event.kind is Kind.CHUNK:
-                        async with aclosing(self._pass_on(node, event.value, state)) as later:
+                    elif event.kind is EventKind.CHUNK:
+                        async with aclosing(self._follow_chunk(node, event.value, state)) as later:
                             async for later_event in later:
                                 yield later_event
                     else:
@@ -80,34 +80,34 @@ class Walk:
             if result is None:
                 return
             node, value = self._next(node, result.value, state), result.value
-        yield Event(Kind.RESULT, value)
+        yield Event(EventKind.RESULT, value)
 
-    async def _pass_on(self, past: Node, chunk: Any, state: InferenceState) -> Events:
-        """What becomes of a chunk is sent, unless an operator on its way sent something instead."""
+    async def _follow_chunk(self, past: Node, chunk: Any, state: InferenceState) -> Events:
+        """Run a chunk through the rest of the graph. Its result is sent if nothing was emitted."""
         sent = False
         async with aclosing(self._follow(self._next(past, chunk, state), chunk, state)) as events:
             async for event in events:
-                if event.kind is not Kind.RESULT:
-                    sent |= event.kind is Kind.EMITTED
+                if event.kind is not EventKind.RESULT:
+                    sent |= event.kind is EventKind.EMITTED
                     yield event
                 elif not sent:
-                    yield Event(Kind.CHUNK, event.value)
+                    yield Event(EventKind.CHUNK, event.value)
 
     async def _visit(self, node: Node, value: Any, state: InferenceState) -> Events:
         output = await self._call(node, value, state)
         if isinstance(output, Generator | AsyncGenerator):
-            yield Event(Kind.STREAMING)
+            yield Event(EventKind.STREAMING)
             async with aclosing(self.waiter.read(output)) as chunks:
                 async for chunk in chunks:
-                    yield Event(Kind.CHUNK, chunk)
+                    yield Event(EventKind.CHUNK, chunk)
             return
         if _streams(state):
             self._router(state)  # A missing router fails the call, not the first read.
-            yield Event(Kind.STREAMING)
+            yield Event(EventKind.STREAMING)
         if isinstance(output, StreamingOutput):
-            yield Event(Kind.EMITTED, output.data_to_yield)
+            yield Event(EventKind.EMITTED, output.data_to_yield)
             output = output.data_to_return
-        yield Event(Kind.RESULT, output)
+        yield Event(EventKind.RESULT, output)
 
     async def _call(self, node: Node, value: Any, state: InferenceState) -> Any:
         op = self.graph.ops[node]
@@ -125,7 +125,7 @@ class Walk:
             return await self.waiter.call(op, args, kwargs)
 
     async def _split(self, value: Any, state: InferenceState) -> Events:
-        """Branches run together until they end or start to stream, and then in their order."""
+        """Branches run concurrently until they end or start to stream, and then one by one."""
         if isinstance(value, Arguments):
             value = value.args[0] if value.args else value.kwargs
         split = self._router(state).split_route
@@ -139,26 +139,26 @@ class Walk:
             ]
             for branch in branches:
                 stack.push_async_callback(branch.aclose)
-            firsts = await self.waiter.together([anext(branch, None) for branch in branches])
+            firsts = await self.waiter.gather([anext(branch, None) for branch in branches])
             for branch, event in zip(branches, firsts, strict=True):
                 while event:
-                    if event.kind is Kind.RESULT:
+                    if event.kind is EventKind.RESULT:
                         results.append(event.value)
-                    elif event.kind is Kind.CHUNK:
-                        yield Event(Kind.CHUNK, self.condense([event.value]))
+                    elif event.kind is EventKind.CHUNK:
+                        yield Event(EventKind.CHUNK, self.condense([event.value]))
                     else:
                         yield event
                     event = await anext(branch, None)
         if any(map(_streams, states)):
             state.update_state({"streaming": True})
         if len(results) == len(items):
-            yield Event(Kind.RESULT, self.condense(results))
+            yield Event(EventKind.RESULT, self.condense(results))
         elif results:  # Other branches gave chunks, so these outputs join that stream.
-            yield Event(Kind.CHUNK, self.condense(results))
+            yield Event(EventKind.CHUNK, self.condense(results))
 
     def _next(self, past: Node, value: Any, state: InferenceState) -> Node:
         router = self._router(state)
-        if past not in router.route:  # It has just set `streaming`.
+        if past not in router.route:  # The operator has just switched to the generator_router.
             return router.start_route
         return router.next(past, self.graph.ops, value)
 

@@ -1,4 +1,4 @@
-"""The operators that run an ONNX model, on batches that concurrent calls share."""
+"""The operators that run an ONNX model, with dynamic batching of concurrent calls."""
 
 import asyncio
 import os
@@ -31,14 +31,14 @@ def limit_remote_rows(field: str, count: int) -> None:
         )
 
 
-class RunRows(Operator):
+class BatchedModel(Operator):
     """Maps a list of input rows to a list of output rows."""
 
     self_contained = True
 
     def __init__(self, graph: Path, settings: EngineSettings) -> None:
         streams = settings.num_streams
-        # Each stream's own thread computes too, beside a pool that the streams share.
+        # Each stream's thread computes too, in addition to ONNX Runtime's shared thread pool.
         self.model = OnnxModel(graph, max(1, available_cpus(settings.num_cores) - streams + 1))
         self.max_batch_size = self.model.fixed_batch_size or max(
             settings.max_batch_size, settings.batch_size
@@ -87,23 +87,23 @@ class EngineOperator(Operator):
     def __init__(self, model_path: str | os.PathLike[str], **kwargs: Any) -> None:
         settings = parse(EngineSettings, kwargs)
         files = find_files(os.fspath(model_path), settings.onnx_model_name)
-        self._rows = RunRows(files.graph, settings)
+        self._batched = BatchedModel(files.graph, settings)
 
     def run(self, inp: EngineInputs) -> EngineOutputs:
-        return self._join(self._rows.run(self._split(inp)))
+        return self._join(self._batched.run(self._split(inp)))
 
     async def run_async(self, /, *args: Any, **kwargs: Any) -> EngineOutputs:
         rows = self._split(parse_call(EngineInputs, args, kwargs))
-        return self._join(await self._rows.run_async(rows))
+        return self._join(await self._batched.run_async(rows))
 
     def stats(self) -> dict[str, Any]:
-        return self._rows.stats()
+        return self._batched.stats()
 
     def close(self) -> None:
-        self._rows.close()
+        self._batched.close()
 
     def _split(self, inp: EngineInputs) -> list[Row]:
-        wanted, arrays = self._rows.model.inputs, inp.engine_inputs
+        wanted, arrays = self._batched.model.inputs, inp.engine_inputs
         sizes = {array.shape[:1] for array in arrays}
         fits = len(arrays) == len(wanted) and len(sizes) == 1 and not sizes & {(), (0,)}
         if not fits or any(array.dtype.kind not in "biuf" for array in arrays):
@@ -114,5 +114,5 @@ class EngineOperator(Operator):
         return [dict(zip(wanted, row, strict=True)) for row in zip(*arrays, strict=True)]
 
     def _join(self, rows: list[Row]) -> EngineOutputs:
-        arrays = [np.stack([row[name] for row in rows]) for name in self._rows.model.outputs]
+        arrays = [np.stack([row[name] for row in rows]) for name in self._batched.model.outputs]
         return EngineOutputs(engine_outputs=arrays)

@@ -17,7 +17,7 @@ class Task:
     # Built-in classes are named, not imported, so that their libraries load only when used.
     pipeline: str | type[Operator]
     aliases: tuple[str, ...] = ()
-    # How the model classes that suit the task end, in the `architectures` of a config.json.
+    # Suffixes of the class names in a config.json's `architectures` that suit the task.
     architectures: tuple[str, ...] = ()
     # Served by the tokenizer, router, prefill and decode deployments, not by one of its own.
     generates: bool = False
@@ -85,11 +85,13 @@ class OperatorRegistry:
             raise ValueError("register needs its brackets: @OperatorRegistry.register(name=...)")
 
         def add(pipeline: ClassT) -> ClassT:
-            # Pipeline's own module imports this one, so it is known here by a method.
+            # Importing Pipeline here would be circular, so look for one of its methods.
             if not (isinstance(pipeline, type) and hasattr(pipeline, "to_config")):
                 raise ValueError(f"a task must be a subclass of Pipeline, not {pipeline!r}")
             aliases = [alias] if isinstance(alias, str) else alias or []
-            task = Task(_spell(name or pipeline.__name__), pipeline, tuple(map(_spell, aliases)))
+            task = Task(
+                _normalize(name or pipeline.__name__), pipeline, tuple(map(_normalize, aliases))
+            )
             known = _by_name()
             for taken in known.keys() & {task.name, *task.aliases}:
                 # A module that is run again, as in a notebook, may replace its own class.
@@ -108,9 +110,9 @@ def find_task(name: str) -> Task:
             "register its pipeline with @OperatorRegistry.register(name=...), and give that name."
         )
     tasks = _by_name()
-    if _spell(name) not in tasks:
+    if _normalize(name) not in tasks:
         raise InvalidRequestError(unknown_name("task", name, tasks))
-    return tasks[_spell(name)]
+    return tasks[_normalize(name)]
 
 
 def task_of_class(pipeline: type[Operator]) -> Task | None:
@@ -131,7 +133,7 @@ def _by_name() -> dict[str, Task]:
     return {name: task for task in tasks for name in (task.name, *task.aliases)}
 
 
-def _spell(name: str) -> str:
+def _normalize(name: str) -> str:
     return name.strip().lower().replace("-", "_")
 
 

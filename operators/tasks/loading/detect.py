@@ -1,4 +1,4 @@
-"""Works out which task a model is for."""
+"""Detects a model's task from its config, or else from its graph."""
 
 from pathlib import Path
 
@@ -7,12 +7,12 @@ from operators.models.source import locate, optional_json
 from operators.tasks.loading.layers import read_graph
 from operators.tasks.loading.model import config_folder, find_files, task_of_architectures
 
-# A tagger has fewer labels than this, and a language model more tokens.
+# A token classifier has fewer labels than this, and a language model a larger vocabulary.
 _SMALLEST_VOCABULARY = 256
 
 
 def task_for_model(model: str) -> str:
-    """It downloads weights only for an ONNX model whose config does not tell."""
+    """Downloads weights only for an ONNX model whose config names no architecture."""
     folder = config_folder(locate(model, lambda names: []))
     config = optional_json(folder / "config.json")
     task = task_of_architectures(config)

@@ -29,7 +29,7 @@ def export_checkpoint(source: Path, head: str, graph: Path) -> None:
     with _quiet():
         model = _load(source, head)
         traced, checked = _examples(source, model)
-        # The batch size is open, and so is a text's length. An image's size is not.
+        # The batch size and a text's length are dynamic axes. An image's size is fixed.
         axes = (0,) if "pixel_values" in traced else (0, 1)
         shapes = {name: dict.fromkeys(axes, torch.export.Dim.AUTO) for name in traced}
         try:
@@ -96,7 +96,7 @@ def _compare(source: Path, graph: Path, model: Any, inputs: dict[str, Any]) -> N
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter warns at length about its own workings, which the user cannot change."""
+    """Silence the exporter's warnings about its internals, which the user cannot act on."""
     levels = {name: logging.getLogger(name).level for name in ("torch.onnx", "transformers")}
     try:
         for name in levels:

@@ -1,4 +1,4 @@
-"""Cuts an ONNX graph short, so that it gives an inner layer's output. The copy is cached."""
+"""Extracts the part of an ONNX graph that computes an inner layer's output, and caches it."""
 
 import re
 from collections.abc import Iterator
@@ -16,10 +16,10 @@ _LAYER_END = re.compile(r"layer\.(\d+)\.(?:output\.LayerNorm|output_layer_norm)\
 
 
 def read_graph(path: Path) -> onnx.ModelProto:
-    """Weights in other files stay unread."""
+    """Without its external data."""
     try:
         return onnx.load(path, load_external_data=False)
-    except Exception as error:  # protobuf's own.
+    except Exception as error:  # Such as protobuf's DecodeError.
         raise ModelLoadError(f"{path} is truncated or not an ONNX model: {error}") from None
 
 
@@ -35,7 +35,7 @@ def with_hidden_states(files: ModelFiles, layer: int) -> ModelFiles:
         if (match := _LAYER_END.search(name))
     }
     if not ends and layer == -1 and "logits" not in graph.output[0].name:
-        return files  # An encoder whose output has a name of its own.
+        return files  # An encoder whose output has a non-standard name.
     if not ends:
         raise ModelLoadError(
             f"the layers of {files.graph} cannot be told apart, as those of BERT's family can; "
@@ -81,7 +81,7 @@ def _cut(files: ModelFiles, tensor: str) -> ModelFiles:
 
 
 def _keep_only(graph: onnx.GraphProto, tensor: str) -> None:
-    """The inputs all stay, so that the cut graph is fed as the whole one is."""
+    """Keeps all inputs. onnx.utils.Extractor would drop tensors that only a subgraph reads."""
     needed = {tensor}
     for index in reversed(range(len(graph.node))):
         if needed.isdisjoint(graph.node[index].output):

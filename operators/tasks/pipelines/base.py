@@ -11,7 +11,7 @@ from operators.graph.routers import LinearRouter
 from operators.models.onnx.files import ModelFiles
 from operators.models.tokenizer import load_tokenizer
 from operators.pipeline import Pipeline
-from operators.tasks.engine import RunRows
+from operators.tasks.engine import BatchedModel
 from operators.tasks.loading.model import find_files
 from operators.tasks.preprocessing.text import TextEncoder
 from operators.tasks.runtime.onnx_model import OnnxModel
@@ -20,16 +20,15 @@ from operators.validation import parse
 
 
 class LoadedModel:
-    """What a task's operators are made from."""
+    """The model's files, its session and its tokenizer, shared by a task's operators."""
 
     def __init__(self, files: ModelFiles, onnx: OnnxModel, settings: EngineSettings) -> None:
-        self.files, self.onnx = files, onnx
-        self._settings = settings
+        self.files, self.onnx, self.settings = files, onnx, settings
 
     @cached_property
     def text(self) -> TextEncoder:
-        assert isinstance(self._settings, TextSettings)
-        return TextEncoder(self.files, self.onnx, self._settings.sequence_length)
+        assert isinstance(self.settings, TextSettings)
+        return TextEncoder(self.files, self.onnx, self.settings.sequence_length)
 
     @cached_property
     def labels(self) -> dict[int, str]:
@@ -51,8 +50,13 @@ class LoadedModel:
             )
         return found
 
+    def check_top_k(self, top_k: int, output: str) -> None:
+        shape = self.onnx.outputs[output].shape
+        if shape and (labels := shape[-1]) and top_k > labels:
+            raise ModelLoadError(f"top_k is {top_k}, but the model has {labels} labels; lower it")
 
-# An operator's class. It is made from a LoadedModel and the task's settings.
+
+# An operator's class. Its constructor takes a LoadedModel and the task's settings.
 Stage = type[Any]
 
 
@@ -60,9 +64,9 @@ class TaskPipeline(Pipeline):
     """Safe to call from many threads and tasks at once: their inputs share batches."""
 
     settings_schema: ClassVar[type[EngineSettings]]
-    # The end of the name of the transformers class that a checkpoint is exported as.
+    # A checkpoint is exported as transformers' class `AutoModel<head>`.
     head: ClassVar[str]
-    # Maps the input to a list of rows, and leaves in the state what `decode` must know.
+    # Maps the input to a list of rows, and puts what `decode` needs in the inference state.
     encode: ClassVar[Stage]
     decode: ClassVar[Stage]
 
@@ -77,7 +81,8 @@ class TaskPipeline(Pipeline):
 
     @property
     def sequence_length(self) -> int | None:
-        return self._model.text.sequence_length if self._reads_text else None
+        takes_text = isinstance(self._model.settings, TextSettings)
+        return self._model.text.sequence_length if takes_text else None
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -99,20 +104,22 @@ class TaskPipeline(Pipeline):
             "model_path": self.model_path,
             "sequence_length": self.sequence_length,
             "max_batch_size": self._engine.max_batch_size,
-            "num_streams": self._num_streams,
+            "num_streams": self._model.settings.num_streams,
         }
 
     def _assemble(
-        self, files: ModelFiles, settings: EngineSettings, encode: Stage, for_decode: Any
+        self, files: ModelFiles, settings: EngineSettings, encode: Stage, decode_settings: Any
     ) -> None:
-        self._engine = RunRows(files.graph, settings)
+        self._engine = BatchedModel(files.graph, settings)
         self._model = LoadedModel(files, self._engine.model, settings)
-        ops = [encode(self._model, settings), self._engine, self.decode(self._model, for_decode)]
+        ops = [
+            encode(self._model, settings),
+            self._engine,
+            self.decode(self._model, decode_settings),
+        ]
         super().__init__(ops, LinearRouter(len(ops)))
         self.model_path = str(files.graph)
         self.batch_size, self.engine_type = settings.batch_size, settings.engine_type
-        self._num_streams = settings.num_streams
-        self._reads_text = isinstance(settings, TextSettings)
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
@@ -120,11 +127,5 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
 
 
-def best(scores: np.ndarray, count: int) -> list[int]:
+def top_indices(scores: np.ndarray, count: int) -> list[int]:
     return [int(index) for index in np.argsort(-scores, kind="stable")[:count]]
-
-
-def check_top_k(top_k: int, model: LoadedModel, output: str) -> None:
-    shape = model.onnx.outputs[output].shape
-    if shape and shape[-1] and top_k > shape[-1]:
-        raise ModelLoadError(f"top_k is {top_k}, but the model has {shape[-1]} labels; lower it")

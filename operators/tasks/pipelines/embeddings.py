@@ -1,6 +1,6 @@
 """Sentence embeddings, as sentence-transformers computes them."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
@@ -13,19 +13,22 @@ from operators.tasks.engine import limit_remote_rows
 from operators.tasks.loading.layers import with_hidden_states
 from operators.tasks.loading.model import NO_HEAD
 from operators.tasks.pipelines.base import LoadedModel, TaskPipeline
-from operators.tasks.pipelines.pooling import POOLINGS, Recipe, default_prompt, read_recipe
-from operators.tasks.preprocessing.text import Framed, Texts, rows_and_notes
+from operators.tasks.pipelines.pooling import POOLINGS, default_prompt, read_pooling
+from operators.tasks.preprocessing.text import TextEncoder, Texts, with_state
 from operators.tasks.runtime.batcher import Row
 from operators.tasks.settings import TextSettings
 from operators.validation import Schema
 
 _POOLED = "sentence_embedding"
+ReturnNumpy = Annotated[bool, Field(description="Return arrays in place of lists.")]
 
 
 class EmbeddingsSettings(TextSettings):
-    pooling: Literal["cls", "max", "mean", "lasttoken"] | None = None
-    normalize: bool | None = None
-    return_numpy: bool = False
+    pooling: Literal["cls", "max", "mean", "lasttoken"] | None = Field(
+        None, description="Overrides the model's pooling."
+    )
+    normalize: bool | None = Field(None, description="Scale to unit length. Default: the model's.")
+    return_numpy: ReturnNumpy = False
 
 
 class EmbeddingInput(Schema):
@@ -39,24 +42,28 @@ class EmbeddingOutput(BaseModel):
     truncated_tokens: list[int] | None = Field(
         None, description="If any input was too long: how many tokens each one lost."
     )
-    prompt_tokens: list[int] | None = Field(None, description="How many tokens each text ran as.")
+    prompt_tokens: list[int] | None = Field(None, description="Each text's length in tokens.")
 
 
 def embedding_output(
     vectors: list[np.ndarray], state: InferenceState, as_numpy: bool
 ) -> EmbeddingOutput:
-    lost = state.get_state("truncated_tokens")
+    truncated = state.get_state("truncated_tokens")
     return EmbeddingOutput(
         embeddings=vectors if as_numpy else [vector.tolist() for vector in vectors],
-        truncated_tokens=[lost] if isinstance(lost, int) else lost,
+        truncated_tokens=[truncated] if isinstance(truncated, int) else truncated,
     )
 
 
-def refuse_empty(cut: list[tuple[Framed, int]]) -> None:
-    """Only a tokenizer without special tokens can leave nothing to pool."""
-    for index, (framed, _) in enumerate(cut):
-        if not framed.length:
+def encode_inputs(
+    encoder: TextEncoder, texts: list[str], full_length: bool = False
+) -> tuple[list[Row], dict[str, Any]]:
+    limit_remote_rows("inputs", len(texts))
+    rows = encoder.encode([[text] for text in texts], full_length)
+    for index, row in enumerate(rows):
+        if not row.length:  # Possible only if the tokenizer adds no special tokens.
             raise InvalidRequestError(f"inputs.{index}: must not be empty")
+    return with_state(rows)
 
 
 class EncodeSentences(Operator):
@@ -70,39 +77,37 @@ class EncodeSentences(Operator):
             self._text.prefer_length(config["max_seq_length"])
 
     def run(self, inp: EmbeddingInput) -> tuple[list[Row], dict[str, Any]]:
-        limit_remote_rows("inputs", len(inp.inputs))
         texts = [(self._prompt + text).strip() for text in inp.inputs]
-        encodings = self._text.tokenize([text.lower() for text in texts] if self._lower else texts)
-        cut = [self._text.cut_and_frame(encoding.ids) for encoding in encodings]
-        refuse_empty(cut)
-        return rows_and_notes(cut)
+        return encode_inputs(self._text, [text.lower() for text in texts] if self._lower else texts)
 
 
 class PoolSentences(Operator):
     output_schema = EmbeddingOutput
 
     def __init__(self, model: LoadedModel, settings: EmbeddingsSettings) -> None:
+        poolings: tuple[str, ...]
         if _POOLED in model.onnx.outputs and not settings.pooling:
-            self._output, recipe = _POOLED, Recipe((), normalize=False)
+            self._output, poolings, normalize = _POOLED, (), False
         else:
             self._output = model.output("last_hidden_state", ("batch", "tokens", "hidden"))
-            recipe = read_recipe(model.files)
-        self._poolings = (settings.pooling,) if settings.pooling else recipe.poolings
-        self._normalize = recipe.normalize if settings.normalize is None else settings.normalize
+            poolings, normalize = read_pooling(model.files)
+        self._poolings = (settings.pooling,) if settings.pooling else poolings
+        self._normalize = normalize if settings.normalize is None else settings.normalize
         self._as_numpy = settings.return_numpy
 
     def run(self, rows: list[Row], inference_state: InferenceState) -> EmbeddingOutput:
+        lengths = [text.length for text in inference_state.get_state("text_rows")]
         vectors = []
-        for row, framed in zip(rows, inference_state.get_state("frames"), strict=True):
+        for row, length in zip(rows, lengths, strict=True):
             vector = row[self._output].astype(np.float32)
             if self._poolings:
-                parts = [POOLINGS[name](vector[: framed.length]) for name in self._poolings]
+                parts = [POOLINGS[name](vector[:length]) for name in self._poolings]
                 vector = np.concatenate(parts, dtype=np.float32)
             if self._normalize:
                 vector /= max(float(np.linalg.norm(vector)), 1e-12)
             vectors.append(vector)
         output = embedding_output(vectors, inference_state, self._as_numpy)
-        output.prompt_tokens = [framed.length for framed in inference_state.get_state("frames")]
+        output.prompt_tokens = lengths
         return output
 
 

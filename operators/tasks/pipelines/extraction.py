@@ -3,22 +3,26 @@
 import os
 from typing import Any
 
+from pydantic import Field
+
 from operators.errors import InvalidRequestError
 from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
 from operators.tasks.loading.layers import cut_at_node
 from operators.tasks.pipelines.base import LoadedModel, TaskPipeline
-from operators.tasks.pipelines.embeddings import EmbeddingOutput, embedding_output
+from operators.tasks.pipelines.embeddings import EmbeddingOutput, ReturnNumpy, embedding_output
 from operators.tasks.registry import find_task
 from operators.tasks.runtime.batcher import Row
 from operators.validation import Schema, parse
 
 
 class ExtractionSettings(Schema):
-    base_task: str
-    emb_extraction_layer: int | str | None = None
-    flatten_outputs: bool = False
-    return_numpy: bool = False
+    base_task: str = Field(description="The task whose input and settings it takes.")
+    emb_extraction_layer: int | str | None = Field(
+        None, description="The name or index of the node whose output to return."
+    )
+    flatten_outputs: bool = Field(False, description="Flatten each output to one dimension.")
+    return_numpy: ReturnNumpy = False
 
 
 class TakeOutput(Operator):
@@ -29,9 +33,9 @@ class TakeOutput(Operator):
 
     def run(self, rows: list[Row], inference_state: InferenceState) -> EmbeddingOutput:
         arrays = [row[self._output] for row in rows]
-        for index, framed in enumerate(inference_state.get_state("frames") or []):
-            if arrays[index].ndim > 1 and len(arrays[index]) == len(framed.row["input_ids"]):
-                arrays[index] = arrays[index][: framed.length]  # Drops the padding.
+        for index, text in enumerate(inference_state.get_state("text_rows") or []):
+            if arrays[index].ndim > 1 and len(arrays[index]) == len(text.arrays["input_ids"]):
+                arrays[index] = arrays[index][: text.length]  # Drops the padding.
         if self._settings.flatten_outputs:
             arrays = [array.flatten() for array in arrays]
         return embedding_output(arrays, inference_state, self._settings.return_numpy)

@@ -3,21 +3,22 @@
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+from pydantic import Field
 
 from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
 from operators.models.onnx.files import ModelFiles
-from operators.tasks.engine import limit_remote_rows
 from operators.tasks.loading.layers import cut_at_node, with_hidden_states
 from operators.tasks.loading.model import NO_HEAD
 from operators.tasks.pipelines.base import LoadedModel, TaskPipeline
 from operators.tasks.pipelines.embeddings import (
     EmbeddingInput,
     EmbeddingOutput,
+    ReturnNumpy,
     embedding_output,
-    refuse_empty,
+    encode_inputs,
 )
-from operators.tasks.preprocessing.text import Framed, rows_and_notes
+from operators.tasks.preprocessing.text import TextRow
 from operators.tasks.runtime.batcher import Row
 from operators.tasks.settings import TextSettings
 
@@ -28,11 +29,14 @@ _PER_TOKEN_LENGTH = 128
 class HiddenStatesSettings(TextSettings):
     ignored: ClassVar[tuple[str, ...]] = (*TextSettings.ignored, "model_size")
 
-    extraction_strategy: Literal["per_token", "reduce_mean", "reduce_max", "cls_token"] = (
-        "per_token"
+    extraction_strategy: Literal["per_token", "reduce_mean", "reduce_max", "cls_token"] = Field(
+        "per_token", description="How the tokens' hidden states become one vector."
     )
-    emb_extraction_layer: int | str | None = -1
-    return_numpy: bool = False
+    emb_extraction_layer: int | str | None = Field(
+        -1,
+        description="A BERT-family layer's index, a node's name, or None for the graph's output.",
+    )
+    return_numpy: ReturnNumpy = False
 
 
 class EncodeTexts(Operator):
@@ -45,13 +49,7 @@ class EncodeTexts(Operator):
             self._text.prefer_length(_PER_TOKEN_LENGTH)
 
     def run(self, inp: EmbeddingInput) -> tuple[list[Row], dict[str, Any]]:
-        limit_remote_rows("inputs", len(inp.inputs))
-        cut = [
-            self._text.cut_and_frame(encoding.ids, full_length=self._per_token)
-            for encoding in self._text.tokenize(inp.inputs)
-        ]
-        refuse_empty(cut)
-        return rows_and_notes(cut)
+        return encode_inputs(self._text, inp.inputs, full_length=self._per_token)
 
 
 class ReduceStates(Operator):
@@ -59,25 +57,24 @@ class ReduceStates(Operator):
 
     def __init__(self, model: LoadedModel, settings: HiddenStatesSettings) -> None:
         self._text, self._settings = model.text, settings
-        per_token = settings.extraction_strategy == "per_token"
-        axes = ("batch", "tokens", "hidden")
-        self._output = (
-            next(iter(model.onnx.outputs)) if per_token else model.output("last_hidden_state", axes)
-        )
+        if settings.extraction_strategy == "per_token":
+            self._output = next(iter(model.onnx.outputs))
+        else:
+            self._output = model.output("last_hidden_state", ("batch", "tokens", "hidden"))
 
     def run(self, rows: list[Row], inference_state: InferenceState) -> EmbeddingOutput:
-        frames = inference_state.get_state("frames")
-        vectors = [self._reduce(r[self._output], f) for r, f in zip(rows, frames, strict=True)]
+        texts = inference_state.get_state("text_rows")
+        vectors = [self._reduce(r[self._output], t) for r, t in zip(rows, texts, strict=True)]
         return embedding_output(vectors, inference_state, self._settings.return_numpy)
 
-    def _reduce(self, states: np.ndarray, framed: Framed) -> np.ndarray:
+    def _reduce(self, states: np.ndarray, text: TextRow) -> np.ndarray:
         strategy = self._settings.extraction_strategy
         if strategy == "per_token":
             return (states[: self._text.sequence_length] if states.ndim > 1 else states).flatten()
         if strategy == "cls_token":
             return np.array(states[0])
-        text = states[framed.starts[0] : framed.length]  # Neither [CLS] nor padding.
-        return np.asarray(text.mean(axis=0) if strategy == "reduce_mean" else text.max(axis=0))
+        tokens = states[text.starts[0] : text.length]  # Neither [CLS] nor padding.
+        return np.asarray(tokens.mean(axis=0) if strategy == "reduce_mean" else tokens.max(axis=0))
 
 
 class HiddenStatesPipeline(TaskPipeline):
@@ -91,8 +88,6 @@ class HiddenStatesPipeline(TaskPipeline):
         files, layer = super().find(model, settings), settings.emb_extraction_layer
         if layer is None:
             return files
-        return (
-            cut_at_node(files, layer)
-            if isinstance(layer, str)
-            else with_hidden_states(files, layer)
-        )
+        if isinstance(layer, str):
+            return cut_at_node(files, layer)
+        return with_hidden_states(files, layer)

@@ -1,4 +1,4 @@
-"""Labels images."""
+"""Image classification."""
 
 import os
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from operators.errors import InvalidRequestError, ModelLoadError
 from operators.graph.operator import Operator
 from operators.models.source import read_json
 from operators.tasks.engine import limit_remote_rows
-from operators.tasks.pipelines.base import LoadedModel, TaskPipeline, best, check_top_k, softmax
+from operators.tasks.pipelines.base import LoadedModel, TaskPipeline, softmax, top_indices
 from operators.tasks.preprocessing.images import ImageTransform
 from operators.tasks.runtime.batcher import Row
 from operators.tasks.settings import EngineSettings
@@ -30,10 +30,14 @@ def _square(value: Any) -> Any:
 
 
 class ImageClassificationSettings(EngineSettings):
-    top_k: PositiveInt = 1
-    class_names: Annotated[dict[int, str] | None, BeforeValidator(_read_names)] = None
-    image_size: Annotated[tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_square)] = None
-    softmax: bool = False
+    top_k: PositiveInt = Field(1, description="Labels for each image.")
+    class_names: Annotated[dict[int, str] | None, BeforeValidator(_read_names)] = Field(
+        None, description="A dict, a list or a JSON file. Default: the config's labels, or ids."
+    )
+    image_size: Annotated[tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_square)] = Field(
+        None, description="One side, or height and width, if the graph's input size is dynamic."
+    )
+    softmax: bool = Field(False, description="Return probabilities in place of raw scores.")
 
 
 class ImageClassificationInput(Schema):
@@ -98,7 +102,7 @@ class RankClasses(Operator):
     def __init__(self, model: LoadedModel, settings: ImageClassificationSettings) -> None:
         self._settings = settings
         self._logits = model.output("logits", ("batch", "classes"))
-        check_top_k(settings.top_k, model, self._logits)
+        model.check_top_k(settings.top_k, self._logits)
         own_names = {n: name for n, name in model.labels.items() if name != f"LABEL_{n}"}
         self._names = settings.class_names or own_names
 
@@ -106,7 +110,7 @@ class RankClasses(Operator):
         labels, scores = [], []
         for row in rows:
             values = softmax(row[self._logits]) if self._settings.softmax else row[self._logits]
-            ranked = best(values, self._settings.top_k)
+            ranked = top_indices(values, self._settings.top_k)
             labels.append([self._names.get(index, index) for index in ranked])
             scores.append(values[ranked].tolist())
         if len(rows) == 1:

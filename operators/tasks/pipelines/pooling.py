@@ -1,8 +1,7 @@
-"""How a sentence-transformers model makes one vector out of its tokens' vectors."""
+"""Pooling of token embeddings into one vector, as a sentence-transformers model configures it."""
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from operators.errors import ModelLoadError, unknown_name
 from operators.models.onnx.files import ModelFiles
 from operators.models.source import read_json
 
-# Each maps [tokens, hidden], without padding, to [hidden]. Several are joined in this order.
+# Each maps [tokens, hidden], without padding, to [hidden]. Several are concatenated in this order.
 POOLINGS: dict[str, Callable[[np.ndarray], Any]] = {
     "cls": lambda tokens: tokens[0],
     "max": lambda tokens: tokens.max(axis=0),
@@ -22,18 +21,11 @@ POOLINGS: dict[str, Callable[[np.ndarray], Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """The defaults are for a model that names none, and are what most such models use."""
-
-    poolings: tuple[str, ...] = ("mean",)
-    normalize: bool = True
-
-
-def read_recipe(files: ModelFiles) -> Recipe:
+def read_pooling(files: ModelFiles) -> tuple[tuple[str, ...], bool]:
+    """The pooling modes, and whether to normalize."""
     path = files.folder / "modules.json"
     if not path.exists():
-        return Recipe()
+        return ("mean",), True  # What most such models use.
     try:
         modules = {m["type"].rpartition(".")[2]: m["path"] for m in json.loads(path.read_bytes())}
     except (ValueError, TypeError, KeyError) as error:
@@ -46,7 +38,7 @@ def read_recipe(files: ModelFiles) -> Recipe:
     config = read_json(files.folder / modules.get("Pooling", "1_Pooling") / "config.json")
     if default_prompt(files) and not config.get("include_prompt", True):
         raise ModelLoadError(f"{files.folder} pools without its prompt, which is not supported")
-    return Recipe(_poolings(config), "Normalize" in modules)
+    return _poolings(config), "Normalize" in modules
 
 
 def default_prompt(files: ModelFiles) -> str:

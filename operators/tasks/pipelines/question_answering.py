@@ -1,4 +1,4 @@
-"""Finds the span of a context that answers a question."""
+"""Extractive question answering: finds the span of a context that answers a question."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
@@ -9,7 +9,7 @@ from operators.errors import InvalidRequestError
 from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
 from operators.tasks.engine import limit_remote_rows
-from operators.tasks.pipelines.base import LoadedModel, TaskPipeline, best
+from operators.tasks.pipelines.base import LoadedModel, TaskPipeline, top_indices
 from operators.tasks.preprocessing.text import Text, windows
 from operators.tasks.runtime.batcher import Row
 from operators.tasks.settings import TextSettings
@@ -21,12 +21,12 @@ _TRAINING_LENGTH = 384  # SQuAD models are trained on windows of this length.
 class QuestionAnsweringSettings(TextSettings):
     ignored: ClassVar[tuple[str, ...]] = (*TextSettings.ignored, "output_dir", "pad_to_max_length")
 
-    doc_stride: NonNegativeInt = 64
-    max_question_length: PositiveInt = 64
-    max_answer_length: PositiveInt = 15
-    n_best_size: PositiveInt = 20
-    version_2_with_negative: bool = False
-    num_spans: PositiveInt | None = None
+    doc_stride: NonNegativeInt = Field(64, description="Tokens by which windows overlap.")
+    max_question_length: PositiveInt = Field(64, description="In tokens. A longer one is refused.")
+    max_answer_length: PositiveInt = Field(15, description="In tokens.")
+    n_best_size: PositiveInt = Field(20, description="Start positions tried in each window.")
+    version_2_with_negative: bool = Field(False, description="Allow the empty answer.")
+    num_spans: PositiveInt | None = Field(None, description="The most windows read. Default: all.")
 
 
 class QuestionAnsweringInput(Schema):
@@ -79,10 +79,10 @@ class EncodeWindows(Operator):
         spans = spans[: self._settings.num_spans]
         limit_remote_rows("context", len(spans))
         ids, offsets = context.ids, context.offsets
-        frames = [self._text.frame(question.ids, ids[s.start : s.stop]) for s in spans]
-        return [framed.row for framed in frames], {
+        rows = [self._text.build_row(question.ids, ids[s.start : s.stop]) for s in spans]
+        return [row.arrays for row in rows], {
             "context": inp.context,
-            "frames": frames,
+            "text_rows": rows,
             "offsets": [offsets[span.start : span.stop] for span in spans],
             "truncated_tokens": len(context) - spans[-1].stop or None,
         }
@@ -97,11 +97,11 @@ class PickAnswer(Operator):
         self._ends = model.output("end_logits", ("batch", "tokens"), 1)
 
     def run(self, rows: list[Row], inference_state: InferenceState) -> QuestionAnsweringOutput:
-        notes = inference_state.current_state
+        state = inference_state.current_state
         candidates = [
             span
-            for row, framed, offsets in zip(rows, notes["frames"], notes["offsets"], strict=True)
-            for span in self._spans(row, framed.starts[1], offsets)
+            for row, text, offsets in zip(rows, state["text_rows"], state["offsets"], strict=True)
+            for span in self._spans(row, text.starts[1], offsets)
         ]
         if self._settings.version_2_with_negative:
             # The first token stands for "no answer", which holds only if it does in every window.
@@ -109,15 +109,15 @@ class PickAnswer(Operator):
             candidates.append(_Span(score, 0, 0))
         span = max(candidates, key=lambda candidate: candidate.score)
         return QuestionAnsweringOutput(
-            answer=notes["context"][span.start : span.end],
-            truncated_tokens=notes["truncated_tokens"],
+            answer=state["context"][span.start : span.end],
+            truncated_tokens=state["truncated_tokens"],
             **span._asdict(),
         )
 
     def _spans(self, row: Row, first: int, offsets: list[tuple[int, int]]) -> Iterator[_Span]:
         """For each of the best starts, the best end that may follow it."""
         starts, ends = (row[n][first : first + len(offsets)] for n in (self._starts, self._ends))
-        for start in best(starts, self._settings.n_best_size):
+        for start in top_indices(starts, self._settings.n_best_size):
             end = start + int(ends[start : start + self._settings.max_answer_length].argmax())
             yield _Span(float(starts[start] + ends[end]), offsets[start][0], offsets[end][1])
 

@@ -1,4 +1,4 @@
-"""Labels whole texts, or pairs of texts."""
+"""Text classification, of single texts or pairs."""
 
 from typing import Annotated, Any
 
@@ -8,8 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
 from operators.tasks.engine import limit_remote_rows
-from operators.tasks.pipelines.base import LoadedModel, TaskPipeline, best, check_top_k, softmax
-from operators.tasks.preprocessing.text import Text, rows_and_notes
+from operators.tasks.pipelines.base import LoadedModel, TaskPipeline, softmax, top_indices
+from operators.tasks.preprocessing.text import Text, with_state
 from operators.tasks.runtime.batcher import Row
 from operators.tasks.settings import TextSettings
 from operators.validation import Schema
@@ -23,8 +23,8 @@ def _as_examples(value: Any) -> Any:
 
 
 class TextClassificationSettings(TextSettings):
-    top_k: PositiveInt = 1
-    return_all_scores: bool = False
+    top_k: PositiveInt = Field(1, description="Labels for each input. Over 1 gives ranked lists.")
+    return_all_scores: bool = Field(False, description="Rank all labels, whatever `top_k` is.")
 
 
 class TextClassificationInput(Schema):
@@ -55,12 +55,7 @@ class EncodeSequences(Operator):
 
     def run(self, inp: TextClassificationInput) -> tuple[list[Row], dict[str, Any]]:
         limit_remote_rows("sequences", len(inp.sequences))
-        encodings = iter(self._text.tokenize([text for texts in inp.sequences for text in texts]))
-        cut = [
-            self._text.cut_and_frame(*(next(encodings).ids for _ in texts))
-            for texts in inp.sequences
-        ]
-        return rows_and_notes(cut)
+        return with_state(self._text.encode(inp.sequences))
 
 
 class RankLabels(Operator):
@@ -69,14 +64,16 @@ class RankLabels(Operator):
     def __init__(self, model: LoadedModel, settings: TextClassificationSettings) -> None:
         self._model, self._settings = model, settings
         self._logits = model.output("logits", ("batch", "labels"))
-        check_top_k(settings.top_k, model, self._logits)
+        model.check_top_k(settings.top_k, self._logits)
 
     def run(self, rows: list[Row], inference_state: InferenceState) -> dict[str, Any]:
         everything = self._settings.return_all_scores
         labels, scores = [], []
         for row in rows:
             all_scores = self._scores(row[self._logits])
-            ranked = best(all_scores, len(all_scores) if everything else self._settings.top_k)
+            ranked = top_indices(
+                all_scores, len(all_scores) if everything else self._settings.top_k
+            )
             labels.append([self._model.label(index) for index in ranked])
             scores.append(all_scores[ranked].tolist())
         flat = self._settings.top_k == 1 and not everything

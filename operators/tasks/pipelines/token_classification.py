@@ -1,4 +1,4 @@
-"""Labels the tokens of a text, and groups them into entities."""
+"""Token classification: labels the tokens of a text, and groups them into entities."""
 
 import itertools
 from dataclasses import dataclass
@@ -19,8 +19,10 @@ from operators.validation import Schema
 
 
 class TokenClassificationSettings(TextSettings):
-    aggregation_strategy: Literal["none", "simple", "first", "average", "max"] = "none"
-    ignore_labels: list[str] = ["O"]
+    aggregation_strategy: Literal["none", "simple", "first", "average", "max"] = Field(
+        "none", description="Groups tokens into entities, as in transformers."
+    )
+    ignore_labels: list[str] = Field(["O"], description="Labels to leave out of the output.")
 
     @field_validator("aggregation_strategy", mode="before")
     @classmethod
@@ -78,13 +80,13 @@ class EncodeTokens(Operator):
         room = self._text.room(1)
         spans = [windows(len(encoding), room, room // 4) for encoding in encodings]
         limit_remote_rows("inputs", sum(map(len, spans)))
-        frames = [
-            self._text.frame(ids[span.start : span.stop])
+        rows = [
+            self._text.build_row(ids[span.start : span.stop])
             for ids, own in zip((encoding.ids for encoding in encodings), spans, strict=True)
             for span in own
         ]
-        notes = {"texts": list(zip(texts, encodings, spans, strict=True)), "frames": frames}
-        return [framed.row for framed in frames], notes
+        state = {"texts": list(zip(texts, encodings, spans, strict=True)), "text_rows": rows}
+        return [row.arrays for row in rows], state
 
 
 class FindEntities(Operator):
@@ -95,11 +97,11 @@ class FindEntities(Operator):
         self._logits = model.output("logits", ("batch", "tokens", "labels"))
 
     def run(self, rows: list[Row], inference_state: InferenceState) -> TokenClassificationOutput:
-        first = inference_state.get_state("frames")[0].starts[0]
+        first = inference_state.get_state("text_rows")[0].starts[0]
         logits = (row[self._logits][first:] for row in rows)
         predictions = []
         for text, encoding, spans in inference_state.get_state("texts"):
-            scores = softmax(_stitch(spans, [next(logits) for _ in spans]))
+            scores = softmax(_merge_windows(spans, [next(logits) for _ in spans]))
             predictions.append(self._results(text, encoding, scores, first))
         return TokenClassificationOutput(predictions=predictions)
 
@@ -149,16 +151,12 @@ class FindEntities(Operator):
         return pieces
 
 
-def _stitch(spans: list[range], logits: list[np.ndarray]) -> np.ndarray:
-    """Windows meet in the middle of their overlap, so each token has context on both sides."""
+def _merge_windows(spans: list[range], logits: list[np.ndarray]) -> np.ndarray:
+    """Switches windows in the middle of each overlap, so each token has context on both sides."""
     seams = [(after.start + before.stop) // 2 for before, after in itertools.pairwise(spans)]
     bounds = itertools.pairwise([0, *seams, spans[-1].stop])
-    return np.concatenate(
-        [
-            window[low - span.start : high - span.start]
-            for window, span, (low, high) in zip(logits, spans, bounds, strict=True)
-        ]
-    )
+    parts = zip(logits, spans, bounds, strict=True)
+    return np.concatenate([own[lo - span.start : hi - span.start] for own, span, (lo, hi) in parts])
 
 
 def _entities(pieces: list[_Piece]) -> list[list[_Piece]]:

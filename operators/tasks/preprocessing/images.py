@@ -12,9 +12,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from operators.errors import ModelLoadError
 from operators.graph.remote import is_remote
-from operators.models.source import read_json
+from operators.models.source import optional_json
 
-# Pillow knows more, but hands some of them to other programs.
+# Pillow reads more formats, but runs external programs for some of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 _MAX_PIXELS = 64_000_000
 # Resizing by the shorter side makes a very thin image very large.
@@ -28,8 +28,7 @@ class ImageTransform:
     """The model's own preprocessing, or ImageNet's if it has none or another size is wanted."""
 
     def __init__(self, folder: Path, size: tuple[int, int] | None) -> None:
-        config_file = folder / "preprocessor_config.json"
-        config = read_json(config_file) if config_file.exists() else {}
+        config = optional_json(folder / "preprocessor_config.json")
         self._mean, self._std = (
             np.array(config.get(name, usual), np.float32) for name, usual in _IMAGENET.items()
         )

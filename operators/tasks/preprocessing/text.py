@@ -19,7 +19,9 @@ from operators.tasks.runtime.batcher import Row
 from operators.tasks.runtime.onnx_model import OnnxModel
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
-_USUAL_LIMIT = 512
+_DEFAULT_LIMIT = 512
+# (text, token id, type id) in order. `text` is a text's number, or None for a special token.
+_Template = list[tuple[int | None, int, int]]
 
 
 def _check_unicode(text: str) -> str:
@@ -43,25 +45,17 @@ Texts = Annotated[
 
 
 @dataclass(frozen=True)
-class Framed:
-    """One or two texts between their special tokens."""
+class TextRow:
+    """The model's input for a text or a pair, with special tokens and padding."""
 
-    row: Row
+    arrays: Row
     length: int  # Without padding.
     starts: list[int]  # The position of each text's first token.
-
-
-@dataclass(frozen=True)
-class _Slot:
-    """A place in a frame: a special token, or else the whole of text number `text`."""
-
-    text: int | None
-    token: int
-    type_id: int
+    truncated_tokens: int
 
 
 class TextEncoder:
-    """It keeps no state, unlike transformers' tokenizers, so threads can share it."""
+    """Thread-safe: unlike transformers' tokenizers, it sets no options for each call."""
 
     def __init__(self, files: ModelFiles, model: OnnxModel, sequence_length: int | None) -> None:
         if "input_ids" not in model.inputs or not model.inputs.keys() <= set(_INPUTS):
@@ -70,14 +64,14 @@ class TextEncoder:
                 f"input_ids, and may take {', '.join(_INPUTS[1:])}"
             )
         folder = cached_build(files.folder, ["tokenizer", 1], lambda to: _save(files.folder, to))
-        facts = read_json(folder / "facts.json")
+        metadata = read_json(folder / "facts.json")
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self._pad_id: int = facts["pad_id"]
-        self.unknown_id: int | None = facts["unknown_id"]
+        self._pad_id: int = metadata["pad_id"]
+        self.unknown_id: int | None = metadata["unknown_id"]
         self._inputs = list(model.inputs)
-        self._frames = {1: self._read_frame("a", None), 2: self._read_frame("a", "b")}
+        self._templates = {1: self._read_template("a"), 2: self._read_template("a", "b")}
         self.fixed_length = model.inputs["input_ids"].shape[-1]
-        self.limit = self.fixed_length or _limit(files.config, facts["max_length"])
+        self.limit = self.fixed_length or _limit(files.config, metadata["max_length"])
         self.sequence_length = sequence_length or self.limit
         if self.sequence_length > self.limit:
             raise ModelLoadError(
@@ -91,11 +85,11 @@ class TextEncoder:
             )
 
     def prefer_length(self, length: int) -> None:
-        """A task's own default, for when neither the user nor the graph has chosen."""
+        """Set the task's default sequence length. A graph's fixed length overrides it."""
         self.sequence_length = self.fixed_length or min(length, self.limit)
 
     def tokenize(self, texts: Sequence[str]) -> list[Encoding]:
-        """Whole, and without special tokens."""
+        """Without truncation or special tokens."""
         return list(self._tokenizer.encode_batch(list(texts), add_special_tokens=False))
 
     def join(self, tokens: list[str]) -> str:
@@ -104,18 +98,26 @@ class TextEncoder:
 
     def room(self, texts: int) -> int:
         """How many tokens one text, or a pair together, may have."""
-        return self.sequence_length - (len(self._frames[texts]) - texts)
+        return self.sequence_length - (len(self._templates[texts]) - texts)
 
-    def frame(self, *texts: list[int], full_length: bool = False) -> Framed:
+    def encode(self, examples: Sequence[Sequence[str]], full_length: bool = False) -> list[TextRow]:
+        """One truncated row for each example, which is one text or a pair."""
+        encodings = iter(self.tokenize([text for example in examples for text in example]))
+        ids = [[next(encodings).ids for _ in example] for example in examples]
+        return [self.build_row(*texts, full_length=full_length) for texts in ids]
+
+    def build_row(self, *texts: list[int], full_length: bool = False) -> TextRow:
+        """Truncate the token ids, add the special tokens, and pad."""
+        kept = _truncate(texts, self.room(len(texts)))
         ids: list[int] = []
         types: list[int] = []
         starts = []
-        for slot in self._frames[len(texts)]:
-            if slot.text is not None:
+        for text, token, type_id in self._templates[len(texts)]:
+            if text is not None:
                 starts.append(len(ids))
-            part = [slot.token] if slot.text is None else texts[slot.text]
+            part = [token] if text is None else kept[text]
             ids += part
-            types += [slot.type_id] * len(part)
+            types += [type_id] * len(part)
         size = self.sequence_length if full_length else self._padded_length(len(ids))
         padding = (self.fixed_length or size) - len(ids)
         values = {
@@ -124,48 +126,49 @@ class TextEncoder:
             "token_type_ids": types + [0] * padding,
             "position_ids": list(range(len(ids) + padding)),
         }
-        return Framed({name: np.array(values[name]) for name in self._inputs}, len(ids), starts)
-
-    def cut_and_frame(self, *texts: list[int], full_length: bool = False) -> tuple[Framed, int]:
-        """Also returns how many tokens did not fit. Of a pair, the longer loses its end first."""
-        room = self.room(len(texts))
-        keep = [room]
-        if len(texts) == 2:
-            shorter = min(*map(len, texts), room // 2)
-            first_is_longer = len(texts[0]) > len(texts[1])
-            keep = [room - shorter, shorter] if first_is_longer else [shorter, room - shorter]
-        kept = [text[:count] for text, count in zip(texts, keep, strict=True)]
-        lost = sum(map(len, texts)) - sum(map(len, kept))
-        return self.frame(*kept, full_length=full_length), lost
+        arrays = {name: np.array(values[name]) for name in self._inputs}
+        return TextRow(arrays, len(ids), starts, sum(map(len, texts)) - sum(map(len, kept)))
 
     def _padded_length(self, length: int) -> int:
         """Rounded up, so that texts of about the same length can share a batch."""
         if "attention_mask" not in self._inputs:
             return length
-        step = 8 if length <= 64 else 32  # A padding token costs as much as any other.
+        step = 8 if length <= 64 else 32  # Small steps, since padding is computed too.
         return min(-(-max(length, 1) // step) * step, self.sequence_length)
 
-    def _read_frame(self, probe: str, pair: str | None) -> list[_Slot]:
-        encoding = self._tokenizer.encode(probe, pair)
-        slots: list[_Slot] = []
-        for slot in map(_Slot, encoding.sequence_ids, encoding.ids, encoding.type_ids):
-            if slot.text is None or not slots or slots[-1].text != slot.text:
-                slots.append(slot)
-        return slots
+    def _read_template(self, *probes: str) -> _Template:
+        """`Tokenizer.post_process` would add the special tokens, but loses where texts start."""
+        encoding = self._tokenizer.encode(*probes)
+        items = zip(encoding.sequence_ids, encoding.ids, encoding.type_ids, strict=True)
+        template: _Template = []
+        for text, token, type_id in items:
+            if text is None or not template or template[-1][0] != text:
+                template.append((text, token, type_id))
+        return template
 
 
-def rows_and_notes(cut: Sequence[tuple[Framed, int]]) -> tuple[list[Row], dict[str, Any]]:
-    """An encoding operator's result, from the results of `cut_and_frame`."""
-    frames, lost = [framed for framed, _ in cut], [count for _, count in cut]
-    notes = {"frames": frames, "truncated_tokens": lost if any(lost) else None}
-    return [framed.row for framed in frames], notes
+def with_state(rows: list[TextRow]) -> tuple[list[Row], dict[str, Any]]:
+    """An encoding operator's result: the model's inputs, and the inference state for decoding."""
+    counts = [row.truncated_tokens for row in rows]
+    state = {"text_rows": rows, "truncated_tokens": counts if any(counts) else None}
+    return [row.arrays for row in rows], state
 
 
 def windows(length: int, size: int, overlap: int) -> list[range]:
-    """Ranges of at most `size` that cover `length`. If need be, they overlap by less."""
+    """Sliding windows over `length` tokens. Ranges can be counted before any row is built."""
     overlap = overlap if overlap < size else size // 2
     starts = range(0, max(1, length - overlap), size - overlap)
     return [range(start, min(start + size, length)) for start in starts]
+
+
+def _truncate(texts: Sequence[list[int]], room: int) -> list[list[int]]:
+    """`tokenizers`' longest_first, whose own version takes quadratic time on a long pair."""
+    keep = [room]
+    if len(texts) == 2:
+        shorter = min(*map(len, texts), room // 2)
+        first_is_longer = len(texts[0]) > len(texts[1])
+        keep = [room - shorter, shorter] if first_is_longer else [shorter, room - shorter]
+    return [text[:count] for text, count in zip(texts, keep, strict=True)]
 
 
 def _limit(config: dict[str, Any], tokenizer_limit: int) -> int:
@@ -173,20 +176,20 @@ def _limit(config: dict[str, Any], tokenizer_limit: int) -> int:
     # RoBERTa's family numbers its positions from 2, and so declares 514 where it takes 512.
     positions -= 2 if positions % 64 == 2 else 0
     # transformers marks an unknown limit with a huge number.
-    return min((n for n in (positions, tokenizer_limit) if 0 < n < 10**9), default=_USUAL_LIMIT)
+    return min((n for n in (positions, tokenizer_limit) if 0 < n < 10**9), default=_DEFAULT_LIMIT)
 
 
 def _save(source: Path, folder: Path) -> None:
-    """Keep the bare tokenizer, so that later starts need not import transformers."""
+    """Cache the `tokenizers` file, so that later starts need not import transformers."""
     tokenizer = load_tokenizer(source)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ModelLoadError(f"the tokenizer in {source} has no tokenizer.json form; save one")
     tokenizer.backend_tokenizer.no_padding()
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
-    facts = {
+    metadata = {
         "pad_id": tokenizer.pad_token_id or 0,
         "unknown_id": tokenizer.unk_token_id,
         "max_length": int(tokenizer.model_max_length),
     }
-    (folder / "facts.json").write_text(json.dumps(facts))
+    (folder / "facts.json").write_text(json.dumps(metadata))

@@ -1,4 +1,4 @@
-"""Gathers the rows of concurrent requests into batches."""
+"""Dynamic batching: gathers the rows of concurrent requests into batches."""
 
 import contextlib
 import threading
@@ -41,10 +41,10 @@ _Batch = dict[_Request, list[int]]
 
 
 class Batcher:
-    """It never waits for a batch to fill: rows gather while the previous batch runs.
+    """Never waits for a batch to fill: rows queue up while the previous batch runs.
 
-    Only rows of one shape share a batch, so none is padded for a neighbour's sake. Requests take
-    turns to lead a batch, so a large one does not hold up the others until it ends.
+    Only rows of one shape share a batch, so batching adds no padding. Requests are served
+    round-robin, so a large one does not block the others.
     """
 
     def __init__(self, run: Callable[[list[Row]], list[Row]], max_size: int, workers: int) -> None:
@@ -117,9 +117,9 @@ class Batcher:
             return batch
 
     def _execute(self, batch: _Batch) -> None:
-        places = [(request, index) for request, indices in batch.items() for index in indices]
+        slots = [(request, index) for request, indices in batch.items() for index in indices]
         try:
-            outputs = self._run([request.rows[index] for request, index in places])
+            outputs = self._run([request.rows[index] for request, index in slots])
         except Exception as error:
             for request, indices in batch.items():
                 if len(batch) == 1:
@@ -128,8 +128,8 @@ class Batcher:
                     self._execute({request: indices})
             return
         with self._changed:
-            self._sizes[len(places)] += 1
-            for (request, index), output in zip(places, outputs, strict=True):
+            self._sizes[len(slots)] += 1
+            for (request, index), output in zip(slots, outputs, strict=True):
                 request.outputs[index] = output
                 if len(request.outputs) == len(request.rows):
                     with contextlib.suppress(InvalidStateError):

@@ -16,7 +16,7 @@ _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 @dataclass(frozen=True)
 class Tensor:
     type: str
-    shape: tuple[int | None, ...]  # None where the graph leaves a size open.
+    shape: tuple[int | None, ...]  # None for a dynamic axis.
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -10,7 +10,9 @@ import pytest
 from operators.errors import ModelLoadError
 from operators.generation.settings import GenerationSettings
 from operators.models import source
+from operators.models.onnx.files import ModelFiles
 from operators.models.prepare import prepare_model
+from operators.tasks.loading.model import find_files
 from tests.support.deepsparse_layout import save_deepsparse_model
 from tests.support.models import save_tiny_model
 from tests.support.user_graphs import check_logits, check_pipeline
@@ -92,6 +94,7 @@ def test_safetensors_beat_a_subfolder_but_not_a_root_graph_or_a_name(both):
     inner = both / "onnx" / "model.onnx"
     assert prepare_model(str(both), "float32").graph.form == "float32"
     assert prepare_model(str(both), onnx_model_name="onnx/model.onnx").graph_path == inner
+    assert prepare_model(str(both), onnx_model_name="model.onnx").graph_path == inner
     assert prepare_model(str(inner)).source == both
 
     shutil.copytree(both / "onnx", both, dirs_exist_ok=True)
@@ -120,6 +123,16 @@ def test_a_hub_graph_downloads_only_its_own_weights_and_only_once(gpt2, both, pu
     monkeypatch.delattr(source, "snapshot_download")
     assert prepare_model("hf:org/name", onnx_model_name="onnx/model.onnx") == prepared
     assert prepare_model(str(prepared.graph_path)) == prepared
+
+
+def test_a_task_downloads_a_graphs_weights_and_the_pooling_config(both, publish):
+    (both / "1_Pooling").mkdir()
+    (both / "1_Pooling" / "config.json").write_text("{}")
+    snapshot = publish(both)
+
+    assert find_files("hf:org/name", None) == ModelFiles(snapshot / "onnx/model.onnx", snapshot)
+    inner = {path.relative_to(snapshot).as_posix() for path in snapshot.glob("*/*")}
+    assert inner == {"onnx/model.onnx", "onnx/model.data", "1_Pooling/config.json"}
 
 
 def test_only_an_explicit_precision_gets_a_warning(folder, caplog):

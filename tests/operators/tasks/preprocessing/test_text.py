@@ -26,11 +26,11 @@ def test_rows_are_those_of_transformers(tmp_path, model, texts):
     folder, graph = locate(model, lambda names: []), tmp_path / "model.onnx"
     onnx.save(onnx.parser.parse_model(FIXED), graph)
     encoder = TextEncoder(ModelFiles(graph, folder), OnnxModel(graph, 1), None)
-    framed, _ = encoder.cut_and_frame(*(encoding.ids for encoding in encoder.tokenize(texts)))
+    [row] = encoder.encode([texts])
     expected = load_tokenizer(folder)(
         *texts, padding="max_length", truncation=True, max_length=24, return_token_type_ids=True
     )
-    assert {name: array.tolist() for name, array in framed.row.items()} == dict(expected)
+    assert {name: array.tolist() for name, array in row.arrays.items()} == dict(expected)
 
 
 @given(st.integers(0, 200), st.integers(1, 40), st.integers(0, 60))

@@ -2,12 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: install serve lint test
+.PHONY: install serve docs lint test
 
 install: .venv/installed-test
 
 serve: .venv/installed
 	$(BIN)/serve run configs/textgen.yaml
+
+docs: .venv/installed
+	$(BIN)/python scripts/generate_reference.py
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

@@ -24,12 +24,14 @@ _ROUTE = r"^/?[A-Za-z0-9_.-]+(/[A-Za-z0-9_.-]+)*/?$"
 
 
 class EndpointConfig(Schema):
-    task: str
-    model: str = ""  # A user's own task may need none.
-    name: str | None = Field(None, pattern=_NAME)
-    route: str | None = Field(None, pattern=_ROUTE)
-    batch_size: PositiveInt = 1
-    kwargs: dict[str, Any] | None = None
+    task: str = Field(description="`text_generation`, `chat`, another built-in task, or your own.")
+    model: str = Field("", description="A hub name, folder or file. Optional for your own task.")
+    name: str | None = Field(
+        None, pattern=_NAME, description="Default: `<task>-0`, `<task>-1`, ..."
+    )
+    route: str | None = Field(None, pattern=_ROUTE, description="Replaces the name in its routes.")
+    batch_size: PositiveInt = Field(1, description="DeepSparse's. It has no effect on generation.")
+    kwargs: dict[str, Any] | None = Field(None, description="The task's settings.")
     _prefix: str = PrivateAttr("/v2/models")
 
     @classmethod
@@ -49,18 +51,21 @@ class EndpointConfig(Schema):
 
 
 class ServerConfig(Schema):
-    version: Literal[1] = 1
-    endpoints: list[EndpointConfig] = Field(min_length=1)
-    num_cores: PositiveInt | None = None
-    # How many batches each model runs at once. Generation has replicas instead.
-    num_workers: PositiveInt | None = None
-    integration: Literal["local", "sagemaker"] = "local"
-    api_keys: Annotated[list[str], BeforeValidator(as_digests)] = Field([], exclude=True)
-    session_store: StorePlace | None = Field(None, exclude=True, repr=False)
-    max_queued_requests: PositiveInt = 256
-    request_timeout: PositiveFloat = 3600
-    max_body_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(32 * 2**20)
-    max_reply_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(2**30)
+    version: Literal[1] = Field(1, description="The format version of this config.")
+    endpoints: list[EndpointConfig] = Field(min_length=1, description="The models to serve.")
+    num_cores: PositiveInt | None = Field(None, description="The default for every built-in task.")
+    num_workers: PositiveInt | None = Field(None, description="The default `num_streams` of tasks.")
+    integration: Literal["local", "sagemaker"] = Field("local", description="The route layout.")
+    api_keys: Annotated[list[str], BeforeValidator(as_digests)] = Field(
+        [], exclude=True, description="Keys that clients must send, or their `sha256:` digests."
+    )
+    session_store: StorePlace | None = Field(
+        None, exclude=True, repr=False, description="The default for every chat endpoint."
+    )
+    max_queued_requests: PositiveInt = Field(256, description="Each endpoint's queue limit.")
+    request_timeout: PositiveFloat = Field(3600, description="Seconds from arrival to completion.")
+    max_body_size: ByteSize = Field(ByteSize(32 * 2**20), gt=0, description="Request size limit.")
+    max_reply_size: ByteSize = Field(ByteSize(2**30), gt=0, description="Generated reply limit.")
 
     @classmethod
     def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:

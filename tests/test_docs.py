@@ -5,44 +5,20 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 
-from deployments.config import EndpointConfig, ServerConfig
-from operators.generation.request.schemas import GenerationOptions
-from operators.generation.settings import GenerationSettings
-from operators.validation import parse
+from scripts.generate_reference import BLOCK, tables, with_tables
 from tests.support.docs import readme_blocks
 from tests.support.server import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def table(page, heading):
-    """Each name in the first column, with the second column."""
-    rows = (ROOT / "docs" / page).read_text().partition(f"| {heading} |")[2].partition("\n\n")[0]
-    cells = [row.split("|") for row in rows.splitlines()[2:]]
-    return {name: row[2].strip() for row in cells for name in re.findall(r"`(\w+)`", row[1])}
-
-
-@pytest.mark.parametrize(
-    ("heading", "schema", "required"),
-    [
-        ("Server key", ServerConfig, {"endpoints": [{"task": "chat"}]}),
-        ("Endpoint key", EndpointConfig, {"task": "chat"}),
-        ("Setting", GenerationSettings, {}),
-    ],
-)
-def test_the_configuration_reference_has_every_key_and_its_default(heading, schema, required):
-    documented, defaults = table("configuration.md", heading), parse(schema, required)
-    assert documented.keys() == schema.model_fields.keys()
-    for name, field in schema.model_fields.items():
-        if not field.is_required() and field.default not in (None, "", []):
-            stated = parse(schema, required | {name: yaml.safe_load(documented[name].strip("`"))})
-            assert getattr(stated, name) == getattr(defaults, name), name
-
-
-def test_every_generation_option_is_listed():
-    assert table("generation.md", "Option").keys() == GenerationOptions.model_fields.keys()
+def test_every_reference_table_is_on_a_page_and_up_to_date():
+    current, pages = tables(), {page.name: page.read_text("utf-8") for page in PAGES}
+    placed = [block[2] for text in pages.values() for block in BLOCK.finditer(text)]
+    assert sorted(placed) == sorted(current)
+    for name, text in pages.items():
+        assert text == with_tables(text, current), f"{name} is stale; run `make docs`"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -54,7 +30,7 @@ def test_links_and_named_files_exist(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-    folders = "benchmarks|configs|deployments|operators|scheduler|tests"
+    folders = "benchmarks|configs|deployments|operators|scheduler|scripts|tests"
     assert [
         p for p in re.findall(rf"`((?:{folders})/[\w./]*)`", text) if not (ROOT / p).exists()
     ] == []

@@ -16,6 +16,7 @@ from scheduler.limits import Limits
 from scheduler.sessions import SessionLimits
 
 BatchSize = Annotated[int, Field(ge=1, le=1024)]
+_NO_EFFECT = "DeepSparse's. It has no effect."
 
 
 def _check_store_place(place: Any) -> str:
@@ -29,28 +30,39 @@ StorePlace = Annotated[str, BeforeValidator(_check_store_place)]
 
 
 class GenerationSettings(Schema):
-    precision: Precision = DEFAULT_PRECISION
-    onnx_model_name: str | None = None
-    sequence_length: Annotated[int, Field(ge=2)] | None = None
-    continuous_batch_sizes: list[BatchSize] = [2, 4, 8, 16]
-    kv_cache_memory: ByteSize = ByteSize(2 * 2**30)
-    prefix_cache_memory: ByteSize = ByteSize(192 * 2**20)
-    max_active_sequences: PositiveInt | None = None
-    speculation: bool = True
-    step_timeout: PositiveFloat = 300
-    prefill_chunk_size: PositiveInt = 128
-    max_score_values: PositiveInt | None = None
-    num_cores: PositiveInt | None = None
-    generation_config: GenerationConfig = None
-    force_max_tokens: bool = False
-    session_lifetime: PositiveFloat = 24 * 3600
-    session_memory: ByteSize = ByteSize(256 * 2**20)
-    session_store: StorePlace | None = Field(None, repr=False)
-    # DeepSparse chose between engines and graph shapes with these. One engine serves them all.
-    engine_type: Literal["deepsparse", "onnxruntime"] = "onnxruntime"
-    internal_kv_cache: bool = True
-    prompt_sequence_length: PositiveInt = 16
-    batch_size: PositiveInt = 1
+    precision: Precision = Field(DEFAULT_PRECISION, description="The weights' quantization.")
+    onnx_model_name: str | None = Field(None, description="Which ONNX file of the model to run.")
+    sequence_length: int | None = Field(
+        None, ge=2, description="The context window. Default: the model's, within the KV budget."
+    )
+    continuous_batch_sizes: list[BatchSize] = Field(
+        [2, 4, 8, 16], description="The sizes of decode batches. 1 is always allowed."
+    )
+    kv_cache_memory: ByteSize = Field(ByteSize(2 * 2**30), description="Each replica's KV budget.")
+    prefix_cache_memory: ByteSize = Field(
+        ByteSize(192 * 2**20), description="The part of that budget for prefix caching. 0 is off."
+    )
+    max_active_sequences: PositiveInt | None = Field(
+        None, description="For each decode replica. Default: 4 × the largest batch, at least 64."
+    )
+    speculation: bool = Field(True, description="Speculative decoding by prompt lookup.")
+    step_timeout: PositiveFloat = Field(300, description="Seconds until a hung engine is replaced.")
+    prefill_chunk_size: PositiveInt = Field(128, description="Tokens in a chunk of prefill.")
+    max_score_values: PositiveInt | None = Field(
+        None, description="The most raw logits in a reply. Default: 2^24 served, 2^28 in-process."
+    )
+    num_cores: PositiveInt | None = Field(None, description="The most cores to use. Default: all.")
+    generation_config: GenerationConfig = Field(None, description="Default generation options.")
+    force_max_tokens: bool = Field(False, description="The default of `ignore_eos`.")
+    session_lifetime: PositiveFloat = Field(24 * 3600, description="Seconds a session may be idle.")
+    session_memory: ByteSize = Field(ByteSize(256 * 2**20), description="For all chat histories.")
+    session_store: StorePlace | None = Field(
+        None, repr=False, description="A SQLite file or a Redis URL in which sessions persist."
+    )
+    engine_type: Literal["deepsparse", "onnxruntime"] = Field("onnxruntime", description=_NO_EFFECT)
+    internal_kv_cache: bool = Field(True, description=_NO_EFFECT)
+    prompt_sequence_length: PositiveInt = Field(16, description=_NO_EFFECT)
+    batch_size: PositiveInt = Field(1, description=_NO_EFFECT)
 
     @classmethod
     def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:

@@ -18,22 +18,22 @@ from operators.validation import parse
 from tokenloom._cli.options import given, model_options, stacked
 
 _generation_options = stacked(
-    click.option("--max-new-tokens", default=256),
-    click.option("--temperature", default=0.0, help="0 is greedy."),
-    click.option("--top-k", type=int),
-    click.option("--top-p", type=float),
-    click.option("--repetition-penalty", type=float),
-    click.option("--seed", type=int),
+    click.option("--max-new-tokens", default=256, help="The most tokens to generate."),
+    click.option("--temperature", default=0.0, help="The sampling temperature. 0 is greedy."),
+    click.option("--top-k", type=int, help="Sample from this many of the likeliest tokens."),
+    click.option("--top-p", type=float, help="Nucleus sampling's cumulative probability."),
+    click.option("--repetition-penalty", type=float, help="Over 1 discourages repeated tokens."),
+    click.option("--seed", type=int, help="Makes sampling reproducible."),
     click.option("--stop", multiple=True, help="A string that ends the text. May be repeated."),
     model_options,
 )
-_CUT_SHORT = {"max_new_tokens": "--max-new-tokens", "capacity": "the end of the window"}
+_LIMIT_NAMES = {"max_new_tokens": "--max-new-tokens", "capacity": "the end of the window"}
 
 
 @click.command()
 @click.argument("model")
 @click.argument("prompt", required=False)
-@click.option("--chat", "as_message", is_flag=True, help="Send it through the chat template.")
+@click.option("--chat", "as_message", is_flag=True, help="Apply the chat template.")
 @click.option(
     "--prompts-file",
     type=click.Path(path_type=Path),
@@ -45,14 +45,14 @@ def generate(
 ) -> None:
     """Continue PROMPT, standard input, or each prompt of a file."""
     prompts = _prompts(prompt, prompts_file)
-    said: dict[str, Any] = {"prompt": prompts}
+    inputs: dict[str, Any] = {"prompt": prompts}
     if as_message:
-        said = {"messages": [[_message("user", text)] for text in prompts]}
+        inputs = {"messages": [[_message("user", text)] for text in prompts]}
     with _load("text_generation", model, flags) as pipeline:
         if not prompts_file:
-            _print(pipeline(**said, streaming=True))
+            _print(pipeline(**inputs, streaming=True))
             return
-        for text, reply in zip(prompts, pipeline(**said).generations, strict=True):
+        for text, reply in zip(prompts, pipeline(**inputs).generations, strict=True):
             line = {"prompt": text, "text": reply.text, "finished_reason": reply.finished_reason}
             click.echo(json.dumps(line, ensure_ascii=False))
 
@@ -62,7 +62,7 @@ def generate(
 @click.option("--system", help="The system message.")
 @_generation_options
 def chat(model: str, system: str | None, **flags: Any) -> None:
-    """Talk to MODEL. Ctrl-C takes a turn back, /reset starts again, and Ctrl-D ends."""
+    """Chat with MODEL. Ctrl-C cancels a turn, /reset starts a new chat, and Ctrl-D exits."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives input() its editing keys)
     with _load("chat", model, flags) as pipeline:
@@ -71,7 +71,7 @@ def chat(model: str, system: str | None, **flags: Any) -> None:
             if system:
                 raise click.UsageError("--system needs a model with a chat template.")
             click.echo("This model has no chat template, so it will continue your text.", err=True)
-        click.echo("Ctrl-C takes a turn back, /reset starts again, and Ctrl-D ends.", err=True)
+        click.echo("Ctrl-C cancels a turn, /reset starts a new chat, and Ctrl-D exits.", err=True)
         session = str(uuid.uuid4())
         while (line := _read_line()) is not None:
             if line == "/reset":
@@ -114,11 +114,11 @@ def _read_line() -> str | None:
         return None
 
 
-def _turn(pipeline: Any, session: str, said: dict[str, Any]) -> None:
+def _turn(pipeline: Any, session: str, inputs: dict[str, Any]) -> None:
     try:
-        _print(pipeline(**said, session_ids=session, streaming=True))
+        _print(pipeline(**inputs, session_ids=session, streaming=True))
     except KeyboardInterrupt:
-        click.echo("\n[taken back]", err=True)
+        click.echo("\n[cancelled]", err=True)
     except InvalidRequestError as error:
         click.echo(f"Error: {error}", err=True)
 
@@ -128,5 +128,5 @@ def _print(chunks: Generator[TextGenerationOutput, None, None]) -> None:
         for chunk in chunks:
             piece: Any = chunk.generations[0]
             click.echo(piece.text, nl=piece.finished)
-            if limit := _CUT_SHORT.get(piece.finished_reason):
+            if limit := _LIMIT_NAMES.get(piece.finished_reason):
                 click.echo(f"[stopped by {limit}]", err=True)

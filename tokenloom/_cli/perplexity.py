@@ -16,10 +16,10 @@ from tokenloom._cli.options import given, model_options
 @click.command()
 @click.argument("model")
 @click.argument("file", type=click.Path(path_type=Path))
-@click.option("--window", type=int, help=f"Tokens at a time. Default: up to {DEFAULT_WINDOW}.")
+@click.option("--window", type=int, help=f"Tokens in a window. Default: up to {DEFAULT_WINDOW}.")
 @click.option("--stride", type=int, help="Tokens between windows. Default: window - 1.")
 @click.option("--field", default="text", help="The field of a JSON line that holds its text.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, with each document's figure.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with each document's score.")
 @model_options
 def perplexity(
     model: str,

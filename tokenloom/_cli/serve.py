@@ -19,27 +19,30 @@ from tokenloom._shadowing import refuse_shadowing
 
 logger = logging.getLogger("tokenloom")
 
-_LOG_LEVELS = ["debug", "info", "warn", "warning", "error", "critical", "fatal"]
+_LOG_LEVELS = click.Choice(
+    ["debug", "info", "warn", "warning", "error", "critical", "fatal"], case_sensitive=False
+)
+_INTEGRATIONS = click.Choice(["local", "sagemaker", "openai"])
 
 
 _server_options = stacked(
     click.argument("model", required=False),
     click.option("--config-file", type=click.Path(path_type=Path), help="YAML with `endpoints`."),
     click.option("--model-path", help="The same as MODEL."),
-    click.option("--task", help="Default: what the model's architecture is for."),
-    click.option("--host", default="127.0.0.1"),
-    click.option("--port", type=click.IntRange(1, 65535), default=5543),
-    click.option("--batch-size", type=int),
-    click.option("--num-workers", type=int),
-    click.option("--integration", type=click.Choice(["local", "sagemaker", "openai"])),
+    click.option("--task", help="Default: detected from the model's architecture."),
+    click.option("--host", default="127.0.0.1", help="The address to listen on."),
+    click.option("--port", type=click.IntRange(1, 65535), default=5543, help="The HTTP port."),
+    click.option("--batch-size", type=int, help="The endpoint's `batch_size`."),
+    click.option("--num-workers", type=int, help="Concurrent batches, except in generation."),
+    click.option("--integration", type=_INTEGRATIONS, help="The route layout."),
     model_options,
 )
 
 
 @click.command()
 @_server_options
-@click.option("--metrics-port", type=click.IntRange(1, 65535), help="For Prometheus.")
-@click.option("--log-level", type=click.Choice(_LOG_LEVELS, case_sensitive=False), default="info")
+@click.option("--metrics-port", type=click.IntRange(1, 65535), help="The Prometheus port.")
+@click.option("--log-level", type=_LOG_LEVELS, default="info", help="The lowest level to log.")
 @click.option("--hot-reload-config", is_flag=True, help="Accepted, and has no effect.")
 def serve(
     host: str,

@@ -51,9 +51,8 @@ class BlockingWaiter:
             return [future.result() for future in futures]
 
     async def read(self, chunks: Chunks) -> AsyncGenerator[Any]:
-        with closing(
-            chunks if isinstance(chunks, Generator) else LoopThread().read(chunks)
-        ) as items:
+        items = chunks if isinstance(chunks, Generator) else LoopThread().read(chunks)
+        with closing(items):
             for chunk in items:
                 yield chunk
 

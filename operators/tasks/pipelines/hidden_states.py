@@ -33,8 +33,7 @@ class HiddenStatesSettings(TextSettings):
         "per_token", description="How the tokens' hidden states become one vector."
     )
     emb_extraction_layer: int | str | None = Field(
-        -1,
-        description="A BERT-family layer's index, a node's name, or None for the graph's output.",
+        -1, description="A BERT-family layer's index, a node's name, or None for the final output."
     )
     return_numpy: ReturnNumpy = False
 

@@ -136,9 +136,9 @@ class TextEncoder:
         step = 8 if length <= 64 else 32  # Small steps, since padding is computed too.
         return min(-(-max(length, 1) // step) * step, self.sequence_length)
 
-    def _read_template(self, *probes: str) -> _Template:
+    def _read_template(self, probe: str, pair: str | None = None) -> _Template:
         """`Tokenizer.post_process` would add the special tokens, but loses where texts start."""
-        encoding = self._tokenizer.encode(*probes)
+        encoding = self._tokenizer.encode(probe, pair)
         items = zip(encoding.sequence_ids, encoding.ids, encoding.type_ids, strict=True)
         template: _Template = []
         for text, token, type_id in items:

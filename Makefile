@@ -4,12 +4,15 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Installing compiles the kernels, if they have changed.
 PACKAGE := pyproject.toml constraints.txt $(wildcard $(addprefix operators/kernels/,*.cpp *.h build.py))
 
-.PHONY: install serve lint test
+.PHONY: install serve docs lint test
 
 install: .venv/installed-test
 
 serve: .venv/installed
 	$(BIN)/serve run configs/textgen.yaml
+
+docs: .venv/installed
+	$(BIN)/python scripts/generate_reference.py
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

@@ -1,0 +1,131 @@
+"""The graph that these tasks share: encode the input, run the model, decode its output."""
+
+import os
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from operators.errors import ModelLoadError
+from operators.graph.routers import LinearRouter
+from operators.models.onnx.files import ModelFiles
+from operators.models.tokenizer import load_tokenizer
+from operators.pipeline import Pipeline
+from operators.tasks.engine import BatchedModel
+from operators.tasks.loading.model import find_files
+from operators.tasks.preprocessing.text import TextEncoder
+from operators.tasks.runtime.onnx_model import OnnxModel
+from operators.tasks.settings import EngineSettings, TextSettings
+from operators.validation import parse
+
+
+class LoadedModel:
+    """The model's files, its session and its tokenizer, shared by a task's operators."""
+
+    def __init__(self, files: ModelFiles, onnx: OnnxModel, settings: EngineSettings) -> None:
+        self.files, self.onnx, self.settings = files, onnx, settings
+
+    @cached_property
+    def text(self) -> TextEncoder:
+        assert isinstance(self.settings, TextSettings)
+        return TextEncoder(self.files, self.onnx, self.settings.sequence_length)
+
+    @cached_property
+    def labels(self) -> dict[int, str]:
+        return {int(n): name for n, name in (self.files.config.get("id2label") or {}).items()}
+
+    def label(self, index: int) -> str:
+        return self.labels.get(index, f"LABEL_{index}")
+
+    def output(self, name: str, axes: tuple[str, ...], position: int = 0) -> str:
+        """The output of that name, or else at that position. It must have these axes."""
+        outputs = self.onnx.outputs
+        found = name if name in outputs else dict(enumerate(outputs)).get(position)
+        # An empty shape means that the graph does not declare one.
+        if found is None or len(outputs[found].shape) not in (0, len(axes)):
+            shapes = {name: list(tensor.shape) for name, tensor in outputs.items()}
+            raise ModelLoadError(
+                f"this task needs an output {name} of shape [{', '.join(axes)}], but "
+                f"{self.onnx.path} gives {shapes}; is it a model for another task?"
+            )
+        return found
+
+    def check_top_k(self, top_k: int, output: str) -> None:
+        shape = self.onnx.outputs[output].shape
+        if shape and (labels := shape[-1]) and top_k > labels:
+            raise ModelLoadError(f"top_k is {top_k}, but the model has {labels} labels; lower it")
+
+
+# An operator's class. Its constructor takes a LoadedModel and the task's settings.
+Stage = type[Any]
+
+
+class TaskPipeline(Pipeline):
+    """Safe to call from many threads and tasks at once: their inputs share batches."""
+
+    settings_schema: ClassVar[type[EngineSettings]]
+    # A checkpoint is exported as transformers' class `AutoModel<head>`.
+    head: ClassVar[str]
+    # Maps the input to a list of rows, and puts what `decode` needs in the inference state.
+    encode: ClassVar[Stage]
+    decode: ClassVar[Stage]
+
+    def __init__(self, model_path: str | os.PathLike[str], **kwargs: Any) -> None:
+        settings = parse(self.settings_schema, kwargs)
+        files = self.find(os.fspath(model_path), settings)
+        self._assemble(files, settings, self.encode, settings)
+
+    @classmethod
+    def find(cls, model: str, settings: Any) -> ModelFiles:
+        return find_files(model, settings.onnx_model_name, cls.head)
+
+    @property
+    def sequence_length(self) -> int | None:
+        takes_text = isinstance(self._model.settings, TextSettings)
+        return self._model.text.sequence_length if takes_text else None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The model's transformers tokenizer."""
+        return load_tokenizer(self._model.files.folder)
+
+    @cached_property
+    def config(self) -> Any:
+        """The model's transformers config."""
+        from transformers import AutoConfig
+
+        return AutoConfig.from_pretrained(self._model.files.folder, trust_remote_code=False)
+
+    def stats(self) -> dict[str, Any]:
+        return self._engine.stats()
+
+    def metadata(self) -> dict[str, Any]:
+        return {
+            "model_path": self.model_path,
+            "sequence_length": self.sequence_length,
+            "max_batch_size": self._engine.max_batch_size,
+            "num_streams": self._model.settings.num_streams,
+        }
+
+    def _assemble(
+        self, files: ModelFiles, settings: EngineSettings, encode: Stage, decode_settings: Any
+    ) -> None:
+        self._engine = BatchedModel(files.graph, settings)
+        self._model = LoadedModel(files, self._engine.model, settings)
+        ops = [
+            encode(self._model, settings),
+            self._engine,
+            self.decode(self._model, decode_settings),
+        ]
+        super().__init__(ops, LinearRouter(len(ops)))
+        self.model_path = str(files.graph)
+        self.batch_size, self.engine_type = settings.batch_size, settings.engine_type
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    powers = np.exp(logits - logits.max(axis=-1, keepdims=True), dtype=np.float64)
+    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+
+
+def top_indices(scores: np.ndarray, count: int) -> list[int]:
+    return [int(index) for index in np.argsort(-scores, kind="stable")[:count]]

@@ -12,6 +12,8 @@ from operators.models.onnx.facts import UserGraph
 Precision = Literal["int8", "int4", "float32"]
 BITS: dict[Precision, int] = {"int8": 8, "int4": 4, "float32": 32}
 
+# Part of the cache key and of fingerprints. Raise it when a build or a kernel gives other bits.
+BUILDER_VERSION = 7
 GRAPH_FILE = "model.onnx"
 WEIGHTS_FILE = "model.data"
 TOKENIZER_FOLDER = "tokenizer"

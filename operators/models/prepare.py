@@ -10,7 +10,13 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from operators.models.cache import cached_build, stamps
-from operators.models.info import TOKENIZER_FOLDER, BuiltGraph, Precision, PreparedModel
+from operators.models.info import (
+    BUILDER_VERSION,
+    TOKENIZER_FOLDER,
+    BuiltGraph,
+    Precision,
+    PreparedModel,
+)
 from operators.models.onnx.facts import UserGraph
 from operators.models.onnx.files import ModelFiles, find_decoder
 from operators.models.source import locate, read_json
@@ -20,8 +26,6 @@ logger = logging.getLogger("tokenloom")
 
 DEFAULT_PRECISION: Precision = "int8"
 
-# Part of the cache key. Raise it with any change to what a build writes.
-BUILDER_VERSION = 7
 _FACTS_FILE = "tokenloom.json"
 
 

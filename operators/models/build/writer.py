@@ -10,6 +10,8 @@ import onnx
 from numpy.typing import DTypeLike
 from onnx import helper
 
+from operators.models.info import BUILDER_VERSION
+
 DOMAIN = "tokenloom"  # Of the operators in operators/kernels.
 _ALIGNMENT = 4096  # Lets ONNX Runtime map a tensor instead of copying it.
 
@@ -19,7 +21,7 @@ class GraphWriter:
         self._weights = weights
         self._graph = helper.make_graph([], "decoder", [], [])
         self._names = (f"v{number}" for number in itertools.count())
-        self._digest = hashlib.blake2b(digest_size=8)
+        self._digest = hashlib.blake2b(f"{BUILDER_VERSION}".encode(), digest_size=8)
 
     def input(self, name: str, dtype: DTypeLike, rank: int) -> None:
         self._graph.input.append(value_info(name, dtype, rank))

@@ -1,0 +1,35 @@
+"""The wheel, as pip builds it from a clone."""
+
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from operators.kernels.build import MACHINE, library_name
+from tests.support.server import ROOT
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*pip, "--wheel-dir", folder, ROOT], check=True)
+    [path] = folder.iterdir()
+    return path
+
+
+def test_the_wheel_has_the_kernels_and_is_tagged_for_their_platform(wheel):
+    assert wheel.name.endswith(f"-py3-none-manylinux_2_28_{MACHINE}.whl")
+    libraries = [name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".so")]
+    assert libraries == [f"operators/kernels/{library_name()}"]
+
+
+def test_serve_inside_another_copy_runs_that_copy(wheel, tmp_path):
+    zipfile.ZipFile(wheel).extractall(tmp_path)
+    with (tmp_path / "deployments" / "standalone.py").open("a") as file:
+        file.write("def run_standalone(*_, **__): print(__file__)\n")
+    command = [Path(sys.executable).with_name("tokenloom"), "serve", "m", "--task", "chat"]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert printed.strip() == str(tmp_path / "deployments" / "standalone.py")

@@ -16,7 +16,7 @@ from deployments.http.keys import DIGEST_PREFIX, KEYS_VARIABLE
 from deployments.logs import show_logs
 from deployments.options import deployment_options
 from deployments.replicas.ingress import Ingress
-from operators.errors import InvalidRequestError
+from operators.errors import FieldError, InvalidRequestError
 from operators.tasks.registry import BUILT_IN, find_task
 from operators.validation import parse, without_ignored
 from scheduler.stores.base import StoreError
@@ -62,7 +62,7 @@ def _plan(endpoint: EndpointConfig, config: ServerConfig) -> EndpointPlan:
     try:
         task = find_task(endpoint.task)
         if task in BUILT_IN and not endpoint.model:
-            raise InvalidRequestError("model: is required; give a folder or 'hf:org/name'")
+            raise FieldError("model", "is required; give a folder or 'hf:org/name'")
         return (plan_generation if task.generates else plan_task)(endpoint, config)
     except (ValueError, StoreError) as error:  # Such as a bad option, model or graph.
         raise StartError(f"tokenloom cannot start endpoint {endpoint.name!r}: {error}") from None

@@ -8,12 +8,27 @@ class InvalidRequestError(ValueError):
     """The request is wrong and would fail again. HTTP answers 400."""
 
 
-class PromptTooLongError(InvalidRequestError):
+class FieldError(InvalidRequestError):
+    """One field of the request is wrong."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field, self.problem = field, problem
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.field, self.problem)
+
+
+class PromptTooLongError(FieldError):
     """The prompt does not fit the model's window."""
 
 
-class UnknownModelError(InvalidRequestError):
-    """The request names a model that is not served. HTTP answers 404."""
+class NotFoundError(FieldError):
+    """The request names something that does not exist. HTTP answers 404."""
+
+
+class UnknownModelError(NotFoundError):
+    """The request names a model that is not served."""
 
 
 class ModelLoadError(ValueError):

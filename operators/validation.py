@@ -1,4 +1,4 @@
-"""Strict pydantic models, and their errors as one readable line."""
+"""Strict pydantic models, and their errors as one readable message."""
 
 import json
 import logging
@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import orjson
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
-from operators.errors import InvalidRequestError, unknown_name
+from operators.errors import FieldError, InvalidRequestError, unknown_name
 
 logger = logging.getLogger("tokenloom")
 
@@ -57,20 +58,23 @@ def parse(schema: type[ModelT], data: object) -> ModelT:
     try:
         return schema.model_validate(data)
     except ValidationError as error:
-        raise InvalidRequestError(describe(error)) from None
+        first, *others = map(_refusal, error.errors()[:5])
+    rest = "".join(f"; {other}" for other in others)
+    if isinstance(first, FieldError):
+        raise FieldError(first.field, first.problem + rest)
+    raise InvalidRequestError(f"{first}{rest}")
 
 
-def describe(error: ValidationError) -> str:
-    problems = []
-    for problem in error.errors()[:5]:
-        message = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "model_type":
-            message = "Input should be an object with named fields"
-        if problem["type"] not in ("value_error", "missing"):
-            message += f", not {reprlib.repr(problem['input'])}"
-        field = ".".join(map(str, problem["loc"]))
-        problems.append(f"{field}: {message}" if field else message)
-    return "; ".join(problems)
+def _refusal(details: ErrorDetails) -> InvalidRequestError:
+    message = details["msg"].removeprefix("Value error, ")
+    if details["type"] == "model_type":
+        message = "Input should be an object with named fields"
+    if details["type"] not in ("value_error", "missing"):
+        message += f", not {reprlib.repr(details['input'])}"
+    if details["loc"]:
+        return FieldError(".".join(map(str, details["loc"])), message)
+    raised = details.get("ctx", {}).get("error")  # A check of the whole model may name a field.
+    return raised if isinstance(raised, FieldError) else InvalidRequestError(message)
 
 
 def check_json(value: T) -> T:

@@ -1,9 +1,10 @@
 """The routes that list, read and delete a chat endpoint's sessions."""
 
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, Response
 
 from deployments.endpoints.generation import ChatEndpoint
 from deployments.http.responses import json_response
+from operators.errors import NotFoundError
 
 
 def session_routes(endpoint: ChatEndpoint) -> APIRouter:
@@ -30,5 +31,5 @@ def session_routes(endpoint: ChatEndpoint) -> APIRouter:
     return routes
 
 
-def _not_found(session_id: str) -> HTTPException:
-    return HTTPException(404, f"session_id: there is no live session {session_id!r}")
+def _not_found(session_id: str) -> NotFoundError:
+    return NotFoundError("session_id", f"there is no live session {session_id!r}")

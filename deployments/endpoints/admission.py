@@ -11,7 +11,7 @@ import orjson
 from pydantic_core import to_jsonable_python
 
 from deployments.config import ServerConfig
-from operators.errors import DeadlineError, InvalidRequestError, OverloadedError
+from operators.errors import DeadlineError, FieldError, OverloadedError
 from operators.generation.request.schemas import TextGenerationInput
 from scheduler.limits import Limits
 from scheduler.messages import Request
@@ -82,10 +82,11 @@ class Admission:
             size += (tokens + scored) * (options.logprobs + 1) * _BYTES_A_LOGPROB
         if size > self._config.max_reply_size:
             aside = " Each chunk of this stream repeats the prompts." if repeated_bytes else ""
-            raise InvalidRequestError(
-                f"max_new_tokens: a reply of {tokens} tokens could take {size} bytes, and "
+            raise FieldError(
+                "max_new_tokens",
+                f"a reply of {tokens} tokens could take {size} bytes, and "
                 f"max_reply_size is {self._config.max_reply_size:d}. Ask for fewer tokens or "
-                f"sequences, or raise that limit.{aside}"
+                f"sequences, or raise that limit.{aside}",
             )
 
 
@@ -108,14 +109,16 @@ def check_body(body: Any) -> int:
 
 def check_text(name: str, size: int) -> None:
     if size > MAX_PROMPT_BYTES:
-        raise InvalidRequestError(
-            f"{name}: takes {size} bytes, and the limit for one request is {MAX_PROMPT_BYTES}; "
-            "shorten or split it"
+        raise FieldError(
+            name,
+            f"takes {size} bytes, and the limit for one request is {MAX_PROMPT_BYTES}; "
+            "shorten or split it",
         )
 
 
 def _check_sequences(count: int) -> None:
     if count > MAX_SEQUENCES:
-        raise InvalidRequestError(
-            f"prompt: the request has {count} sequences, and the limit is {MAX_SEQUENCES}; split it"
+        raise FieldError(
+            "prompt",
+            f"the request has {count} sequences, and the limit is {MAX_SEQUENCES}; split it",
         )

@@ -1,7 +1,6 @@
 """Every failure as an HTTP status and an OpenAI error object."""
 
 import logging
-import re
 from functools import cache
 from typing import Any
 
@@ -11,8 +10,10 @@ from starlette.requests import ClientDisconnect
 from deployments.metrics import error_counter
 from operators.errors import (
     DeadlineError,
+    FieldError,
     GenerationError,
     InvalidRequestError,
+    NotFoundError,
     OverloadedError,
     PromptTooLongError,
     UnavailableError,
@@ -25,6 +26,7 @@ logger = logging.getLogger("tokenloom")
 # The first that matches gives the status and the code.
 _KINDS: list[tuple[type[Exception], int, str | None]] = [
     (UnknownModelError, 404, "model_not_found"),
+    (NotFoundError, 404, None),
     (PromptTooLongError, 400, "context_length_exceeded"),
     (InvalidRequestError, 400, None),
     (OverloadedError, 429, "rate_limit_exceeded"),
@@ -33,8 +35,6 @@ _KINDS: list[tuple[type[Exception], int, str | None]] = [
     (StoreError, 503, None),
     (GenerationError, 500, None),
 ]
-# A refusal's message begins with the field that it is about.
-_FIELD = re.compile(r"([a-z_]+(?:\.\w+|\[\d+\])*)\S*: ")
 _errors = cache(error_counter)
 
 
@@ -42,19 +42,15 @@ def report(error: Exception) -> tuple[int, dict[str, Any]]:
     """Counts the error, and gives its status and body."""
     status, code, message = _classify(error)
     _errors().inc(tags={"status": str(status)})
-    field = _FIELD.match(message) if status < 500 else None
     kind = "invalid_request_error" if status < 500 else "server_error"
-    param = field[1] if field else None
+    param = error.field if isinstance(error, FieldError) else None
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def _classify(error: Exception) -> tuple[int, str | None, str]:
     if isinstance(error, HTTPException):
-        return (
-            error.status_code,
-            "invalid_api_key" if error.status_code == 401 else None,
-            error.detail,
-        )
+        code = "invalid_api_key" if error.status_code == 401 else None
+        return error.status_code, code, error.detail
     if isinstance(error, ClientDisconnect):
         return 400, None, "the client left before it had sent the whole body"
     for kind, status, code in _KINDS:

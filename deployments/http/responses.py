@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from deployments.endpoints.base import ChunkGroups
 from deployments.http.errors import report
-from operators.errors import InvalidRequestError, OverloadedError
+from operators.errors import FieldError, InvalidRequestError, OverloadedError
 
 UPLOAD_FIELD = "request"
 
@@ -37,9 +37,10 @@ async def read_uploads(request: Request, from_files: Callable[[list[BinaryIO]], 
         parts = form.getlist(UPLOAD_FIELD)
         files = [part.file for part in parts if isinstance(part, UploadFile)]
         if not files or len(files) < len(parts):
-            raise InvalidRequestError(
-                f"{UPLOAD_FIELD}: send each file as multipart/form-data under this name, "
-                f"as with curl -F {UPLOAD_FIELD}=@cat.jpg"
+            raise FieldError(
+                UPLOAD_FIELD,
+                "send each file as multipart/form-data under this name, "
+                f"as with curl -F {UPLOAD_FIELD}=@cat.jpg",
             )
         return await asyncio.to_thread(from_files, files)
 

@@ -7,7 +7,7 @@ from typing import Any
 from deployments.config import ServerConfig
 from deployments.endpoints.base import Endpoint
 from deployments.endpoints.generation import GenerationEndpoint
-from operators.errors import InvalidRequestError, UnknownModelError, unknown_name
+from operators.errors import FieldError, UnknownModelError, unknown_name
 from operators.tasks.embeddings import EmbeddingInput
 
 
@@ -40,10 +40,10 @@ class Catalog:
             if name in suitable:
                 return name
         if not suitable:
-            raise UnknownModelError("model: this server has no model for this route")
+            raise UnknownModelError("model", "this server has no model for this route")
         if named:
-            raise InvalidRequestError(
-                f"model: {model!r} does not serve this route; use one of: {', '.join(suitable)}"
+            raise FieldError(
+                "model", f"{model!r} does not serve this route; use one of: {', '.join(suitable)}"
             )
         known = [*suitable, *(self._model_of[name] for name in suitable)]
-        raise UnknownModelError(f"model: {unknown_name('model', model, set(known))}")
+        raise UnknownModelError("model", unknown_name("model", model, set(known)))

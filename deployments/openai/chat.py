@@ -10,13 +10,13 @@ from deployments.openai.reply import Json, finish_reason, respond, token_text
 from deployments.openai.schemas import ChatBody
 from deployments.openai.tool_parser import Arguments, Call, ToolCallParser
 from deployments.openai.tools import plan_tools
-from operators.errors import InvalidRequestError
+from operators.errors import FieldError
 from operators.generation.request.schemas import GeneratedText, TextGenerationOutput
 
 
 async def complete_chat(body: ChatBody, model: str, endpoint: GenerationEndpoint) -> Response:
     if body.top_logprobs and not body.logprobs:
-        raise InvalidRequestError("top_logprobs: needs logprobs set to true")
+        raise FieldError("top_logprobs", "needs logprobs set to true")
     limits = (body.max_completion_tokens, body.max_tokens, endpoint.window)
     tools = plan_tools(body, endpoint.tokenizer_info["chat_template"])
     request = body.native_options() | tools.request

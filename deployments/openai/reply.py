@@ -9,7 +9,6 @@ from starlette.responses import Response
 
 from deployments.http.responses import ChunkStream, json_response
 from deployments.openai.schemas import GenerationBody
-from operators.errors import InvalidRequestError
 from operators.generation.request.run import Outputs
 from operators.generation.request.schemas import GeneratedText, TextGenerationOutput
 
@@ -72,9 +71,8 @@ async def respond(body: GenerationBody, model: str, outputs: Outputs, choices: C
     events = groups()
     try:
         await anext(events)  # A bad request fails here, before the status goes out.
-    except InvalidRequestError as error:
-        field, colon, problem = str(error).partition(":")
-        raise type(error)(body.own_name(field) + colon + problem) from None
+    except FieldError as error:
+        raise type(error)(body.own_name(error.field), error.problem) from None
     if body.stream:
         return ChunkStream(events, prefix=b"data: ", closing=b"data: [DONE]\n\n")
     by_index: dict[int, list[Json]] = {}

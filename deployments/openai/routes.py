@@ -20,7 +20,7 @@ from deployments.openai.schemas import (
     TokenizeBody,
 )
 from deployments.openai.tools import describes_tools, template_messages
-from operators.errors import InvalidRequestError
+from operators.errors import FieldError
 from operators.generation.text.chat_template import Conversation
 from operators.generation.text.tokenizer import BareText, Encodable
 from operators.validation import parse
@@ -85,5 +85,5 @@ def _encodable(body: TokenizeBody, endpoint: GenerationEndpoint) -> Encodable:
         knows_tools = describes_tools(endpoint.tokenizer_info["chat_template"])
         return Conversation(template_messages(body.messages, knows_tools))
     if body.messages or body.prompt is None:
-        raise InvalidRequestError("prompt: give either it or messages")
+        raise FieldError("prompt", "give either it or messages")
     return body.prompt if body.add_special_tokens else BareText(body.prompt)

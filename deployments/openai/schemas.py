@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from operators.errors import FieldError
 from operators.generation.request.schemas import JsonObject
 
 
@@ -24,7 +25,7 @@ class Body(BaseModel):
             return data
         for name, harmless in cls.unsupported.items():
             if data.get(name) not in (None, *harmless):
-                raise ValueError(f"{name}: is not supported; leave it out")
+                raise FieldError(name, "is not supported; leave it out")
         return {name: value for name, value in data.items() if value is not None}
 
 
@@ -87,7 +88,7 @@ class CompletionBody(GenerationBody):
     @model_validator(mode="after")
     def _ranks_nothing(self) -> Self:
         if self.best_of not in (None, 1, self.n):
-            raise ValueError("best_of: is not supported unless it equals n; leave it out")
+            raise FieldError("best_of", "is not supported unless it equals n; leave it out")
         return self
 
 

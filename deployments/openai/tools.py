@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from deployments.openai.schemas import ChatBody, ChatMessage, Function
-from operators.errors import InvalidRequestError, unknown_name
+from operators.errors import FieldError, unknown_name
 from operators.generation.text.constraints import CONSTRAINTS, json_rule, schema_of
 from operators.generation.text.grammar import NO_FORCING
 from operators.validation import check_json
@@ -36,18 +36,19 @@ def plan_tools(body: ChatBody, template: str | None) -> ToolPlan:
         return ToolPlan(request)
     for name in CONSTRAINTS:
         if name != "response_format" and getattr(body, name) is not None:
-            raise InvalidRequestError(
-                f"{name}: leaves no way to call a tool; use response_format, or tool_choice 'none'"
+            raise FieldError(
+                name, "leaves no way to call a tool; use response_format, or tool_choice 'none'"
             )
     if knows_tools:
         request["tools"] = [tool.model_dump(exclude_none=True) for tool in body.tools]
     elif forced:
         request["messages"][-1]["content"] += _instructions(functions)
     else:
-        raise InvalidRequestError(
-            "tool_choice: 'auto' needs a chat template that describes tools in the Hermes/Qwen or "
+        raise FieldError(
+            "tool_choice",
+            "'auto' needs a chat template that describes tools in the Hermes/Qwen or "
             "the Llama 3 form, and this model's does not. Use 'required', name one function, or "
-            "serve another model."
+            "serve another model.",
         )
 
     calls = [_call_schema(function) for function in functions]
@@ -74,25 +75,24 @@ def _chosen(body: ChatBody) -> tuple[list[Function], bool]:
     """The functions that may be called, and whether one must be."""
     functions = {tool.function.name: tool.function for tool in body.tools}
     if len(functions) < len(body.tools):
-        raise InvalidRequestError("tools: two functions have the same name; give each its own")
+        raise FieldError("tools", "two functions have the same name; give each its own")
     match body.tool_choice:
         case "none":
             return [], False
         case "auto":
             return list(functions.values()), False
         case "required" | {"type": "function"} if not functions:
-            raise InvalidRequestError("tool_choice: asks for a call, so tools must not be empty")
+            raise FieldError("tool_choice", "asks for a call, so tools must not be empty")
         case "required":
             return list(functions.values()), True
         case {"type": "function", "function": {"name": str(name)}}:
             if name not in functions:
-                raise InvalidRequestError(
-                    f"tool_choice: {unknown_name('function', name, functions)}"
-                )
+                raise FieldError("tool_choice", unknown_name("function", name, functions))
             return [functions[name]], True
-    raise InvalidRequestError(
-        "tool_choice: must be 'auto', 'none', 'required' or "
-        '{"type": "function", "function": {"name": ...}}'
+    raise FieldError(
+        "tool_choice",
+        "must be 'auto', 'none', 'required' or "
+        '{"type": "function", "function": {"name": ...}}',
     )
 
 

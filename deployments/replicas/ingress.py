@@ -14,7 +14,7 @@ from deployments.endpoints.base import Endpoint, EndpointPlan
 from deployments.endpoints.generation import ChatEndpoint
 from deployments.logs import show_logs
 from deployments.transport.router_connection import background
-from operators.errors import InvalidRequestError, unknown_name
+from operators.errors import FieldError, InvalidRequestError, unknown_name
 
 
 class Ingress:
@@ -46,16 +46,14 @@ class Ingress:
     def _chat(self, name: str | None) -> ChatEndpoint:
         endpoint = self._endpoint(name)
         if not isinstance(endpoint, ChatEndpoint):
-            raise InvalidRequestError("endpoint: only one with the task 'chat' has sessions")
+            raise FieldError("endpoint", "only one with the task 'chat' has sessions")
         return endpoint
 
     def _endpoint(self, name: str | None) -> Endpoint:
         if name is None:
             if len(self._endpoints) > 1:
                 names = ", ".join(self._endpoints)
-                raise InvalidRequestError(
-                    f"endpoint: this server has several; name one of: {names}"
-                )
+                raise FieldError("endpoint", f"this server has several; name one of: {names}")
             return next(iter(self._endpoints.values()))
         if name not in self._endpoints:
             raise InvalidRequestError(unknown_name("endpoint", name, self._endpoints))

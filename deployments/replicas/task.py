@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from deployments.logs import show_logs
-from operators.errors import InvalidRequestError
+from operators.errors import FieldError, InvalidRequestError
 from operators.generation.request.schemas import TextGenerationInput
 from operators.generation.request.validator import parse_remote
 from operators.graph.operator import STATE_ARGUMENTS
@@ -81,7 +81,7 @@ class TaskReplica:
         if not isinstance(body, Mapping) or not all(isinstance(name, str) for name in body):
             raise InvalidRequestError("the body must be an object with named fields")
         for name in body.keys() & STATE_ARGUMENTS:
-            raise InvalidRequestError(f"{name}: a request cannot set it; leave it out")
+            raise FieldError(name, "a request cannot set it; leave it out")
         fields = dict(body)
         if has_switch:
             fields["streaming"] = streaming

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
-from operators.errors import GenerationError, InvalidRequestError
+from operators.errors import FieldError, GenerationError, InvalidRequestError
 from operators.graph.own_loop import wait_for
 from operators.graph.state import InferenceState, PipelineState
 from operators.validation import parse
@@ -136,5 +136,5 @@ def parse_call(schema: type[BaseModel], args: tuple[Any, ...], kwargs: dict[str,
         iter(required or schema.model_fields), "input"
     )
     if name in kwargs:
-        raise InvalidRequestError(f"{name}: give it once, by position or by name")
+        raise FieldError(name, "give it once, by position or by name")
     return parse(schema, {name: given, **kwargs})

@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from operators.errors import InvalidRequestError
+from operators.errors import FieldError
 from operators.generation.local.chat import ChatPipeline
 from operators.generation.local.pipeline import TextGenerationPipeline
 from operators.text_files import read_documents
@@ -43,11 +43,11 @@ def perplexity(
         texts = read_documents(Path(texts))
     documents = [texts] if isinstance(texts, str) else list(texts)
     if not all(isinstance(document, str) for document in documents):
-        raise InvalidRequestError("texts: must be a string, several strings or a pathlib.Path")
+        raise FieldError("texts", "must be a string, several strings or a pathlib.Path")
     if not isinstance(model, TextGenerationPipeline):
         owner: Any = TextGenerationPipeline(model, **settings)
     elif settings or isinstance(model, ChatPipeline):
-        raise InvalidRequestError("model: a pipeline must be for text_generation, with no settings")
+        raise FieldError("model", "a pipeline must be for text_generation, with no settings")
     else:
         owner = nullcontext(model)
     with owner as pipeline:
@@ -58,10 +58,10 @@ def perplexity(
 def _checked(window: int | None, stride: int | None, longest: int) -> tuple[int, int]:
     window = min(DEFAULT_WINDOW, longest) if window is None else window
     if not 2 <= window <= longest:
-        raise InvalidRequestError(f"window: must be from 2 to {longest} tokens, not {window}")
+        raise FieldError("window", f"must be from 2 to {longest} tokens, not {window}")
     stride = window - 1 if stride is None else stride
     if not 1 <= stride < window:
-        raise InvalidRequestError(f"stride: must be from 1 to {window - 1} tokens, not {stride}")
+        raise FieldError("stride", f"must be from 1 to {window - 1} tokens, not {stride}")
     return window, stride
 
 
@@ -74,7 +74,7 @@ def _score(
 ) -> Perplexity:
     counts = [max(0, len(tokens) - 1) for tokens in documents]
     if not any(counts):
-        raise InvalidRequestError("texts: there is nothing to score; give at least two tokens")
+        raise FieldError("texts", "there is nothing to score; give at least two tokens")
     losses = [0.0] * len(documents)
     with tqdm(total=sum(counts), desc="Scoring", unit="token", disable=not progress) as bar:
         for index, tokens in enumerate(documents):

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from operators.cpus import available_cpus
-from operators.errors import GenerationError, InvalidRequestError
+from operators.errors import FieldError, GenerationError
 from operators.generation.engine.loading import load_engines
 from operators.generation.local.channels import AsyncChannel, BlockingChannel
 from operators.generation.local.host import LocalHost
@@ -112,7 +112,7 @@ class TextGenerationPipeline(Pipeline):
         if len(args) == 1 and isinstance(args[0], TextGenerationInput):
             return {**dict(args[0]), **kwargs}
         if args and len(args) + len(kwargs.keys() & {"prompt", "sequences"}) > 1:
-            raise InvalidRequestError("prompt: give it once; several prompts go in one list")
+            raise FieldError("prompt", "give it once; several prompts go in one list")
         return {"prompt": args[0], **kwargs} if args else kwargs
 
     # These two are methods so that an open stream keeps its pipeline alive.

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Protocol
 
-from operators.errors import InvalidRequestError
+from operators.errors import FieldError
 from operators.generation.request.reply import failure_of
 from operators.generation.request.schemas import (
     ChatInput,
@@ -96,9 +96,10 @@ async def _open_turn(inp: ChatInput, line: RequestChannel) -> Sequence[History]:
     assert isinstance(event, TurnOpened)
     if event.expired:
         index, reason = event.expired
-        raise InvalidRequestError(
-            f"session_ids: session {ids[index]!r} expired: {reason}. "
-            "Use a new id, or delete this session to start it afresh."
+        raise FieldError(
+            "session_ids",
+            f"session {ids[index]!r} expired: {reason}. "
+            "Use a new id, or delete this session to start it afresh.",
         )
     return event.histories
 

@@ -21,6 +21,7 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 
 from operators.arrays import Array
+from operators.errors import FieldError
 from operators.graph.remote import is_remote
 from operators.validation import Schema, check_json
 from scheduler.messages import FinishReason
@@ -252,11 +253,11 @@ class TextGenerationInput(GenerationOptions):
     @model_validator(mode="after")
     def _prompt_or_messages(self) -> Self:
         if self.prompt is None and self.messages is None:
-            raise ValueError("prompt: Field required, unless messages is given")
+            raise FieldError("prompt", "Field required, unless messages is given")
         if self.prompt is not None and self.messages is not None:
-            raise ValueError("prompt: give either it or messages, not both")
+            raise FieldError("prompt", "give either it or messages, not both")
         if self.tools and self.messages is None:
-            raise ValueError("tools: go into the chat template, so they need messages")
+            raise FieldError("tools", "go into the chat template, so they need messages")
         return self
 
     @property
@@ -282,12 +283,13 @@ class ChatInput(TextGenerationInput):
     def _one_session_for_each_prompt(self) -> Self:
         ids = self.session_ids
         if ids is not None and not len(ids) == len(set(ids)) == self.num_prompts:
-            raise ValueError(
-                f"session_ids: give {self.num_prompts} different ids, one for each prompt, "
-                f"not {reprlib.repr(ids)}"
+            raise FieldError(
+                "session_ids",
+                f"give {self.num_prompts} different ids, one for each prompt, "
+                f"not {reprlib.repr(ids)}",
             )
         if self.fixed_sequences_length:
-            raise ValueError("fixed_sequences_length: a session is never cut; leave it out")
+            raise FieldError("fixed_sequences_length", "a session is never cut; leave it out")
         return self
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from operators.errors import InvalidRequestError, PromptTooLongError
+from operators.errors import FieldError, InvalidRequestError, PromptTooLongError
 from operators.generation.request.reply import Reply
 from operators.generation.request.schemas import (
     ChatInput,
@@ -59,9 +59,10 @@ def parse_remote(schema: type[TextGenerationInput], body: object) -> TextGenerat
     if isinstance(body, TextGenerationInput):
         body = dict(body)
     if isinstance(body, Mapping) and body.get("callback") is not None:
-        raise InvalidRequestError(
-            "callback: only works in a Pipeline in your own process; "
-            "here, stream the reply and close the stream to stop it"
+        raise FieldError(
+            "callback",
+            "only works in a Pipeline in your own process; "
+            "here, stream the reply and close the stream to stop it",
         )
     with remote_request():
         return parse_input(schema, body)
@@ -73,8 +74,8 @@ def to_encode(inp: TextGenerationInput, histories: Sequence[History] | None) -> 
     for history in histories:
         if history.tokens and (history.messages is None) != (inp.messages is None):
             first = "prompt" if history.messages is None else "messages"
-            raise InvalidRequestError(
-                f"session_ids: this session began with `{first}`, so its turns must use that too"
+            raise FieldError(
+                "session_ids", f"this session began with `{first}`, so its turns must use that too"
             )
     if inp.messages:
         return [
@@ -145,11 +146,12 @@ class RequestValidator:
 
     def _options(self, inp: TextGenerationInput, chosen: dict[str, Any]) -> Options:
         if inp.include_prompt_logits and not chosen["output_scores"] and chosen["logprobs"] is None:
-            raise InvalidRequestError("include_prompt_logits: needs output_scores or logprobs set")
+            raise FieldError("include_prompt_logits", "needs output_scores or logprobs set")
         if isinstance(inp, ChatInput) and chosen["num_return_sequences"] > 1:
-            raise InvalidRequestError(
-                "num_return_sequences: must be 1 in a chat, where a session has one history; "
-                "use the text_generation task for more"
+            raise FieldError(
+                "num_return_sequences",
+                "must be 1 in a chat, where a session has one history; "
+                "use the text_generation task for more",
             )
         for name in ("stop_token_ids", "eos_token_id", "logit_bias"):
             self.check_ids(name, chosen[name])
@@ -188,7 +190,7 @@ class RequestValidator:
         name = "messages" if inp.messages else "prompt"
         name += f"[{index}]" if inp.num_prompts > 1 else ""
         if not tokens:
-            raise InvalidRequestError(f"{name}: is empty once tokenized; give some other text")
+            raise FieldError(name, "is empty once tokenized; give some other text")
         self.check_ids(name, tokens)
         earlier = () if inp.messages else history.tokens  # Messages were rendered with theirs.
         tokens = (*earlier, *tokens)
@@ -201,15 +203,17 @@ class RequestValidator:
             whole = " with its session's history" if history.tokens else ""
             fix = "start a new session" if session else "raise sequence_length if the model allows"
             raise PromptTooLongError(
-                f"{name}: has {len(tokens)} tokens{whole}, but sequence_length is {window}, "
-                f"which leaves room for {room}. Shorten it, or {fix}."
+                name,
+                f"has {len(tokens)} tokens{whole}, but sequence_length is {window}, "
+                f"which leaves room for {room}. Shorten it, or {fix}.",
             )
         messages = _all_messages(history, inp.messages[index]) if session and inp.messages else None
         # A template may leave fields out, so the window does not bound what a session keeps.
         if messages and len(orjson.dumps(messages)) > (most := _SESSION_BYTES_A_TOKEN * window):
             raise PromptTooLongError(
-                f"{name}: would make its session larger than {most} bytes; shorten it, or start "
-                "a new session"
+                name,
+                f"would make its session larger than {most} bytes; shorten it, or start "
+                "a new session",
             )
         return Prompt(
             tokens[:room],
@@ -223,9 +227,10 @@ class RequestValidator:
     def check_ids(self, name: str, tokens: Sequence[int]) -> None:
         for token in tokens:
             if not 0 <= token < self._vocab_size:
-                raise InvalidRequestError(
-                    f"{name}: token id {token} is outside the vocabulary; "
-                    f"use ids from 0 to {self._vocab_size - 1}"
+                raise FieldError(
+                    name,
+                    f"token id {token} is outside the vocabulary; "
+                    f"use ids from 0 to {self._vocab_size - 1}",
                 )
 
     def _check_size(self, request: Request) -> None:
@@ -233,10 +238,11 @@ class RequestValidator:
         lengths = [len(prompt.tokens) for prompt in request.prompts]
         need = self.limits.kv_need(max(lengths), options.max_new_tokens)
         if min(copies, self.limits.group_size) * need > self.limits.kv_tokens:
-            raise InvalidRequestError(
-                f"num_return_sequences: {copies} sequences of {need} tokens exceed the KV "
+            raise FieldError(
+                "num_return_sequences",
+                f"{copies} sequences of {need} tokens exceed the KV "
                 f"budget of {self.limits.kv_tokens} tokens. Ask for fewer or shorter "
-                "sequences, or raise kv_cache_memory."
+                "sequences, or raise kv_cache_memory.",
             )
         if options.output_scores:
             rows = max(
@@ -245,8 +251,9 @@ class RequestValidator:
             )
             values = rows * len(lengths) * copies * self._vocab_size
             if values > self._max_score_values:
-                raise InvalidRequestError(
-                    f"output_scores: the reply could hold {values} logits, and the limit is "
+                raise FieldError(
+                    "output_scores",
+                    f"the reply could hold {values} logits, and the limit is "
                     f"{self._max_score_values}. Score fewer tokens, ask for logprobs in its "
-                    "place, or raise max_score_values."
+                    "place, or raise max_score_values.",
                 )

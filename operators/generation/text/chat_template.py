@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from operators.errors import InvalidRequestError
+from operators.errors import FieldError
 from operators.models.tokenizer import load_tokenizer
 
 
@@ -55,7 +55,7 @@ class ChatEncoder:
     def _render(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None) -> str:
         templated = self.load_template()
         if not templated.chat_template:
-            raise InvalidRequestError("messages: this model has no chat template; send a prompt")
+            raise FieldError("messages", "this model has no chat template; send a prompt")
         try:
             return str(
                 templated.apply_chat_template(
@@ -63,8 +63,8 @@ class ChatEncoder:
                 )
             )
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise InvalidRequestError(
-                f"messages: the model's chat template refused them: {error}"
+            raise FieldError(
+                "messages", f"the model's chat template refused them: {error}"
             ) from None
 
     def _hide_controls(self, value: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from operators.errors import InvalidRequestError
+from operators.errors import FieldError
 
 CONSTRAINTS = ("response_format", "json_schema", "regex", "choice", "grammar")
 MAX_GRAMMAR_CHARACTERS = 200_000
@@ -29,9 +29,10 @@ def schema_of(response_format: Mapping[str, Any]) -> Mapping[str, Any] | None:
             return {"type": "object"}
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return schema
-    raise InvalidRequestError(
-        'response_format: must be {"type": "text"}, {"type": "json_object"} or '
-        '{"type": "json_schema", "json_schema": {"schema": {...}}}'
+    raise FieldError(
+        "response_format",
+        'must be {"type": "text"}, {"type": "json_object"} or '
+        '{"type": "json_schema", "json_schema": {"schema": {...}}}',
     )
 
 
@@ -46,17 +47,19 @@ def grammar_of(options: Mapping[str, Any]) -> tuple[str, str] | None:
         return None
     name, grammar = next(iter(grammars.items()))
     if len(grammars) > 1:
-        raise InvalidRequestError(f"{name}: give only one of {', '.join(grammars)}")
+        raise FieldError(name, f"give only one of {', '.join(grammars)}")
     if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-        raise InvalidRequestError(
-            f"{name}: has {len(grammar)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}; "
-            "simplify it"
+        raise FieldError(
+            name,
+            f"has {len(grammar)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}; "
+            "simplify it",
         )
     for stop in ("stop", "stop_token_ids"):
         if options[stop]:
-            raise InvalidRequestError(
-                f"{stop}: could cut constrained output short; leave it out, since the "
-                "constraint ends the text"
+            raise FieldError(
+                stop,
+                "could cut constrained output short; leave it out, since the "
+                "constraint ends the text",
             )
     return name, grammar
 

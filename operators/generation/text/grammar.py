@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
-from operators.errors import InvalidRequestError
+from operators.errors import FieldError
 from operators.models.transformer import Floats
 
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -31,7 +31,7 @@ class Grammars:
         try:
             self.start(grammar, ()).mask(np.zeros(self._vocab_size, np.float32))
         except ValueError as error:
-            raise InvalidRequestError(f"{name}: {error}") from None
+            raise FieldError(name, str(error)) from None
 
     def start(self, grammar: str, generated: Sequence[int]) -> "Guide":
         if _MAY_FORCE_MUCH.search(grammar) and not grammar.startswith(NO_FORCING):

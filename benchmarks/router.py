@@ -25,7 +25,7 @@ class EagerEngine:
         from deployments.transport.router_connection import RouterConnection
 
         self._engine = InventedEngine()
-        self.link = RouterConnection(router, self, "plans", stage, "node", "", None)
+        self.connection = RouterConnection(router, self, "plans", stage, "node", "", None)
 
     def due_in(self) -> float | None:
         return None if self._engine.idle else 0
@@ -39,7 +39,7 @@ class EagerEngine:
 
     async def receive(self, plan: Plan) -> None:
         self._engine.apply(plan)
-        self.link.notify()
+        self.connection.notify()
 
     def reset(self) -> None:
         self._engine = InventedEngine()
@@ -63,7 +63,7 @@ async def measure(router: Any, replicas: int, seconds: float) -> None:
         client.send(Request(name, (Prompt((0,) * 128, 0),), 1, Options(64 + int(name) * 37 % 128)))
 
     for peer in (client, *engines):
-        await peer.link.connected.wait()
+        await peer.connection.connected.wait()
     for _ in range(16 * replicas):
         submit()
     [process], samples = find_processes(os.getpid(), ":router"), []
@@ -75,7 +75,7 @@ async def measure(router: Any, replicas: int, seconds: float) -> None:
     print(f"{frames / elapsed:.0f} frames a second, with the router at {cpu / elapsed:.0%} CPU")
     print(f"{frames / cpu:.0f} frames for each second of the router's CPU time")
     for peer in (client, *engines):
-        await peer.link.close()
+        await peer.connection.close()
 
 
 def main() -> None:

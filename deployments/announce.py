@@ -1,4 +1,4 @@
-"""Prints the one line that says the server is ready."""
+"""Logs the one message that says the server is ready."""
 
 import asyncio
 import ipaddress

@@ -38,7 +38,7 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     plans = [_plan(endpoint, config) for endpoint in config.endpoints]
     if all(find_task(endpoint.task).generates for endpoint in config.endpoints):
         without_ignored({"num_workers": config.num_workers}, ["num_workers"])
-    # It remembers the open requests, so it must not go down with a worker node.
+    # It holds the state of open requests, so it must not go down with a worker node.
     options = deployment_options("ingress", on_head=True)
     ingress: Any = serve.deployment(**options)(serve.ingress()(Ingress))
     application: serve.Application = ingress.bind(config, plans)

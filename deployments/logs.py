@@ -1,4 +1,4 @@
-"""Makes tokenloom's own log lines reach the terminal from inside a Ray worker."""
+"""Makes tokenloom's own log records reach the terminal from inside a Ray worker."""
 
 import logging
 

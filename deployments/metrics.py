@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 from ray.serve import metrics
@@ -59,19 +60,19 @@ class IngressMetrics:
     """What callers see, measured in the ingress."""
 
     def __init__(self, endpoint: str) -> None:
-        self.first_token = _seconds(endpoint, "first_token", "From arrival to the first token.")
-        self.token_gap = _seconds(endpoint, "token_gap", "Between the tokens of a sequence.")
+        self.first_token = _seconds(endpoint, "first_token", "Time to first token, from arrival.")
+        self.token_gap = _seconds(endpoint, "token_gap", "Inter-token latency.")
         self.prompt_tokens = _counter(endpoint, "prompt_tokens", "Tokens in accepted prompts.")
         self.generated_tokens = _counter(endpoint, "generated_tokens", "Tokens generated.")
 
 
-class TokenClock:
-    """Times one request's tokens."""
+class LatencyRecorder:
+    """Measures one request's time to first token and inter-token latency."""
 
-    def __init__(self, door: IngressMetrics) -> None:
-        self._door = door
+    def __init__(self, ingress: IngressMetrics) -> None:
+        self._metrics = ingress
         self._arrived = time.monotonic()
-        self._last: dict[tuple[int, int], float] = {}
+        self.last_token: dict[tuple[int, int], float] = {}  # By prompt and copy.
 
     def observe(self, updates: Iterable[Update]) -> None:
         now = time.monotonic()
@@ -79,14 +80,15 @@ class TokenClock:
             (u.sequence.prompt, u.sequence.copy) for u in updates if u.token is not None
         )
         for sequence, count in counts.items():
-            if sequence in self._last:  # The tokens of one frame share its gap.
-                self._door.token_gap.observe((now - self._last[sequence]) / count)
+            if sequence in self.last_token:  # Tokens that arrive together share the wait.
+                self._metrics.token_gap.observe((now - self.last_token[sequence]) / count)
             else:
-                self._door.first_token.observe(now - self._arrived)
-            self._last[sequence] = now
+                self._metrics.first_token.observe(now - self._arrived)
+            self.last_token[sequence] = now
         if counts:
-            self._door.generated_tokens.inc(counts.total())
+            self._metrics.generated_tokens.inc(counts.total())
 
 
+@cache
 def error_counter() -> Any:
     return metrics.Counter("tokenloom_errors", "HTTP requests that failed.", tag_keys=("status",))

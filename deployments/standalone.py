@@ -42,7 +42,7 @@ def run_standalone(
         app = build_app(config)  # A bad config or model fails here, before Ray starts.
     except StartError as error:
         raise InvalidRequestError(str(error)) from None
-    # At "info", Serve's own lines would bury tokenloom's.
+    # At "info", Serve's own messages would bury tokenloom's.
     level = logging.WARNING if log_level == "INFO" else logging.getLevelNamesMapping()[log_level]
     logs = {"log_level": logging.getLevelName(level), "enable_access_log": False}
     try:

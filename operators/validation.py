@@ -4,10 +4,10 @@ import json
 import logging
 import reprlib
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import orjson
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from operators.errors import FieldError, InvalidRequestError, unknown_name
@@ -97,6 +97,23 @@ def check_json(value: T) -> T:
     except (TypeError, ValueError) as error:
         raise ValueError(f"must hold only JSON values ({error})") from None
     return value
+
+
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else value
+
+
+def check_encodable(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"has half of a surrogate pair at character {error.start}") from None
+    return text
+
+
+JsonObject = Annotated[dict[str, Any], AfterValidator(check_json)]
+Utf8 = Annotated[str, AfterValidator(check_encodable)]
+Text = Annotated[str, Field(min_length=1), AfterValidator(check_encodable)]
 
 
 def without_ignored(fields: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """What the front door, the scheduler and the engines say to each other."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -16,15 +16,7 @@ class Options:
 
     max_new_tokens: int
     limit_reason: FinishReason = "max_new_tokens"
-    temperature: float = 0.0  # 0 is greedy.
-    top_k: int = 0  # 0 is off.
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    penalize_prompt: bool = True  # Whether those two count the prompt's tokens.
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    sampling: Any = None  # The resolved options, which only the sampler reads. None is greedy.
     grammar: str | None = None
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()  # Includes the model's end ids, if they apply.

@@ -9,7 +9,7 @@ import yaml
 
 from benchmarks.server import ROOT
 from deployments.config import EndpointConfig, ServerConfig
-from operators.generation.request.schemas import GenerationOptions
+from operators.generation.options import GenerationOptions
 from operators.generation.settings import GenerationSettings
 from operators.validation import parse
 from tests.support.docs import readme_blocks

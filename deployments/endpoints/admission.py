@@ -1,4 +1,4 @@
-"""What the ingress lets in: a bounded queue, requests of bounded size, and a deadline for each."""
+"""Admission control in the ingress: a bounded queue, bounded sizes, and request deadlines."""
 
 import asyncio
 import math
@@ -12,24 +12,26 @@ from pydantic_core import to_jsonable_python
 
 from deployments.config import ServerConfig
 from operators.errors import DeadlineError, FieldError, OverloadedError
+from operators.generation.request.request import GenerationRequest
 from operators.generation.request.schemas import TextGenerationInput
 from scheduler.limits import Limits
 from scheduler.messages import Request
 
 MAX_SEQUENCES = 1024
 MAX_PROMPT_BYTES = 4_000_000  # A few seconds of a tokenizer's time.
-_BYTES_A_TOKEN, _BYTES_A_LOGPROB, _BYTES_AN_INPUT_TOKEN = 400, 100, 8  # As JSON.
+_BYTES_PER_TOKEN, _BYTES_PER_LOGPROB, _BYTES_PER_INPUT_TOKEN = 400, 100, 8  # As JSON.
 _ARRAYS = orjson.OPT_SERIALIZE_NUMPY
 
 
 class Admission:
-    """For one endpoint, in one ingress replica."""
+    """Admission control for one endpoint, in one ingress replica."""
 
     def __init__(self, config: ServerConfig) -> None:
         self._config = config
         self._queued: dict[object, float] = {}  # With the time of arrival, oldest first.
 
-    def enter(self, request: object) -> None:
+    def enter(self, request: object) -> float:
+        """Takes a place in the queue, and returns the request's deadline."""
         now, limit = time.monotonic(), self._config.max_queued_requests
         if len(self._queued) >= limit:
             # The longer the queue takes to move, the less use an early retry is.
@@ -40,13 +42,11 @@ class Admission:
                 wait,
             )
         self._queued[request] = now
+        return asyncio.get_running_loop().time() + self._config.request_timeout
 
     def leave(self, request: object) -> None:
-        """It has begun, or ended."""
+        """Frees the request's place in the queue, once it is running or has ended."""
         self._queued.pop(request, None)
-
-    def new_deadline(self) -> float:
-        return asyncio.get_running_loop().time() + self._config.request_timeout
 
     @asynccontextmanager
     async def until(self, deadline: float) -> AsyncIterator[None]:
@@ -60,26 +60,23 @@ class Admission:
             ) from None
 
     def check_reply(
-        self, request: Request, inp: TextGenerationInput, limits: Limits, repeated_bytes: int | None
+        self, request: GenerationRequest, limits: Limits, repeated_bytes: int | None, valid: Request
     ) -> None:
-        """Serve buffers whatever a client is slow to read, so a whole reply must fit in memory.
-
-        `repeated_bytes` is the size of the prompts, if every chunk carries them.
-        """
-        _check_sequences(len(request.prompts) * request.copies)
-        options, tokens, scored = request.options, 0, 0
-        lengths = [len(prompt.tokens) for prompt in request.prompts]
-        for length, prompt in zip(lengths, request.prompts, strict=True):
-            tokens += request.copies * (limits.longest(length, options.max_new_tokens) - length)
-            scored += request.copies * (length - (prompt.score_from or length))
+        """Serve buffers whatever a client is slow to read, so a whole reply must fit in memory."""
+        _check_sequences(sequences := len(valid.prompts) * valid.copies)
+        options, tokens, scored = valid.options, 0, 0
+        lengths = [len(prompt.tokens) for prompt in valid.prompts]
+        for length, prompt in zip(lengths, valid.prompts, strict=True):
+            tokens += valid.copies * (limits.longest(length, options.max_new_tokens) - length)
+            scored += valid.copies * (length - (prompt.score_from or length))
         echo = repeated_bytes or 0
-        if inp.return_input_tokens:
-            width = limits.window if inp.fixed_sequences_length else max(lengths)
-            echo += len(lengths) * request.copies * width * _BYTES_AN_INPUT_TOKEN
-        chunks = 1 if repeated_bytes is None else max(tokens, len(lengths) * request.copies)
-        size = tokens * _BYTES_A_TOKEN + chunks * echo
+        if request.echo_prompt:
+            width = limits.window if request.truncate_prompt else max(lengths)
+            echo += sequences * width * _BYTES_PER_INPUT_TOKEN
+        chunks = 1 if repeated_bytes is None else max(tokens, sequences)
+        size = tokens * _BYTES_PER_TOKEN + chunks * echo
         if options.logprobs is not None:
-            size += (tokens + scored) * (options.logprobs + 1) * _BYTES_A_LOGPROB
+            size += (tokens + scored) * (options.logprobs + 1) * _BYTES_PER_LOGPROB
         if size > self._config.max_reply_size:
             aside = " Each chunk of this stream repeats the prompts." if repeated_bytes else ""
             raise FieldError(
@@ -101,24 +98,15 @@ def check_body(body: Any) -> int:
             total += len(orjson.dumps(value, default=to_jsonable_python, option=_ARRAYS))
         except orjson.JSONEncodeError:  # Validation says what is wrong with it.
             total += len(repr(value))
-        check_text(name, total)
+        if total > MAX_PROMPT_BYTES:
+            limit = f"the limit for one request is {MAX_PROMPT_BYTES}"
+            raise FieldError(name, f"takes {total} bytes, and {limit}; shorten or split it")
         if isinstance(value, list) and value and isinstance(value[0], str | list):
             _check_sequences(len(value))
     return total
 
 
-def check_text(name: str, size: int) -> None:
-    if size > MAX_PROMPT_BYTES:
-        raise FieldError(
-            name,
-            f"takes {size} bytes, and the limit for one request is {MAX_PROMPT_BYTES}; "
-            "shorten or split it",
-        )
-
-
 def _check_sequences(count: int) -> None:
     if count > MAX_SEQUENCES:
-        raise FieldError(
-            "prompt",
-            f"the request has {count} sequences, and the limit is {MAX_SEQUENCES}; split it",
-        )
+        limit = f"the limit is {MAX_SEQUENCES}"
+        raise FieldError("prompt", f"the request has {count} sequences, and {limit}; split it")

@@ -1,5 +1,6 @@
 """What the ingress needs from an endpoint of any task."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any, Protocol
 
@@ -37,6 +38,15 @@ class Endpoint(Protocol):
 # An endpoint's config, the class that serves it in the ingress, and that class's arguments.
 # It is plain data so that Serve finds the bound deployments in it and makes handles of them.
 EndpointPlan = tuple[EndpointConfig, Callable[..., Endpoint], dict[str, Any]]
+
+
+async def probe(*methods: Any) -> bool:
+    """Whether each of these handle methods soon answers, with something true."""
+    try:
+        async with asyncio.timeout(PROBE_SECONDS):
+            return all([await method.remote() for method in methods])
+    except Exception:  # However a replica failed to answer, it is not ready.
+        return False
 
 
 async def replica_stats(handle: Any) -> list[dict[str, Any]]:

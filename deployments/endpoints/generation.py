@@ -1,7 +1,5 @@
-"""A text generation endpoint: its four deployments, and its front door in the ingress."""
+"""A text generation endpoint: its four deployments, and its part of the ingress."""
 
-import asyncio
-from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +8,7 @@ from ray import serve
 
 from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoints.admission import Admission, check_body
-from deployments.endpoints.base import PROBE_SECONDS, EndpointPlan, replica_stats
+from deployments.endpoints.base import EndpointPlan, probe, replica_stats
 from deployments.metrics import IngressMetrics
 from deployments.options import deployment_options
 from deployments.replicas.engine import EngineReplica
@@ -19,14 +17,11 @@ from deployments.replicas.tokenizer import TokenizerReplica, ask
 from deployments.transport.grpc import direct
 from deployments.transport.request_channel import RemoteChannel
 from deployments.transport.router_client import RouterClient
-from operators.generation.request.run import Outputs, only_output, run_request
-from operators.generation.request.schemas import (
-    ChatInput,
-    ChatOutput,
-    TextGenerationInput,
-    TextGenerationOutput,
-)
-from operators.generation.request.validator import RequestValidator, parse_remote
+from operators.generation.request import deepsparse, schemas
+from operators.generation.request.events import EventStream
+from operators.generation.request.request import GenerationRequest
+from operators.generation.request.run import run_request
+from operators.generation.request.validator import RequestValidator
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.tokenizer import Encodable, describe_tokenizer, vocabulary_digest
 from operators.graph.remote import owned
@@ -75,13 +70,13 @@ def _store_address(name: str, model: PreparedModel, settings: GenerationSettings
     """Without a place, the router keeps a file of its own."""
     address = StoreAddress(settings.session_store or "", name, vocabulary_digest(model))
     if address.place:
-        address.open()  # As for the model: one error, here.
+        address.open()  # So that a bad store gives one error, at start-up.
     return address
 
 
 class GenerationEndpoint:
-    input_schema: type[TextGenerationInput] = TextGenerationInput
-    output_schema: type[TextGenerationOutput] = TextGenerationOutput
+    input_schema: type[schemas.TextGenerationInput] = schemas.TextGenerationInput
+    output_schema: type[schemas.TextGenerationOutput] = schemas.TextGenerationOutput
 
     def __init__(
         self,
@@ -95,30 +90,35 @@ class GenerationEndpoint:
         engines: object,  # Never called. Serve deploys only what the ingress is bound to.
     ) -> None:
         self._model = model
-        self._intake = RequestValidator(model, settings, MAX_SCORE_VALUES)
+        self._validator = RequestValidator(model, settings, MAX_SCORE_VALUES)
         self._tokenizer, self._router = direct(tokenizer), router
         self._client = RouterClient(router)
         self._admission = Admission(server)
         self._metrics = IngressMetrics(name)
         self._spellings: list[bytes] = []
         self.tokenizer_info = tokenizer_info
-        self.window, self.end_ids = self._intake.limits.window, model.end_ids
+        self.window, self.end_ids = self._validator.limits.window, model.end_ids
 
-    async def infer(self, body: Any) -> TextGenerationOutput:
-        return await only_output(self._exchange(self.input_schema, body, streaming=False))
+    def generate(
+        self, request: GenerationRequest, repeated_bytes: int | None = None
+    ) -> EventStream:
+        """Every API calls this. `repeated_bytes` is the prompts' size, if every chunk has them."""
+        channel = RemoteChannel(self._client, self._tokenizer, self._admission, self._metrics)
+        limits = self._validator.limits
+        check = partial(self._admission.check_reply, request, limits, repeated_bytes)
+        return run_request(request, self._validator, channel, check)
 
-    def stream(self, body: Any) -> Outputs:
-        return self._exchange(self.input_schema, body, streaming=True, repeats_prompts=True)
+    async def infer(self, body: Any) -> schemas.TextGenerationOutput:
+        return await deepsparse.only_output(self._outputs(body, streaming=False))
 
-    def generate(self, body: Any) -> Outputs:
-        """A stream that belongs to no session, even on a chat endpoint."""
-        return self._exchange(TextGenerationInput, body, streaming=True)
+    def stream(self, body: Any) -> deepsparse.Outputs:
+        return self._outputs(body, streaming=True)
 
     async def encode(self, prompt: Encodable) -> list[int]:
         return list((await ask(self._tokenizer.encode, [prompt]))[0])
 
     async def decode(self, tokens: list[int]) -> str:
-        self._intake.check_ids("tokens", tokens)
+        self._validator.check_ids("tokens", tokens)
         return str(await ask(self._tokenizer.decode, tokens))
 
     async def spellings(self) -> list[bytes]:
@@ -127,14 +127,8 @@ class GenerationEndpoint:
         return self._spellings
 
     async def ready(self) -> bool:
-        if not self._client.is_connected:
-            return False
-        try:
-            async with asyncio.timeout(PROBE_SECONDS):
-                await self._tokenizer.stats.remote()
-                return bool(await self._router.can_serve.remote())
-        except Exception:  # However a part failed to answer, it is not ready.
-            return False
+        methods = self._tokenizer.stats, self._router.can_serve
+        return self._client.is_connected and await probe(*methods)
 
     async def stats(self) -> dict[str, Any]:
         stats: dict[str, Any] = await self._client.ask("stats")
@@ -142,7 +136,7 @@ class GenerationEndpoint:
         return stats
 
     def metadata(self) -> dict[str, Any]:
-        limits = self._intake.limits
+        limits = self._validator.limits
         return {
             "model_path": str(self._model.graph_path),
             "form": self._model.graph.form,
@@ -151,35 +145,17 @@ class GenerationEndpoint:
             "continuous_batch_sizes": limits.batch_sizes,
         }
 
-    async def _exchange(
-        self,
-        schema: type[TextGenerationInput],
-        body: Any,
-        *,
-        streaming: bool,
-        repeats_prompts: bool = False,
-    ) -> Outputs:
-        line = RemoteChannel(self._client, self._tokenizer, self._admission, self._metrics)
-        try:
-            size = check_body(body)
-            inp = parse_remote(schema, body).model_copy(update={"streaming": streaming})
-            check = partial(
-                self._admission.check_reply,
-                inp=inp,
-                limits=self._intake.limits,
-                repeated_bytes=size if repeats_prompts else None,
-            )
-            await self._client.wait_until_connected()
-            async with aclosing(run_request(inp, self._intake, line, check)) as groups:
-                async for group in groups:
-                    yield group
-        finally:
-            line.close(finished=False)  # In case the exchange never began.
+    def _outputs(self, body: Any, *, streaming: bool) -> deepsparse.Outputs:
+        size = check_body(body)
+        inp = deepsparse.parse_remote(self.input_schema, body)
+        inp.streaming = streaming
+        events = self.generate(deepsparse.to_request(inp), size if streaming else None)
+        return deepsparse.to_outputs(inp, events, self.window, self._model.pad_id)
 
 
 class ChatEndpoint(GenerationEndpoint):
-    input_schema = ChatInput
-    output_schema = ChatOutput
+    input_schema = schemas.ChatInput
+    output_schema = schemas.ChatOutput
 
     async def list_sessions(self) -> list[SessionSummary]:
         prefix = owned("")

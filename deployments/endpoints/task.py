@@ -1,6 +1,5 @@
-"""An endpoint of any task but generation: its one deployment, and its door in the ingress."""
+"""An endpoint of any task but generation: its one deployment, and its part of the ingress."""
 
-import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoints.admission import Admission
-from deployments.endpoints.base import PROBE_SECONDS, ChunkGroups, EndpointPlan, replica_stats
+from deployments.endpoints.base import ChunkGroups, EndpointPlan, probe, replica_stats
 from deployments.options import deployment_options
 from deployments.replicas.task import TaskReplica
 from operators.errors import InvalidRequestError, UnavailableError
@@ -85,11 +84,7 @@ class TaskEndpoint:
                 groups.cancel()  # Leaving the loop does not stop the replica's generator.
 
     async def ready(self) -> bool:
-        try:
-            async with asyncio.timeout(PROBE_SECONDS):
-                return bool(await self._replicas.ready.remote())
-        except Exception:  # However it failed to answer, it is not ready.
-            return False
+        return await probe(self._replicas.ready)
 
     async def stats(self) -> dict[str, Any]:
         replicas = await replica_stats(self._replicas)
@@ -107,11 +102,11 @@ class TaskEndpoint:
 
     @contextlib.contextmanager
     def _admitted(self) -> Iterator[float]:
-        """Gives the deadline. The ingress cannot see a call begin, so it is queued to its end."""
+        """Gives the deadline. A call counts as queued until it ends, since its start is unseen."""
         ticket = object()
-        self._admission.enter(ticket)
+        deadline = self._admission.enter(ticket)
         try:
-            yield self._admission.new_deadline()
+            yield deadline
         except (RayActorError, BackPressureError, DeploymentUnavailableError) as error:
             raise UnavailableError(
                 f"the endpoint's replica is down or full ({type(error).__name__}); try again"

@@ -1,49 +1,37 @@
 """Every failure as an HTTP status and an OpenAI error object."""
 
 import logging
-from functools import cache
 from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from deployments.metrics import error_counter
-from operators.errors import (
-    DeadlineError,
-    FieldError,
-    GenerationError,
-    InvalidRequestError,
-    NotFoundError,
-    OverloadedError,
-    PromptTooLongError,
-    UnavailableError,
-    UnknownModelError,
-)
+from operators import errors
 from scheduler.stores.base import StoreError
 
 logger = logging.getLogger("tokenloom")
 
 # The first that matches gives the status and the code.
 _KINDS: list[tuple[type[Exception], int, str | None]] = [
-    (UnknownModelError, 404, "model_not_found"),
-    (NotFoundError, 404, None),
-    (PromptTooLongError, 400, "context_length_exceeded"),
-    (InvalidRequestError, 400, None),
-    (OverloadedError, 429, "rate_limit_exceeded"),
-    (UnavailableError, 503, None),
-    (DeadlineError, 504, None),
+    (errors.UnknownModelError, 404, "model_not_found"),
+    (errors.NotFoundError, 404, None),
+    (errors.PromptTooLongError, 400, "context_length_exceeded"),
+    (errors.InvalidRequestError, 400, None),
+    (errors.OverloadedError, 429, "rate_limit_exceeded"),
+    (errors.UnavailableError, 503, None),
+    (errors.DeadlineError, 504, None),
     (StoreError, 503, None),
-    (GenerationError, 500, None),
+    (errors.GenerationError, 500, None),
 ]
-_errors = cache(error_counter)
 
 
 def report(error: Exception) -> tuple[int, dict[str, Any]]:
     """Counts the error, and gives its status and body."""
     status, code, message = _classify(error)
-    _errors().inc(tags={"status": str(status)})
+    error_counter().inc(tags={"status": str(status)})
     kind = "invalid_request_error" if status < 500 else "server_error"
-    param = error.field if isinstance(error, FieldError) else None
+    param = error.field if isinstance(error, errors.FieldError) else None
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 

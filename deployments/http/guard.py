@@ -13,7 +13,7 @@ from deployments.http.responses import error_response
 from operators.graph.remote import OWNER
 
 
-class Guard:
+class GuardMiddleware:
     def __init__(self, app: ASGIApp, config: ServerConfig, open_paths: Collection[str]) -> None:
         self._app, self._open_paths = app, open_paths
         self._digests, self._max_body = config.api_keys, config.max_body_size

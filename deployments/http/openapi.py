@@ -23,7 +23,7 @@ def request_body(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
 
 
-class Spec:
+class OpenApiSpec:
     def __init__(self) -> None:
         self._components: dict[str, Any] = {}
 

@@ -1,48 +1,32 @@
 """JSON in and out of HTTP: bodies, replies, streams and errors."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import orjson
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
-from starlette.datastructures import UploadFile
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from deployments.endpoints.base import ChunkGroups
 from deployments.http.errors import report
-from operators.errors import FieldError, InvalidRequestError, OverloadedError
-
-UPLOAD_FIELD = "request"
+from operators.errors import InvalidRequestError, OverloadedError
 
 
 async def read_json(request: Request) -> Any:
     try:
-        body = orjson.loads(await request.body())
-        orjson.dumps(body)  # Refuses what is too deep to be passed between replicas.
+        body = orjson.loads(raw := await request.body())
+        if raw.count(b"[") + raw.count(b"{") > 254:  # With fewer, it cannot be too deep.
+            orjson.dumps(body)  # Refuses what is too deep to be passed between replicas.
     except orjson.JSONDecodeError as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
     except orjson.JSONEncodeError:
         raise InvalidRequestError("the body is nested over 254 levels deep; flatten it") from None
     return body
-
-
-async def read_uploads(request: Request, from_files: Callable[[list[BinaryIO]], Any]) -> Any:
-    async with request.form() as form:
-        parts = form.getlist(UPLOAD_FIELD)
-        files = [part.file for part in parts if isinstance(part, UploadFile)]
-        if not files or len(files) < len(parts):
-            raise FieldError(
-                UPLOAD_FIELD,
-                "send each file as multipart/form-data under this name, "
-                f"as with curl -F {UPLOAD_FIELD}=@cat.jpg",
-            )
-        return await asyncio.to_thread(from_files, files)
 
 
 def json_response(content: object, status: int = 200) -> Response:
@@ -62,9 +46,9 @@ class ChunkStream(StreamingResponse):
     """A line of JSON and an empty line for each chunk: DeepSparse's format, or SSE's."""
 
     def __init__(self, groups: ChunkGroups, prefix: bytes = b"", closing: bytes = b"") -> None:
-        lines = _lines(groups, prefix, closing)
+        writes = _writes(groups, prefix, closing)
         super().__init__(
-            lines, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
+            writes, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
         )
         self._groups = groups
 
@@ -74,22 +58,22 @@ class ChunkStream(StreamingResponse):
             await super().__call__(scope, receive, send)
 
 
-async def _lines(groups: ChunkGroups, prefix: bytes, closing: bytes) -> AsyncIterator[bytes]:
+async def _writes(groups: ChunkGroups, prefix: bytes, closing: bytes) -> AsyncIterator[bytes]:
     try:
         async for group in groups:
-            yield b"".join(prefix + _line(chunk) for chunk in group)
-    except Exception as error:  # The status has gone out, so the last line carries the error.
-        yield prefix + _line(report(error)[1])
+            yield b"".join(prefix + _encode_chunk(chunk) for chunk in group)
+    except Exception as error:  # The status has gone out, so the last chunk carries the error.
+        yield prefix + _encode_chunk(report(error)[1])
     if closing:
         yield closing
 
 
-def _line(content: object) -> bytes:
-    line = _encode(content)
+def _encode_chunk(content: object) -> bytes:
+    encoded = _encode(content)
     # JSON allows these raw, but Python clients split lines at them.
     for separator in "\x85\u2028\u2029":
-        line = line.replace(separator.encode(), rb"\u%04x" % ord(separator))
-    return line + b"\n\n"
+        encoded = encoded.replace(separator.encode(), rb"\u%04x" % ord(separator))
+    return encoded + b"\n\n"
 
 
 def _encode(content: object) -> bytes:

@@ -1,1 +1,1 @@
-"""The OpenAI API, translated to and from the endpoints' own requests."""
+"""The OpenAI API as an adapter: its bodies to requests, and events to its replies."""

@@ -11,7 +11,7 @@ from operators.errors import FieldError, UnknownModelError, unknown_name
 from operators.tasks.embeddings import EmbeddingInput
 
 
-class Catalog:
+class ModelCatalog:
     def __init__(self, config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> None:
         self._model_of = {str(e.name): e.model.removeprefix("hf:") for e in config.endpoints}
         self.generators = {n: e for n, e in endpoints.items() if isinstance(e, GenerationEndpoint)}

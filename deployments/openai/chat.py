@@ -1,106 +1,115 @@
 """`/v1/chat/completions`."""
 
+import json
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from starlette.responses import Response
 
 from deployments.endpoints.generation import GenerationEndpoint
 from deployments.openai.reply import Json, finish_reason, respond, token_text
-from deployments.openai.schemas import ChatBody
-from deployments.openai.tool_parser import Arguments, Call, ToolCallParser
-from deployments.openai.tools import plan_tools
-from operators.errors import FieldError
-from operators.generation.request.schemas import GeneratedText, TextGenerationOutput
+from deployments.openai.schemas import DEFAULTS, ChatBody, ChatMessage
+from operators.errors import FieldError, unknown_name
+from operators.generation.engine.scores import Scores
+from operators.generation.request.events import Completion, Started, ToolCallPiece
+from operators.generation.request.request import GenerationRequest, ToolChoice
+from operators.generation.request.tools import with_tools
+from operators.generation.text.chat_template import Conversation
+from operators.validation import check_json
 
 
 async def complete_chat(body: ChatBody, model: str, endpoint: GenerationEndpoint) -> Response:
     if body.top_logprobs and not body.logprobs:
         raise FieldError("top_logprobs", "needs logprobs set to true")
-    limits = (body.max_completion_tokens, body.max_tokens, endpoint.window)
-    tools = plan_tools(body, endpoint.tokenizer_info["chat_template"])
-    request = body.native_options() | tools.request
-    request["max_new_tokens"] = next(limit for limit in limits if limit is not None)
-    request["logprobs"] = body.top_logprobs if body.logprobs else None
+    limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
+    request = GenerationRequest(
+        prompts=[Conversation(list(map(template_message, body.messages)), tools)],
+        options=body.options(limit, body.top_logprobs if body.logprobs else None),
+        defaults=DEFAULTS.model_copy(update={"max_new_tokens": endpoint.window}),
+        tool_choice=_tool_choice(body),
+    )
+    request = with_tools(request, endpoint.tokenizer_info["chat_template"])
     spellings = await endpoint.spellings() if body.logprobs else []
-    choices = _ChatChoices(body, tools.names, spellings, endpoint.end_ids)
-    return await respond(body, model, endpoint.generate(request), choices)
+    writer = _ChatWriter(body, spellings, endpoint.end_ids)
+    return await respond(body, model, endpoint.generate(request), writer.choices)
 
 
-class _ChatChoices:
-    id_prefix = "chatcmpl"
-    object_name = "chat.completion"
-    chunk_name = "chat.completion.chunk"
+def template_message(message: ChatMessage) -> Json:
+    fields = {name: v for name, v in message.model_dump().items() if v not in (None, [])}
+    if message.role == "developer":
+        fields["role"] = "system"
+    for call in fields.get("tool_calls", ()):  # Templates expect objects, and write the JSON.
+        call["function"]["arguments"] = _parsed(call["function"]["arguments"])
+    return fields
 
-    def __init__(
-        self,
-        body: ChatBody,
-        tool_names: Collection[str],
-        spellings: Sequence[bytes],
-        end_ids: Collection[int],
-    ) -> None:
-        self._body, self._spellings, self._end_ids = body, spellings, end_ids
-        self._parsers = [ToolCallParser(tool_names) for _ in range(body.n)] if tool_names else []
 
-    def opening(self) -> list[Json]:
-        # Clients find a choice by its place in a list, so each is introduced in order.
-        return [
-            _choice(index, {"role": "assistant", "content": ""}) for index in range(self._body.n)
-        ]
+def _parsed(arguments: str) -> Any:
+    try:
+        return check_json(json.loads(arguments or "{}"))
+    except (ValueError, RecursionError):  # A call that was cut short is still history.
+        return arguments
 
-    def add(self, index: int, piece: GeneratedText, chunk: TextGenerationOutput) -> list[Json]:
-        reason = finish_reason(piece)
-        parts: Sequence[str | Call | Arguments] = [piece.text]
-        if self._parsers:
-            parser = self._parsers[index]
-            parts = parser.feed(piece.text, last=piece.finished)
-            if reason == "stop" and parser.made_whole_calls:
-                reason = "tool_calls"
-        choices = [_choice(index, delta) for part in parts if (delta := self._delta(part))]
-        if logprobs := self._logprobs(piece):
-            choices = choices or [_choice(index, {})]
-            choices[0]["logprobs"] = {"content": logprobs}
-        if reason:
-            choices.append(_choice(index, {}) | {"finish_reason": reason})
-        return choices
 
-    def join(self, streamed: list[Json]) -> Json:
-        content = "".join(part["delta"].get("content", "") for part in streamed)
-        calls: list[Json] = []
-        for call in (call for part in streamed for call in part["delta"].get("tool_calls", ())):
-            if "id" in call:
-                calls.append({"id": call["id"], "type": "function", "function": call["function"]})
-            else:
-                calls[-1]["function"]["arguments"] += call["function"]["arguments"]
-        message: Json = {"role": "assistant", "content": content}
-        if calls:
-            message |= {"content": content or None, "tool_calls": calls}
-        scored = [
-            item for part in streamed if part["logprobs"] for item in part["logprobs"]["content"]
-        ]
-        return {
-            "index": streamed[-1]["index"],
-            "message": message,
-            "logprobs": {"content": scored} if self._body.logprobs else None,
-            "finish_reason": streamed[-1]["finish_reason"],
-        }
-
-    def _delta(self, part: str | Call | Arguments) -> Json | None:
-        if isinstance(part, str):
-            return {"content": part} if part else None
-        if part.index > 0 and not self._body.parallel_tool_calls:
+def _tool_choice(body: ChatBody) -> ToolChoice | None:
+    names = {tool.function.name for tool in body.tools}
+    if len(names) < len(body.tools):
+        raise FieldError("tools", "two functions have the same name; give each its own")
+    match body.tool_choice:
+        case "required" | {"type": "function"} if not names:
+            raise FieldError("tool_choice", "asks for a call, so tools must not be empty")
+        case "auto" | "required" if names:
+            return ToolChoice(names, body.tool_choice == "required", body.parallel_tool_calls)
+        case "auto" | "none":
             return None
-        if isinstance(part, Arguments):
-            return {"tool_calls": [{"index": part.index, "function": {"arguments": part.text}}]}
-        call = {"index": part.index, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
-        return {"tool_calls": [call | {"function": {"name": part.name, "arguments": ""}}]}
+        case {"type": "function", "function": {"name": str(name)}}:
+            if name not in names:
+                raise FieldError("tool_choice", unknown_name("function", name, names))
+            return ToolChoice({name}, required=True, parallel=False)
+    named = '{"type": "function", "function": {"name": ...}}'
+    raise FieldError("tool_choice", f"must be 'auto', 'none', 'required' or {named}")
 
-    def _logprobs(self, piece: GeneratedText) -> list[Json]:
-        scored = zip(piece.token_ids, piece.logprobs or (), piece.top_logprobs or (), strict=False)
+
+class _ChatWriter:
+    def __init__(self, body: ChatBody, spellings: Sequence[bytes], end_ids: Sequence[int]) -> None:
+        self._body, self._spellings, self._end_ids = body, spellings, end_ids
+        # Clients find a choice by its place in a list, so a stream introduces them in order.
+        role = {"role": "assistant", "content": ""}
+        self._opening = [_chunk(index, role) for index in range(body.n) if body.stream]
+
+    def choices(self, completion: Completion, started: Started) -> list[Json]:
+        index, reason = completion.sequence, finish_reason(completion)
+        content: Json = {"content": completion.text} if completion.text else {}
+        if completion.tool_calls:
+            content["tool_calls"] = [self._call(piece) for piece in completion.tool_calls]
+        scored = self._logprobs(completion)
+        logprobs = {"content": scored} if self._body.logprobs else None
+        if self._body.stream:
+            chunks, self._opening = self._opening, []
+            if content or scored:
+                chunks.append(_chunk(index, content, logprobs=logprobs if scored else None))
+            return [*chunks, _chunk(index, {}, finish_reason=reason)] if reason else chunks
+        message = {"role": "assistant", "content": None if content else ""} | content
+        return [{"index": index, "message": message, "logprobs": logprobs, "finish_reason": reason}]
+
+    def _call(self, piece: ToolCallPiece) -> Json:
+        call: Json = {"index": piece.call} if self._body.stream else {}
+        if piece.name is None:
+            return call | {"function": {"arguments": piece.arguments}}
+        call |= {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+        return call | {"function": {"name": piece.name, "arguments": piece.arguments}}
+
+    def _logprobs(self, completion: Completion) -> list[Json]:
+        tokens = completion.token_ids
+        if not (self._body.logprobs and tokens):
+            return []
+        if completion.finish and tokens[-1] in self._end_ids:
+            tokens = tokens[:-1]
+        own, tops = Scores.joined(completion.scores).as_lists()
         return [
             self._token(token, logprob) | {"top_logprobs": [self._token(*pair) for pair in top]}
-            for token, logprob, top in scored
-            if not (piece.finished and token in self._end_ids)
+            for token, logprob, top in zip(tokens, own, tops, strict=False)
         ]
 
     def _token(self, token: int, logprob: float) -> Json:
@@ -108,5 +117,5 @@ class _ChatChoices:
         return {"token": token_text(spelling), "logprob": logprob, "bytes": list(spelling)}
 
 
-def _choice(index: int, delta: Json) -> Json:
-    return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+def _chunk(index: int, delta: Json, **fields: Any) -> Json:
+    return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None, **fields}

@@ -6,67 +6,52 @@ from starlette.responses import Response
 
 from deployments.endpoints.generation import GenerationEndpoint
 from deployments.openai.reply import Json, finish_reason, respond, token_text
-from deployments.openai.schemas import CompletionBody
-from operators.generation.request.schemas import GeneratedText, TextGenerationOutput, as_prompt_list
+from deployments.openai.schemas import DEFAULTS, CompletionBody
+from operators.generation.engine.scores import Scores
+from operators.generation.request.events import Completion, Started
+from operators.generation.request.request import GenerationRequest
+from operators.generation.request.schemas import as_prompt_list
 
-_DEFAULT_MAX_TOKENS = 16
-_LOGPROB_LISTS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+_DEFAULTS = DEFAULTS.model_copy(update={"max_new_tokens": 16})
 
 
 async def complete(body: CompletionBody, model: str, endpoint: GenerationEndpoint) -> Response:
     scored = body.logprobs is not None
-    request = body.native_options() | {
-        "prompt": body.prompt,
-        "max_new_tokens": _DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens,
-        # Scorers tell whether a token was the greedy one by finding the best in its map.
-        "logprobs": max(1, body.logprobs or 0) if scored else None,
-        "include_prompt_logits": body.echo and scored,
-        "return_input_tokens": body.echo,
-    }
-    spellings = await endpoint.spellings() if scored or body.echo else []
-    return await respond(body, model, endpoint.generate(request), _Completions(body, spellings))
+    request = GenerationRequest(
+        prompts=as_prompt_list(body.prompt),
+        # Evaluation tools tell whether a token was the greedy one by finding the best in its map.
+        options=body.options(body.max_tokens, max(1, body.logprobs or 0) if scored else None),
+        defaults=_DEFAULTS,
+        score_prompt=body.echo and scored,
+        echo_prompt=body.echo,
+    )
+    writer = _CompletionWriter(body, await endpoint.spellings() if scored or body.echo else [])
+    return await respond(body, model, endpoint.generate(request), writer.choices)
 
 
-class _Completions:
-    id_prefix = "cmpl"
-    object_name = chunk_name = "text_completion"
-
+class _CompletionWriter:
     def __init__(self, body: CompletionBody, spellings: Sequence[bytes]) -> None:
         self._body, self._spellings = body, spellings
         self._offsets: dict[int, int] = {}  # For each choice that has begun.
 
-    def opening(self) -> list[Json]:
-        return []
-
-    def add(self, index: int, piece: GeneratedText, chunk: TextGenerationOutput) -> list[Json]:
-        text, tokens = piece.text, piece.token_ids
-        if index not in self._offsets and chunk.input_tokens:
-            length = chunk.prompt_tokens[piece.prompt_index]
-            echoed = chunk.input_tokens["input_ids"][index, -length:].tolist()
-            prompt = as_prompt_list(self._body.prompt)[piece.prompt_index]
+    def choices(self, completion: Completion, started: Started) -> list[Json]:
+        index, text, tokens = completion.sequence, completion.text, completion.token_ids
+        if self._body.echo and index not in self._offsets:
+            echoed = started.prompts[index // started.copies]
+            prompt = as_prompt_list(self._body.prompt)[index // started.copies]
             if not isinstance(prompt, str):
                 prompt = b"".join(self._spellings[t] for t in echoed).decode(errors="replace")
-            text, tokens = prompt + text, echoed + tokens
+            text, tokens = prompt + text, [*echoed, *tokens]
             # A BOS or a leading space that the tokenizer added is not in the echoed text.
             self._offsets[index] = len(prompt) - sum(map(self._characters, echoed))
         self._offsets.setdefault(index, 0)
-        logprobs = None if piece.logprobs is None else self._logprobs(index, tokens, piece)
-        if not (text or logprobs or piece.finished):
-            return []
-        reason = finish_reason(piece)
-        return [{"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}]
+        logprobs = None if self._body.logprobs is None else self._logprobs(tokens, completion)
+        reason = finish_reason(completion)
+        choice = {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+        return [choice] if text or logprobs or reason else []
 
-    def join(self, streamed: list[Json]) -> Json:
-        whole = streamed[-1] | {"text": "".join(part["text"] for part in streamed)}
-        if whole["logprobs"]:
-            whole["logprobs"] = {
-                name: [item for part in streamed for item in part["logprobs"][name]]
-                for name in _LOGPROB_LISTS
-            }
-        return whole
-
-    def _logprobs(self, index: int, tokens: list[int], piece: GeneratedText) -> Json:
-        own, tops = piece.logprobs or [], piece.top_logprobs or []
+    def _logprobs(self, tokens: list[int], completion: Completion) -> Json:
+        index, (own, tops) = completion.sequence, Scores.joined(completion.scores).as_lists()
         unscored = [None] * (len(tokens) - len(own))  # Nothing predicts a prompt's first token.
         maps = [
             self._best_of_each_text([*top, (token, logprob)])
@@ -76,9 +61,12 @@ class _Completions:
         for token in tokens:
             offsets.append(max(0, self._offsets[index]))
             self._offsets[index] += self._characters(token)
-        texts = [token_text(self._spellings[token]) for token in tokens]
-        lists = (texts, [*unscored, *own], [*unscored, *maps], offsets)
-        return dict(zip(_LOGPROB_LISTS, lists, strict=True))
+        return {
+            "tokens": [token_text(self._spellings[token]) for token in tokens],
+            "token_logprobs": [*unscored, *own],
+            "top_logprobs": [*unscored, *maps],
+            "text_offset": offsets,
+        }
 
     def _characters(self, token: int) -> int:
         """A character is counted at its first byte."""

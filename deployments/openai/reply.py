@@ -1,86 +1,75 @@
-"""What completions and chat completions share: the envelope, the usage and the event stream."""
+"""What completions and chat completions share: the envelope, the usage and the SSE stream."""
 
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any, Protocol
+from typing import Any
 
 from starlette.responses import Response
 
 from deployments.http.responses import ChunkStream, json_response
-from deployments.openai.schemas import GenerationBody
-from operators.generation.request.run import Outputs
-from operators.generation.request.schemas import GeneratedText, TextGenerationOutput
+from deployments.openai.schemas import ChatBody, GenerationBody
+from operators.errors import FieldError
+from operators.generation.request.events import Completion, EventStream, Reply, Started
 
 Json = dict[str, Any]
+# Gives the choices for one token of a stream, or the one choice for a whole sequence.
+ChoiceWriter = Callable[[Completion, Started], list[Json]]
 
 
-class Choices(Protocol):
-    """Writes one route's choices. A plain reply is its stream added up, so the two agree."""
-
-    id_prefix: str
-    object_name: str
-    chunk_name: str
-
-    def opening(self) -> list[Json]:
-        """The stream's choices before any token."""
-
-    def add(self, index: int, piece: GeneratedText, chunk: TextGenerationOutput) -> list[Json]:
-        """The stream's choices for one token."""
-
-    def join(self, streamed: list[Json]) -> Json:
-        """One whole choice, from all that was streamed for it."""
-
-
-def finish_reason(piece: GeneratedText) -> str | None:
-    if not piece.finished:
-        return None
-    return "stop" if piece.finished_reason == "stop" else "length"
-
-
-async def respond(body: GenerationBody, model: str, outputs: Outputs, choices: Choices) -> Response:
-    envelope = {
-        "object": choices.chunk_name if body.stream else choices.object_name,
-        "created": int(time.time()),
-        "model": model,
-    }
-    usage: Json = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
-
-    async def groups() -> AsyncGenerator[list[Json], None]:
-        async with aclosing(outputs):
-            await anext(outputs)
-            yield []  # The request is accepted.
-            streamed = choices.opening()
-            async for chunks in outputs:
-                for chunk in chunks:
-                    piece = chunk.generations[0]
-                    assert isinstance(piece, GeneratedText)
-                    envelope["id"] = f"{choices.id_prefix}-{chunk.id}"
-                    usage["completion_tokens"] += len(piece.token_ids)
-                    index = piece.prompt_index * body.n + piece.sequence_index
-                    streamed += choices.add(index, piece, chunk)
-                if streamed:
-                    yield [envelope | {"choices": [choice]} for choice in streamed]
-                    streamed = []
-        usage["prompt_tokens"] = sum(chunk.prompt_tokens)
-        usage["prompt_tokens_details"] = {"cached_tokens": sum(chunk.cached_tokens)}
-        usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
-        if body.stream and body.stream_options.include_usage:
-            yield [envelope | {"choices": [], "usage": usage}]
-
-    events = groups()
+async def respond(
+    body: GenerationBody, model: str, events: EventStream, writer: ChoiceWriter
+) -> Response:
+    groups = _objects(body, model, events, writer)
     try:
-        await anext(events)  # A bad request fails here, before the status goes out.
+        await anext(groups)  # A bad request fails here, before the status goes out.
     except FieldError as error:
-        raise type(error)(body.own_name(error.field), error.problem) from None
+        raise type(error)(_own_name(body, error.field), error.problem) from None
     if body.stream:
-        return ChunkStream(events, prefix=b"data: ", closing=b"data: [DONE]\n\n")
-    by_index: dict[int, list[Json]] = {}
-    async for group in events:
-        for event in group:
-            by_index.setdefault(event["choices"][0]["index"], []).extend(event["choices"])
-    whole = [choices.join(by_index[index]) for index in sorted(by_index)]
-    return json_response(envelope | {"choices": whole, "usage": usage})
+        return ChunkStream(groups, prefix=b"data: ", closing=b"data: [DONE]\n\n")
+    [[whole]] = [group async for group in groups]
+    return json_response(whole)
+
+
+async def _objects(
+    body: GenerationBody, model: str, events: EventStream, writer: ChoiceWriter
+) -> AsyncGenerator[list[Json], None]:
+    async with aclosing(events):
+        reply = Reply(await anext(events), streaming=body.stream)
+        envelope = _envelope(body, reply.started.id) | {"created": int(time.time()), "model": model}
+        yield []
+        async for group in events:
+            choices = [c for part in reply.add(group) for c in writer(part, reply.started)]
+            if body.stream and choices:
+                yield [envelope | {"choices": [choice]} for choice in choices]
+    if not body.stream or body.stream_options.include_usage:
+        prompt_tokens = sum(map(len, reply.started.prompts))
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": reply.usage.generated_tokens,
+            "total_tokens": prompt_tokens + reply.usage.generated_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(reply.usage.cached_tokens)},
+        }
+        yield [envelope | {"choices": [] if body.stream else choices, "usage": usage}]
+
+
+def _envelope(body: GenerationBody, request_id: str) -> Json:
+    if not isinstance(body, ChatBody):
+        return {"id": f"cmpl-{request_id}", "object": "text_completion"}
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    return {"id": f"chatcmpl-{request_id}", "object": kind}
+
+
+def _own_name(body: GenerationBody, field: str) -> str:
+    if field == "grammar" and body.grammar is None and isinstance(body, ChatBody) and body.tools:
+        return "tools"  # The grammar was made from them.
+    return {"num_return_sequences": "n", "max_new_tokens": "max_tokens"}.get(field, field)
+
+
+def finish_reason(completion: Completion) -> str | None:
+    if (finish := completion.finish) and finish.reason == "stop":
+        return "tool_calls" if finish.called_tools else "stop"
+    return "length" if finish else None
 
 
 def token_text(spelling: bytes) -> str:

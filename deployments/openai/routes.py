@@ -4,29 +4,25 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from deployments.endpoints.admission import check_text
+from deployments.endpoints.admission import check_body
 from deployments.endpoints.generation import GenerationEndpoint
-from deployments.http.openapi import Spec
+from deployments.http.openapi import OpenApiSpec
 from deployments.http.responses import json_response, read_json
-from deployments.openai.catalog import Catalog
-from deployments.openai.chat import complete_chat
+from deployments.openai import schemas
+from deployments.openai.catalog import ModelCatalog
+from deployments.openai.chat import complete_chat, template_message
 from deployments.openai.completions import complete
 from deployments.openai.embeddings import embed
-from deployments.openai.schemas import (
-    ChatBody,
-    CompletionBody,
-    DetokenizeBody,
-    EmbeddingBody,
-    TokenizeBody,
-)
-from deployments.openai.tools import describes_tools, template_messages
 from operators.errors import FieldError
+from operators.generation.request.tools import template_messages
 from operators.generation.text.chat_template import Conversation
 from operators.generation.text.tokenizer import BareText, Encodable
-from operators.validation import parse
+from operators.validation import ModelT, parse
 
 
-def openai_routes(catalog: Catalog, spec: Spec, default: str | None = None) -> APIRouter:
+def openai_routes(
+    catalog: ModelCatalog, spec: OpenApiSpec, default: str | None = None
+) -> APIRouter:
     """`default` is the generation endpoint for requests that name no model."""
     routes = APIRouter(tags=["OpenAI"])
 
@@ -34,19 +30,19 @@ def openai_routes(catalog: Catalog, spec: Spec, default: str | None = None) -> A
         name = catalog.find(model or default, catalog.generators)
         return model or name, catalog.generators[name]
 
-    @routes.post("/v1/completions", openapi_extra=spec.json_body(CompletionBody))
+    @routes.post("/v1/completions", openapi_extra=spec.json_body(schemas.CompletionBody))
     async def completions(request: Request) -> Response:
-        body = parse(CompletionBody, await read_json(request))
+        body = await _read(request, schemas.CompletionBody)
         return await complete(body, *generator(body.model))
 
-    @routes.post("/v1/chat/completions", openapi_extra=spec.json_body(ChatBody))
+    @routes.post("/v1/chat/completions", openapi_extra=spec.json_body(schemas.ChatBody))
     async def chat_completions(request: Request) -> Response:
-        body = parse(ChatBody, await read_json(request))
+        body = await _read(request, schemas.ChatBody)
         return await complete_chat(body, *generator(body.model))
 
-    @routes.post("/v1/embeddings", openapi_extra=spec.json_body(EmbeddingBody))
+    @routes.post("/v1/embeddings", openapi_extra=spec.json_body(schemas.EmbeddingBody))
     async def embeddings(request: Request) -> Response:
-        body = parse(EmbeddingBody, await read_json(request))
+        body = parse(schemas.EmbeddingBody, await read_json(request))
         name = catalog.find(body.model, catalog.embedders)
         return await embed(body, body.model or name, catalog.embedders[name])
 
@@ -58,19 +54,17 @@ def openai_routes(catalog: Catalog, spec: Spec, default: str | None = None) -> A
     async def model_card(model: str) -> dict[str, Any]:
         return catalog.card(model)
 
-    @routes.post("/tokenize", openapi_extra=spec.json_body(TokenizeBody))
+    @routes.post("/tokenize", openapi_extra=spec.json_body(schemas.TokenizeBody))
     async def tokenize(request: Request) -> Response:
-        body = parse(TokenizeBody, await read_json(request))
-        check_text("prompt", len(await request.body()))
+        body = await _read(request, schemas.TokenizeBody)
         _, endpoint = generator(body.model)
         tokens = await endpoint.encode(_encodable(body, endpoint))
-        return json_response(
-            {"tokens": tokens, "count": len(tokens), "max_model_len": endpoint.window}
-        )
+        sizes = {"count": len(tokens), "max_model_len": endpoint.window}
+        return json_response({"tokens": tokens, **sizes})
 
-    @routes.post("/detokenize", openapi_extra=spec.json_body(DetokenizeBody))
+    @routes.post("/detokenize", openapi_extra=spec.json_body(schemas.DetokenizeBody))
     async def detokenize(request: Request) -> Response:
-        body = parse(DetokenizeBody, await read_json(request))
+        body = parse(schemas.DetokenizeBody, await read_json(request))
         return json_response({"prompt": await generator(body.model)[1].decode(body.tokens)})
 
     @routes.get("/tokenizer_info")
@@ -80,10 +74,15 @@ def openai_routes(catalog: Catalog, spec: Spec, default: str | None = None) -> A
     return routes
 
 
-def _encodable(body: TokenizeBody, endpoint: GenerationEndpoint) -> Encodable:
+async def _read(request: Request, schema: type[ModelT]) -> ModelT:
+    check_body(fields := await read_json(request))
+    return parse(schema, fields)
+
+
+def _encodable(body: schemas.TokenizeBody, endpoint: GenerationEndpoint) -> Encodable:
     if body.messages and body.prompt is None:
-        knows_tools = describes_tools(endpoint.tokenizer_info["chat_template"])
-        return Conversation(template_messages(body.messages, knows_tools))
+        messages = [template_message(message) for message in body.messages]
+        return Conversation(template_messages(messages, endpoint.tokenizer_info["chat_template"]))
     if body.messages or body.prompt is None:
         raise FieldError("prompt", "give either it or messages")
     return body.prompt if body.add_special_tokens else BareText(body.prompt)

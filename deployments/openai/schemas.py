@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from operators.errors import FieldError
-from operators.generation.request.schemas import JsonObject
+from operators.generation.options import Count, GenerationOptions, SharedOptions
+from operators.generation.request.schemas import CheckedPrompts
+from operators.validation import JsonObject, as_list
 
-
-def _stop_strings(stop: str | list[str]) -> list[str]:
-    return [string for string in ([stop] if isinstance(stop, str) else stop) if string]
+DEFAULTS = GenerationOptions(do_sample=True, top_k=0, penalize_prompt=False)
 
 
 class Body(BaseModel):
@@ -33,54 +33,37 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
-class Sampling(Body):
-    """The fields that generation requests have under the same name, and check themselves."""
-
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float | None = None
-    seed: int | None = None
-    stop: Annotated[str | list[str], AfterValidator(_stop_strings)] | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
-    response_format: JsonObject | None = None
-    json_schema: JsonObject | None = None
-    regex: str | None = None
-    choice: list[str] | None = None
-    grammar: str | None = None
-
-
-class GenerationBody(Sampling):
+class GenerationBody(SharedOptions[None], Body):
     model: str | None = Field(None, description="An endpoint's name, or its model string.")
     n: int = Field(1, ge=1, le=128)
-    max_tokens: int | None = Field(None, ge=0, lt=2**31)
+    max_tokens: Count | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    def native_options(self) -> dict[str, Any]:
-        return self.model_dump(include=set(Sampling.model_fields)) | {
-            # OpenAI's top_p of 0 keeps only the best token; a generation request's keeps all.
-            "do_sample": self.top_p != 0,
-            "penalize_prompt": False,
-            "num_return_sequences": self.n,
-            "streaming": True,
-            "interleave": True,
-        }
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str] | None)
+    @classmethod
+    def _without_empty_strings(cls, stop: Any) -> Any:
+        stop = as_list(stop)
+        return [string for string in stop if string != ""] if isinstance(stop, list) else stop
 
-    def own_name(self, native: str) -> str:
-        """The field of this body that a field of the generation request came from."""
-        return {"num_return_sequences": "n", "max_new_tokens": "max_tokens"}.get(native, native)
+    def options(self, max_tokens: int | None, logprobs: int | None) -> GenerationOptions:
+        shared = {name: getattr(self, name) for name in SharedOptions.model_fields}
+        # OpenAI has no do_sample: a temperature asks for sampling, and a top_p of 0 is greedy.
+        sample = False if self.top_p == 0 else None if self.temperature is None else True
+        return GenerationOptions.model_construct(
+            do_sample=sample,
+            max_new_tokens=max_tokens,
+            num_return_sequences=self.n,
+            logprobs=logprobs,
+            output_scores=False,
+            **shared,
+        )
 
 
 class CompletionBody(GenerationBody):
     unsupported = {"suffix": ("",)}
 
-    prompt: Any = Field(description="A string, a list of token ids, or a list of either.")
+    prompt: CheckedPrompts = Field(description="A string, token ids, or a list of either.")
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=20)
     best_of: int | None = Field(None, description="Only the value of n, which ranks nothing.")
@@ -96,13 +79,9 @@ def _joined_text(content: Any) -> Any:
     if not isinstance(content, list):
         return content
     for part in content:
-        match part:
-            case {"type": "text", "text": str()}:
-                pass
-            case _:
-                raise ValueError(
-                    'only parts of the form {"type": "text", "text": ...} are supported'
-                )
+        is_text = isinstance(part, dict) and part.get("type") == "text"
+        if not (is_text and isinstance(part.get("text"), str)):
+            raise ValueError('only parts of the form {"type": "text", "text": ...} are supported')
     return "\n".join(part["text"] for part in content)
 
 
@@ -152,16 +131,12 @@ class ChatBody(GenerationBody):
     }
 
     messages: list[ChatMessage] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=0, lt=2**31)
+    max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     tools: list[Tool] = Field([], max_length=128)
     tool_choice: Any = Field("auto", description='"auto", "none", "required" or one function.')
     parallel_tool_calls: bool = True
-
-    def own_name(self, native: str) -> str:
-        from_tools = native == "grammar" and self.grammar is None
-        return "tools" if from_tools else super().own_name(native)
 
 
 class EmbeddingBody(Body):

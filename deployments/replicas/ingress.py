@@ -1,4 +1,4 @@
-"""The ingress deployment: the one door to all endpoints, over HTTP and through handles."""
+"""The ingress deployment: it serves all endpoints, over HTTP and through handles."""
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -9,10 +9,10 @@ from fastapi import FastAPI
 
 from deployments.announce import announce_when_ready
 from deployments.config import ServerConfig
-from deployments.deepsparse.routes import build_routes
 from deployments.endpoints.base import Endpoint, EndpointPlan
 from deployments.endpoints.generation import ChatEndpoint
 from deployments.logs import show_logs
+from deployments.routes import build_routes
 from deployments.transport.router_connection import background
 from operators.errors import FieldError, InvalidRequestError, unknown_name
 

@@ -9,8 +9,8 @@ import ray
 
 from deployments.logs import show_logs
 from operators.errors import FieldError, InvalidRequestError
+from operators.generation.request.deepsparse import parse_remote
 from operators.generation.request.schemas import TextGenerationInput
-from operators.generation.request.validator import parse_remote
 from operators.graph.operator import STATE_ARGUMENTS
 from operators.graph.remote import remote_request
 from operators.graph.waiting import OnLoop

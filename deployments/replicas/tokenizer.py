@@ -10,6 +10,7 @@ from ray.exceptions import RayActorError
 from deployments.logs import show_logs
 from operators.errors import InvalidRequestError, UnavailableError
 from operators.generation.settings import GenerationSettings
+from operators.generation.text.constraints import Constraint
 from operators.generation.text.tokenizer import Encodable, PromptTokenizer
 
 _TRIES = 3
@@ -26,17 +27,14 @@ class TokenizerReplica:
             self._tokenizer.chat.load_template()
         self._tokens = 0
 
-    async def encode(self, prompts: Sequence[Encodable]) -> Any:
-        encoded = await _result_or_refusal(self._tokenizer.encode, prompts)
+    async def encode(self, prompts: Sequence[Encodable], grammar: Constraint | None = None) -> Any:
+        encoded = await _result_or_refusal(self._tokenizer.encode, prompts, grammar)
         if isinstance(encoded, list):
             self._tokens += sum(map(len, encoded))
         return encoded
 
     async def decode(self, tokens: Sequence[int]) -> Any:
         return await _result_or_refusal(self._tokenizer.decode, tokens)
-
-    async def check_grammar(self, name: str, grammar: str) -> Any:
-        return await _result_or_refusal(self._tokenizer.grammars.check, name, grammar)
 
     async def spellings(self) -> Any:
         return await _result_or_refusal(self._tokenizer.vocabulary.spellings, self._vocab_size)

@@ -1,20 +1,19 @@
-"""One request's line to the tokenizer deployment and the router.
+"""One request's channel to the tokenizer deployment and the router.
 
-It remembers what was said on it, so that it can say it again to a router that replaces a lost one.
+It keeps the commands sent and the tokens received, to resume on a replacement for a lost router.
 """
 
 import asyncio
 import uuid
-from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 from deployments.endpoints.admission import Admission
-from deployments.metrics import IngressMetrics, TokenClock
+from deployments.metrics import IngressMetrics, LatencyRecorder
 from deployments.replicas.tokenizer import ask
 from deployments.transport.router_client import RouterClient
 from operators.errors import UnavailableError
+from operators.generation.text.constraints import Constraint
 from operators.generation.text.tokenizer import Encodable
 from scheduler.messages import (
     Cancel,
@@ -35,50 +34,46 @@ class RemoteChannel:
     def __init__(
         self, client: RouterClient, tokenizer: Any, admission: Admission, metrics: IngressMetrics
     ) -> None:
-        """It holds a place in the queue until all of its sequences have begun, or it is closed."""
-        admission.enter(self)
         self.request_id = uuid.uuid4().hex
         self._client, self._tokenizer, self._admission = client, tokenizer, admission
-        self._metrics, self._clock = metrics, TokenClock(metrics)
-        self._deadline = admission.new_deadline()
-        self._unbegun: set[tuple[int, int]] = set()
+        self._metrics, self._latency = metrics, LatencyRecorder(metrics)
+        self._num_sequences = 0
         self._inbox: asyncio.Queue[list[Event] | None] = asyncio.Queue()
-        self._said: list[Command] = []
+        self._sent: list[Command] = []
         self._opened: TurnOpened | None = None
         self._updates: list[Update] = []
         self._lost = False
         self._resumes = 0
 
-    async def encode(self, prompts: Sequence[Encodable]) -> list[list[int]]:
-        async with self._admission.until(self._deadline):
-            return list(await ask(self._tokenizer.encode, prompts))
+    async def open(self) -> None:
+        """Takes a place in the queue, until every sequence has a first token or it is closed."""
+        self._deadline = self._admission.enter(self)
+        await self._client.wait_until_connected()
 
-    async def check_grammar(self, name: str, grammar: str) -> None:
+    async def encode(self, texts: list[Encodable], grammar: Constraint | None) -> list[list[int]]:
         async with self._admission.until(self._deadline):
-            await ask(self._tokenizer.check_grammar, name, grammar)
+            return list(await ask(self._tokenizer.encode, texts, grammar))
 
     def send(self, command: Command) -> None:
         self._client.listeners[self.request_id] = self._deliver
-        self._said.append(command)
+        self._sent.append(command)
         if not self._client.is_connected:
             self._deliver(None)
         if not self._lost:
             self._client.send(command)
         if isinstance(command, Request):
             self._metrics.prompt_tokens.inc(sum(len(prompt.tokens) for prompt in command.prompts))
-            self._unbegun = set(product(range(len(command.prompts)), range(command.copies)))
+            self._num_sequences = len(command.prompts) * command.copies
 
     async def receive(self) -> list[Event]:
         async with self._admission.until(self._deadline):
             while (events := await self._inbox.get()) is None:
                 await self._resume()
         updates = [event for event in events if isinstance(event, Update)]
-        self._clock.observe(updates)
+        self._latency.observe(updates)
         self._updates += [u if u.scores is None else u._replace(scores=None) for u in updates]
-        if self._unbegun:
-            self._unbegun -= {(u.sequence.prompt, u.sequence.copy) for u in updates}
-            if not self._unbegun:
-                self._admission.leave(self)
+        if updates and len(self._latency.last_token) == self._num_sequences:
+            self._admission.leave(self)
         self._resumes = 0
         if isinstance(events[0], TurnOpened):
             self._opened = events[0]
@@ -100,7 +95,7 @@ class RemoteChannel:
             raise UnavailableError(f"the router was lost {self._resumes} times during this request")
         await self._client.wait_until_connected()
         self._lost = False
-        for command in self._said:
+        for command in self._sent:
             if isinstance(command, Request):
                 command = replace(command, so_far=tuple(self._updates))
             self._client.send(command)
@@ -128,8 +123,8 @@ class RemoteChannel:
         return False
 
     def _is_stored_in(self, turn: TurnOpened) -> bool:
-        """The lost router may have stored the turn, and died before it could say so."""
-        match self._said:
+        """The lost router may have stored the turn, and died before it could confirm that."""
+        match self._sent:
             case [_, Request() as request, Commit()]:
                 whole = [list(prompt.tokens) for prompt in request.prompts]
                 for update in self._updates:

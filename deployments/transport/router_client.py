@@ -1,4 +1,4 @@
-"""The ingress's side of its link to a router: many requests over one pair of channels."""
+"""The ingress's client of a router: all of an endpoint's requests over one connection."""
 
 import asyncio
 from collections import defaultdict
@@ -21,17 +21,17 @@ class RouterClient:
         # One queue for all, so that a cancel can never overtake its request.
         self._commands: list[Command] = []
         self._router = router
-        self.link = RouterConnection(router, self, "events")
+        self.connection = RouterConnection(router, self, "events")
 
     @property
     def is_connected(self) -> bool:
-        return self.link.connected.is_set()
+        return self.connection.connected.is_set()
 
     async def wait_until_connected(self) -> None:
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 while not self.is_connected:
-                    await self.link.connected.wait()
+                    await self.connection.connected.wait()
         except TimeoutError:
             raise UnavailableError("the router is not running; try again shortly") from None
 
@@ -44,7 +44,7 @@ class RouterClient:
 
     def send(self, command: Command) -> None:
         self._commands.append(command)
-        self.link.notify()
+        self.connection.notify()
 
     def due_in(self) -> float | None:
         return 0 if self._commands else None

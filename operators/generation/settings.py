@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt
 
 from operators.errors import ModelLoadError
-from operators.generation.request.schemas import GenerationConfig
+from operators.generation.options import GenerationConfig
 from operators.models.info import PreparedModel
 from operators.models.prepare import DEFAULT_PRECISION, Precision, prepare_model
 from operators.validation import IGNORED_PIPELINE_OPTIONS, Schema, without_ignored, without_nulls

@@ -60,7 +60,7 @@ def growth(before, after, key):
     return {name: after[key][name] - before[key][name] for name in after[key]}
 
 
-def test_the_ready_line_and_the_small_routes(server, smol):
+def test_the_ready_message_and_the_small_routes(server, smol):
     assert server.log.count(f"{READY} at {server.url} ") == 1
     for path in ("/v2/health/live", "/v2/health/ready", "/v2/models/tiny/ready"):
         assert smol.http.get(server.url + path).json() == {"status": "OK"}
@@ -104,7 +104,7 @@ def test_a_cold_prompt_passes_through_every_stage_once(tiny):
     assert all(replica["tokens"] and replica["node"] for replica in tiny.stats()["replicas"])
 
 
-def test_scores_and_input_tokens_survive_the_journey(smol):
+def test_scores_and_input_tokens_equal_the_pipelines(smol):
     body = {"prompt": "One two three", "max_new_tokens": 30, "output_scores": True}  # Over 4 MiB.
     body |= {"include_prompt_logits": True, "return_input_tokens": True, "ignore_eos": True}
     served = TextGenerationOutput(**smol.infer(**body))

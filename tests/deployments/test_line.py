@@ -1,4 +1,4 @@
-"""A chat turn's line, with the router lost at each point. Real cores stand in for the routers."""
+"""A chat turn's channel, with the router lost at each point. Router cores stand in for it."""
 
 import asyncio
 from unittest.mock import Mock
@@ -50,31 +50,32 @@ class Client:
 
 
 async def generated_turn(client):
-    line = RemoteChannel(
+    channel = RemoteChannel(
         client, None, Admission(Mock(request_timeout=60, max_queued_requests=1)), Mock()
     )
-    line.send(OpenTurn(line.request_id, ("s",)))
-    await line.receive()
-    line.send(Request(line.request_id, (Prompt((5,), 0, session="s"),), 1, Options(1)))
-    last = Update(SequenceId(line.request_id, 0, 0), 9, "", "stop")
+    await channel.open()
+    channel.send(OpenTurn(channel.request_id, ("s",)))
+    await channel.receive()
+    channel.send(Request(channel.request_id, (Prompt((5,), 0, session="s"),), 1, Options(1)))
+    last = Update(SequenceId(channel.request_id, 0, 0), 9, "", "stop")
     client.core.sessions.observe(last)
-    client.listeners[line.request_id]([last])
-    await line.receive()
-    return line
+    client.listeners[channel.request_id]([last])
+    await channel.receive()
+    return channel
 
 
 @pytest.mark.parametrize("stored_before_the_loss", [False, True])
 def test_a_turn_is_stored_once_whenever_the_router_is_lost(stored_before_the_loss):
     async def run(client):
-        line = await generated_turn(client)
+        channel = await generated_turn(client)
         if stored_before_the_loss:
             client.answers = False
-            line.send(Commit(line.request_id))
+            channel.send(Commit(channel.request_id))
             client.lose_router()
         else:
             client.lose_router()
-            line.send(Commit(line.request_id))
-        assert await line.receive() == [TurnStored(line.request_id)]
+            channel.send(Commit(channel.request_id))
+        assert await channel.receive() == [TurnStored(channel.request_id)]
 
     client = Client()
     asyncio.run(run(client))
@@ -84,11 +85,11 @@ def test_a_turn_is_stored_once_whenever_the_router_is_lost(stored_before_the_los
 
 def test_a_turn_whose_session_changed_meanwhile_fails():
     async def run(client):
-        line = await generated_turn(client)
+        channel = await generated_turn(client)
         client.lose_router()
         client.store.put({"s": History((1, 2))}, now=2e9)
-        line.send(Commit(line.request_id))
-        await line.receive()
+        channel.send(Commit(channel.request_id))
+        await channel.receive()
 
     with pytest.raises(UnavailableError, match="session has changed"):
         asyncio.run(run(Client()))

@@ -11,7 +11,8 @@ from typing import Any
 import click
 
 from operators.errors import InvalidRequestError
-from operators.generation.request.schemas import GenerationOptions, TextGenerationOutput
+from operators.generation.options import GenerationOptions
+from operators.generation.request.schemas import TextGenerationOutput
 from operators.pipeline import Pipeline
 from operators.text_files import as_text, read_prompts
 from operators.validation import parse

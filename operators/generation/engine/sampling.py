@@ -6,33 +6,33 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from operators.generation.options import ResolvedOptions
 from operators.models.transformer import Floats
-from scheduler.messages import Options
 
 _SPAN = 1024
 _BELOW_ONE = 1 - 2**-50
 
 
 def draw(seed: int, copy: int, position: int) -> float:
-    """A number in [0, 1) with no state behind it: any batch and any replica draw the same."""
+    """A stateless random number in [0, 1), so that any batch on any replica draws the same."""
     digest = hashlib.blake2b(f"{seed} {copy} {position}".encode(), digest_size=8).digest()
     return (int.from_bytes(digest, "big") >> 11) / 2**53
 
 
-def choose_token(logits: Floats, options: Options, chance: float) -> int:
+def choose_token(logits: Floats, options: ResolvedOptions, chance: float) -> int:
     """`chance` comes from `draw`."""
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):
         raise FloatingPointError("the model's logits are not finite")
-    if options.temperature == 0:
+    if not options.do_sample or options.temperature == 0:
         return best
     tokens, weights = candidates(logits, options)
     index = _pick(weights, chance)
     return index if tokens is None else int(tokens[index])
 
 
-def candidates(logits: Floats, options: Options) -> tuple[NDArray[np.intp] | None, Floats]:
-    """The tokens that survive the cuts, in order of id, with weights that peak at 1.
+def candidates(logits: Floats, options: ResolvedOptions) -> tuple[NDArray[np.intp] | None, Floats]:
+    """The tokens left by top-k, top-p and min-p, in order of id, with weights that peak at 1.
 
     None stands for all tokens.
     """
@@ -53,7 +53,7 @@ def candidates(logits: Floats, options: Options) -> tuple[NDArray[np.intp] | Non
 
 def _nucleus_floor(weights: Floats, top_p: float) -> float:
     """The least weight in the smallest set of best tokens that holds `top_p` of the total."""
-    if top_p >= 1:
+    if not 0 < top_p < 1:
         return 0.0
     total = float(weights.sum())
     # Tokens below this cannot together hold what is cut off, so they need no sorting.
@@ -73,14 +73,16 @@ def _pick(weights: Floats, chance: float) -> int:
 
 
 def _passing(weights: Floats, chance: float) -> tuple[int, float]:
-    """Also tells how far into that weight the chance falls."""
+    """The index that `chance` falls in, and how far into its weight it falls."""
     totals = weights.cumsum(dtype=np.float64)
     target = min(chance, _BELOW_ONE) * totals[-1]
     index = int(totals.searchsorted(target, side="right"))
     return index, max(0.0, 1 - (totals[index] - target) / weights[index])
 
 
-def adjusted(logits: Floats, tokens: Sequence[int], prompt_length: int, options: Options) -> Floats:
+def adjusted(
+    logits: Floats, tokens: Sequence[int], prompt_length: int, options: ResolvedOptions
+) -> Floats:
     """With the caller's biases and penalties. `tokens` are the prompt's and all since."""
     penalty, bias = options.repetition_penalty, options.logit_bias
     subtracts = options.presence_penalty or options.frequency_penalty

@@ -1,4 +1,4 @@
-"""What a caller asked to know about the logits, kept a chunk at a time."""
+"""The logits and log-probabilities that a caller asked for, computed for one chunk at a time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,6 +34,11 @@ class Scores:
     def joined(parts: Sequence["Scores"]) -> "Scores":
         columns = zip(*((p.logits, p.logprobs, p.top_ids) for p in parts), strict=True)
         return Scores(*(np.concatenate(column) for column in columns))
+
+    def as_lists(self) -> tuple[list[float], list[list[tuple[int, float]]]]:
+        """Each token's log-probability, and the likeliest ids with theirs."""
+        tops = zip(self.top_ids.tolist(), self.logprobs[:, 1:].tolist(), strict=True)
+        return self.logprobs[:, 0].tolist(), [list(zip(*top, strict=True)) for top in tops]
 
 
 def _top(values: Floats, count: int) -> np.ndarray:

@@ -6,8 +6,9 @@ from functools import cached_property
 
 from operators.generation.engine.sampling import adjusted, choose_token, draw
 from operators.generation.engine.scores import Scores
-from operators.generation.text.detokenizer import TextStream, Vocabulary
-from operators.generation.text.grammar import Grammars, Guide
+from operators.generation.options import ResolvedOptions, resolve_options
+from operators.generation.text.detokenizer import IncrementalDetokenizer, Vocabulary
+from operators.generation.text.grammar import GrammarMatcher, Grammars
 from operators.models.transformer import Floats
 from scheduler.messages import FinishReason, Job, SequenceId, Update
 
@@ -30,8 +31,9 @@ class RunningSequence:
         self.num_generated = len(job.generated)
         self._prompt = job.prompt
         self._options = job.options
+        self._sampling: ResolvedOptions = job.options.sampling or resolve_options()
         self._context = context
-        self._text = TextStream(context.vocabulary, job.options.stop)
+        self._text = IncrementalDetokenizer(context.vocabulary, job.options.stop)
         for token in job.generated:
             self._text.push(token)
 
@@ -47,12 +49,12 @@ class RunningSequence:
                 self.id, None, "", options.limit_reason, self._scores(prompt_scores, logits)
             )
 
-        guide = self._guide
-        allowed = adjusted(logits, self.tokens, len(self._prompt.tokens), options)
+        matcher = self._matcher
+        allowed = adjusted(logits, self.tokens, len(self._prompt.tokens), self._sampling)
         chance = draw(self._prompt.seed, self.id.copy, len(self.tokens))
-        token = choose_token(guide.mask(allowed) if guide else allowed, options, chance)
-        if guide:
-            guide.accept(token)
+        token = choose_token(matcher.mask(allowed) if matcher else allowed, self._sampling, chance)
+        if matcher:
+            matcher.accept(token)
         self.tokens.append(token)
         self.num_generated += 1
         text = "" if token in options.stop_token_ids else self._text.push(token)
@@ -61,7 +63,7 @@ class RunningSequence:
         return Update(self.id, token, text, reason, self._scores(prompt_scores, logits, token))
 
     @cached_property
-    def _guide(self) -> Guide | None:
+    def _matcher(self) -> GrammarMatcher | None:
         """Made at the first step, where a failure ends this sequence alone."""
         if self._options.grammar is None:
             return None
@@ -77,12 +79,12 @@ class RunningSequence:
 
     def _finish_reason(self, token: int) -> FinishReason | None:
         options = self._options
-        called_off = options.callback is not None and options.callback(token) is False
-        if self._guide and self._guide.finished:
+        cancelled = options.callback is not None and options.callback(token) is False
+        if self._matcher and self._matcher.finished:
             return "stop"  # Even at the limit: the output is whole.
         if self.num_generated >= options.max_new_tokens:
             return options.limit_reason
-        if called_off:
+        if cancelled:
             return "callback"
         if self._text.stopped or token in options.stop_token_ids:
             return "stop"

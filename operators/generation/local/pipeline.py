@@ -13,9 +13,10 @@ from operators.errors import FieldError, GenerationError
 from operators.generation.engine.loading import load_engines
 from operators.generation.local.channels import AsyncChannel, BlockingChannel
 from operators.generation.local.host import LocalHost
-from operators.generation.request.run import Outputs, only_output, run_request
+from operators.generation.request import deepsparse
+from operators.generation.request.run import RequestChannel, run_request
 from operators.generation.request.schemas import TextGenerationInput, TextGenerationOutput
-from operators.generation.request.validator import RequestValidator, parse_input
+from operators.generation.request.validator import RequestValidator
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.tokenizer import PromptTokenizer
 from operators.graph.waiting import drive, next_of
@@ -46,20 +47,20 @@ class TextGenerationPipeline(Pipeline):
             # Only the graph tells which of the two this is, and it is known only now.
             self.__class__, self._task = TextGenerationPipelineNoCache, "text_generation"
         one_token = isinstance(self, TextGenerationPipelineNoCache)
-        self._intake = RequestValidator(
+        self._validator = RequestValidator(
             self._model, self._settings, MAX_SCORE_VALUES, one_token=one_token
         )
         self._tokenizer = PromptTokenizer(self._model)
         threads = available_cpus(self._settings.num_cores)
         new_engine = load_engines(self._model, self._settings, threads)
         core = RouterCore(
-            Scheduler(self._intake.limits), self._settings.session_limits, self._open_store()
+            Scheduler(self._validator.limits), self._settings.session_limits, self._open_store()
         )
         self._host = LocalHost(core, new_engine)
         self._close = weakref.finalize(self, self._host.close)
 
         self.model_path = str(self._model.graph_path)
-        self.sequence_length = self._intake.limits.window
+        self.sequence_length = self._validator.limits.window
         self.batch_size = self._settings.batch_size
         self.engine_type = self._settings.engine_type
 
@@ -77,19 +78,19 @@ class TextGenerationPipeline(Pipeline):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Returns a `TextGenerationOutput`, or with `streaming=True` a generator of them."""
-        inp = parse_input(self.input_schema, self._fields(args, kwargs))
-        outputs = run_request(inp, self._intake, BlockingChannel(self._host, self._tokenizer))
+        inp = deepsparse.parse_input(self.input_schema, self._fields(args, kwargs))
+        outputs = self._outputs(inp, BlockingChannel(self._host, self._tokenizer))
         if not inp.streaming:
-            return drive(only_output(outputs))
+            return drive(deepsparse.only_output(outputs))
         drive(next_of(outputs, []))  # A bad request fails here, before there is a stream.
         return self._chunks(outputs)
 
     async def run_async(self, *args: Any, **kwargs: Any) -> Any:
         """As a call, but with `streaming=True` the result is an async generator."""
-        inp = parse_input(self.input_schema, self._fields(args, kwargs))
-        outputs = run_request(inp, self._intake, AsyncChannel(self._host, self._tokenizer))
+        inp = deepsparse.parse_input(self.input_schema, self._fields(args, kwargs))
+        outputs = self._outputs(inp, AsyncChannel(self._host, self._tokenizer))
         if not inp.streaming:
-            return await only_output(outputs)
+            return await deepsparse.only_output(outputs)
         await anext(outputs)
         return self._chunks_async(outputs, asyncio.get_running_loop())
 
@@ -115,8 +116,12 @@ class TextGenerationPipeline(Pipeline):
             raise FieldError("prompt", "give it once; several prompts go in one list")
         return {"prompt": args[0], **kwargs} if args else kwargs
 
+    def _outputs(self, inp: TextGenerationInput, channel: RequestChannel) -> deepsparse.Outputs:
+        events = run_request(deepsparse.to_request(inp), self._validator, channel)
+        return deepsparse.to_outputs(inp, events, self.sequence_length, self._model.pad_id)
+
     # These two are methods so that an open stream keeps its pipeline alive.
-    def _chunks(self, outputs: Outputs) -> Iterator[TextGenerationOutput]:
+    def _chunks(self, outputs: deepsparse.Outputs) -> Iterator[TextGenerationOutput]:
         try:
             while group := drive(next_of(outputs, [])):
                 yield from group
@@ -124,7 +129,7 @@ class TextGenerationPipeline(Pipeline):
             drive(outputs.aclose())
 
     async def _chunks_async(
-        self, outputs: Outputs, loop: asyncio.AbstractEventLoop
+        self, outputs: deepsparse.Outputs, loop: asyncio.AbstractEventLoop
     ) -> AsyncIterator[TextGenerationOutput]:
         if loop is not asyncio.get_running_loop():
             raise GenerationError("an async stream must be read on the event loop that began it")

@@ -1,30 +1,16 @@
-"""The life of one request at the front door, the same in-process and in the ingress."""
+"""Runs one request from validation to its last event, in a `Pipeline` or in the ingress."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from operators.errors import FieldError
-from operators.generation.request.reply import failure_of
-from operators.generation.request.schemas import (
-    ChatInput,
-    TextGenerationInput,
-    TextGenerationOutput,
-)
+from operators.generation.request.events import EventBuilder, EventStream, Started, raise_if_failed
+from operators.generation.request.request import GenerationRequest
 from operators.generation.request.validator import RequestValidator, to_encode
+from operators.generation.text.constraints import Constraint, grammar_of
 from operators.generation.text.tokenizer import Encodable
 from operators.graph.remote import owned
-from scheduler.messages import (
-    Command,
-    Commit,
-    Event,
-    History,
-    OpenTurn,
-    Request,
-    TurnOpened,
-    Update,
-)
-
-Outputs = AsyncGenerator[list[TextGenerationOutput], None]
+from scheduler.messages import Command, Commit, Event, History, OpenTurn, Request, TurnOpened
 
 
 class RequestChannel(Protocol):
@@ -32,9 +18,11 @@ class RequestChannel(Protocol):
 
     request_id: str
 
-    async def encode(self, prompts: Sequence[Encodable]) -> list[list[int]]: ...
+    async def open(self) -> None:
+        """Admission control may refuse the request here."""
 
-    async def check_grammar(self, name: str, grammar: str) -> None: ...
+    async def encode(self, texts: list[Encodable], grammar: Constraint | None) -> list[list[int]]:
+        """Also checks that the grammar can be enforced."""
 
     def send(self, command: Command) -> None: ...
 
@@ -45,68 +33,60 @@ class RequestChannel(Protocol):
 
 
 async def run_request(
-    inp: TextGenerationInput,
-    intake: RequestValidator,
-    line: RequestChannel,
+    request: GenerationRequest,
+    validator: RequestValidator,
+    channel: RequestChannel,
     check: Callable[[Request], None] | None = None,
-) -> Outputs:
-    """Yields an empty group once the request is accepted, and then chunks or the one output.
-
-    `check` may refuse the request just before it is sent.
-    """
+) -> EventStream:
+    """A bad request raises before the first event. `check` may refuse the validated request."""
     finished = False
     try:
-        if constraint := intake.constraint(inp):
-            await line.check_grammar(*constraint)
-        histories = await _open_turn(inp, line) if isinstance(inp, ChatInput) else None
-        prompts = to_encode(inp, histories)
-        encoded = await line.encode(prompts) if prompts else []
-        reply = intake.open(line.request_id, inp, encoded, histories, check)
-        line.send(reply.request)
-        yield []
+        await channel.open()
+        options = validator.resolve(request)
+        constraint = grammar_of(options)
+        histories = await _open_turn(request, channel)
+        texts = to_encode(request, histories)
+        encoded = await channel.encode(texts, constraint) if texts or constraint else []
+        valid, cut = validator.validate(channel.request_id, request, options, encoded, histories)
+        if check:
+            check(valid)
+        channel.send(valid)
+        yield [Started(valid.id, [p.tokens for p in valid.prompts], valid.copies, cut)]
 
-        outputs: list[TextGenerationOutput] = []
-        while not reply.done:
-            if outputs:
-                yield outputs
-            outputs = reply.add(e for e in await line.receive() if isinstance(e, Update))
-        if not inp.streaming:
-            outputs = [reply.output()]
-        if histories is not None:
-            # A turn counts only once its caller has come for the last chunk.
-            if len(outputs) > 1:
-                yield outputs[:-1]
-            outputs = outputs[-1:]
-            await _ask(line, Commit(line.request_id))
+        builder = EventBuilder(request, valid.copies)
+        ready = builder.add(await channel.receive())
+        while builder.unfinished:
+            if ready:
+                yield builder.events(ready)
+            ready = builder.add(await channel.receive())
+        if request.sessions:
+            # A turn is stored only once its caller asks for the last token.
+            if len(ready) > 1:
+                yield builder.events(ready[:-1])
+            ready = ready[-1:]
+            await _ask(channel, Commit(channel.request_id))
         finished = True
-        yield outputs
+        yield builder.events(ready)
     finally:
-        line.close(finished=finished)
+        channel.close(finished=finished)
 
 
-async def only_output(outputs: Outputs) -> TextGenerationOutput:
-    """The result of an exchange that is not streamed."""
-    [output] = [output async for group in outputs for output in group]
-    return output
-
-
-async def _open_turn(inp: ChatInput, line: RequestChannel) -> Sequence[History]:
-    ids = inp.session_ids or []
-    event = await _ask(line, OpenTurn(line.request_id, tuple(map(owned, ids))))
+async def _open_turn(request: GenerationRequest, channel: RequestChannel) -> Sequence[History]:
+    if not request.sessions:
+        return [History()] * len(request.prompts)
+    event = await _ask(channel, OpenTurn(channel.request_id, tuple(map(owned, request.sessions))))
     assert isinstance(event, TurnOpened)
     if event.expired:
         index, reason = event.expired
         raise FieldError(
             "session_ids",
-            f"session {ids[index]!r} expired: {reason}. "
+            f"session {request.sessions[index]!r} expired: {reason}. "
             "Use a new id, or delete this session to start it afresh.",
         )
     return event.histories
 
 
-async def _ask(line: RequestChannel, command: Command) -> Event:
-    line.send(command)
-    event = (await line.receive())[0]
-    if isinstance(event, Update):
-        raise failure_of(event)
+async def _ask(channel: RequestChannel, command: Command) -> Event:
+    channel.send(command)
+    raise_if_failed(event := (await channel.receive())[0])
     return event

@@ -7,8 +7,9 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from operators.errors import FieldError
+from operators.generation.options import CONSTRAINTS, ResolvedOptions
 
-CONSTRAINTS = ("response_format", "json_schema", "regex", "choice", "grammar")
+Constraint = tuple[str, str]  # The option that constrains the output, and its grammar.
 MAX_GRAMMAR_CHARACTERS = 200_000
 
 # With free whitespace, a model can pad for ever. These also replace a schema's own settings,
@@ -36,12 +37,11 @@ def schema_of(response_format: Mapping[str, Any]) -> Mapping[str, Any] | None:
     )
 
 
-def grammar_of(options: Mapping[str, Any]) -> tuple[str, str] | None:
-    """The name of the option that constrains the output, and its grammar."""
+def grammar_of(options: ResolvedOptions) -> Constraint | None:
     grammars = {
         name: grammar
         for name in CONSTRAINTS
-        if options[name] is not None and (grammar := _grammar(name, options[name])) is not None
+        if (value := getattr(options, name)) is not None and (grammar := _grammar(name, value))
     }
     if not grammars:
         return None
@@ -49,18 +49,12 @@ def grammar_of(options: Mapping[str, Any]) -> tuple[str, str] | None:
     if len(grammars) > 1:
         raise FieldError(name, f"give only one of {', '.join(grammars)}")
     if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-        raise FieldError(
-            name,
-            f"has {len(grammar)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}; "
-            "simplify it",
-        )
+        limit = f"the limit is {MAX_GRAMMAR_CHARACTERS}"
+        raise FieldError(name, f"has {len(grammar)} characters, and {limit}; simplify it")
     for stop in ("stop", "stop_token_ids"):
-        if options[stop]:
-            raise FieldError(
-                stop,
-                "could cut constrained output short; leave it out, since the "
-                "constraint ends the text",
-            )
+        if getattr(options, stop):
+            fix = "leave it out, since the constraint ends the text"
+            raise FieldError(stop, f"could cut constrained output short; {fix}")
     return name, grammar
 
 

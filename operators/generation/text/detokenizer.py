@@ -55,7 +55,7 @@ class Vocabulary:
         return text.encode()
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """Holds back the bytes of an unfinished character, and a tail that may become a stop string."""
 
     def __init__(self, vocabulary: Vocabulary, stop: Sequence[str]) -> None:

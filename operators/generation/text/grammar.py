@@ -33,16 +33,16 @@ class Grammars:
         except ValueError as error:
             raise FieldError(name, str(error)) from None
 
-    def start(self, grammar: str, generated: Sequence[int]) -> "Guide":
+    def start(self, grammar: str, generated: Sequence[int]) -> "GrammarMatcher":
         if _MAY_FORCE_MUCH.search(grammar) and not grammar.startswith(NO_FORCING):
             grammar = NO_FORCING + grammar
-        guide = Guide(LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS))
+        matcher = GrammarMatcher(LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS))
         for token in generated:
-            guide.accept(token)
-        return guide
+            matcher.accept(token)
+        return matcher
 
 
-class Guide:
+class GrammarMatcher:
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 

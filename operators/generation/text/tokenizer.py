@@ -9,6 +9,7 @@ from functools import cached_property
 from tokenizers import Tokenizer
 
 from operators.generation.text.chat_template import ChatEncoder, Conversation
+from operators.generation.text.constraints import Constraint
 from operators.generation.text.detokenizer import Vocabulary
 from operators.generation.text.grammar import Grammars
 from operators.models.info import PreparedModel
@@ -59,10 +60,15 @@ class PromptTokenizer:
     def __init__(self, model: PreparedModel) -> None:
         self._tokenizer = open_tokenizer(model)
         self.chat = ChatEncoder(self._tokenizer, model.tokenizer_folder)
-        self.grammars = Grammars(self._tokenizer, model.graph.vocab_size, model.end_ids)
+        self._grammars = Grammars(self._tokenizer, model.graph.vocab_size, model.end_ids)
         self.vocabulary = Vocabulary(self._tokenizer)
 
-    def encode(self, prompts: Sequence[Encodable]) -> list[list[int]]:
+    def encode(
+        self, prompts: Sequence[Encodable], grammar: Constraint | None = None
+    ) -> list[list[int]]:
+        """Also refuses a grammar that cannot be enforced with this vocabulary."""
+        if grammar:
+            self._grammars.check(*grammar)
         return [self._encode(prompt) for prompt in prompts]
 
     def decode(self, tokens: Sequence[int]) -> str:

@@ -1,6 +1,6 @@
 import pytest
 
-from deployments.openai.tool_parser import Call, ToolCallParser
+from operators.generation.text.tool_parser import ToolCallParser
 
 ADD = '{"name": "add", "arguments": {"a": 1, "note": "a } and a \\" inside"}}'
 ADD_ARGUMENTS = '{"a": 1, "note": "a } and a \\" inside"}'
@@ -12,11 +12,11 @@ def parse(text, step):
         for part in parser.feed(text[start : start + step], last=start + step >= len(text)):
             if isinstance(part, str):
                 content += part
-            elif isinstance(part, Call):
-                assert part.index == len(calls)
+            elif part.name:
+                assert part.call == len(calls)
                 calls.append([part.name, ""])
             else:
-                calls[part.index][1] += part.text
+                calls[part.call][1] += part.arguments
     return content, calls, parser.made_whole_calls
 
 

@@ -6,7 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from operators.generation.engine.sampling import adjusted, candidates, choose_token, draw
-from scheduler.messages import Options
+from operators.generation.options import GenerationOptions, resolve_options
+
+
+def sampled(**options):
+    return resolve_options(GenerationOptions(**{"do_sample": True, "top_k": 0} | options))
 
 
 @given(
@@ -25,7 +29,7 @@ def test_the_distribution_equals_transformers(seed, temperature, top_k, top_p, m
         hf.MinPLogitsWarper(min_p),
     ]
     expected = hf.LogitsProcessorList(steps)(None, torch.tensor(logits).double()[None]).softmax(-1)
-    options = Options(1, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    options = sampled(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     tokens, weights = candidates(logits, options)
     actual = np.zeros(500)
     actual[slice(None) if tokens is None else tokens] = weights / weights.sum()
@@ -34,7 +38,7 @@ def test_the_distribution_equals_transformers(seed, temperature, top_k, top_p, m
 
 def test_draws_follow_the_probabilities():
     probabilities = [0.5, 0.3, 0.15, 0.05]
-    logits, options = np.log(probabilities).astype(np.float32), Options(1, temperature=1.0)
+    logits, options = np.log(probabilities).astype(np.float32), sampled(temperature=1.0)
     tokens = [choose_token(logits, options, draw(1, 0, n)) for n in range(5000)]
     np.testing.assert_allclose(np.bincount(tokens) / 5000, probabilities, atol=0.02)
 
@@ -50,18 +54,18 @@ def test_draws_follow_the_probabilities():
 )
 def test_penalties_and_biases(options, expected):
     logits = np.zeros(3, np.float32)
-    assert adjusted(logits, [0, 1, 1, 1], 2, Options(1, **options)).tolist() == expected
+    assert adjusted(logits, [0, 1, 1, 1], 2, sampled(**options)).tolist() == expected
     assert not logits.any()
 
 
 def test_a_tiny_temperature_is_greedy():
     logits = np.array([1.0, 3.0, 2.0], np.float32)
-    assert choose_token(logits, Options(1, temperature=5e-324, top_p=0.9), 0.99) == 1
+    assert choose_token(logits, sampled(temperature=5e-324, top_p=0.9), 0.99) == 1
 
 
 def test_broken_logits_are_an_error_and_not_a_token():
     with pytest.raises(FloatingPointError):
-        choose_token(np.array([0, np.nan], np.float32), Options(1), 0)
+        choose_token(np.array([0, np.nan], np.float32), resolve_options(), 0)
 
 
 def test_a_large_vocabulary_is_drawn_from_as_by_one_running_total():
@@ -69,6 +73,6 @@ def test_a_large_vocabulary_is_drawn_from_as_by_one_running_total():
     logits[:3000] = logits[-3000:] = -np.inf
     totals = np.exp(logits.astype(np.float64)).cumsum()
     for chance in [0, 1 - 2**-53, *(draw(0, 0, n) for n in range(200))]:
-        token = choose_token(logits, Options(1, temperature=1.0), chance)
+        token = choose_token(logits, sampled(temperature=1.0), chance)
         assert np.isfinite(logits[token])
         assert totals[token - 1] / totals[-1] - 1e-6 <= chance <= totals[token] / totals[-1] + 1e-6

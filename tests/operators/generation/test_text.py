@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from operators.generation.text.detokenizer import TextStream, Vocabulary
+from operators.generation.text.detokenizer import IncrementalDetokenizer, Vocabulary
 from tests.support.models import (
     BOS,
     EOS,
@@ -111,13 +111,13 @@ BYTES = byte_level_tokenizer().backend_tokenizer
 
 @given(st.lists(st.integers(0, 287), max_size=30))
 def test_any_tokens_stream_as_the_tokenizer_decodes_them(tokens):
-    stream = TextStream(Vocabulary(BYTES), ())
+    stream = IncrementalDetokenizer(Vocabulary(BYTES), ())
     assert "".join(map(stream.push, tokens)) + stream.flush() == BYTES.decode(tokens)
 
 
 @given(st.text("abé", max_size=15), st.lists(st.text("abé", min_size=1, max_size=4), max_size=3))
 def test_text_ends_before_the_first_stop_string_to_complete(text, stop):
-    stream, sent = TextStream(Vocabulary(BYTES), stop), ""
+    stream, sent = IncrementalDetokenizer(Vocabulary(BYTES), stop), ""
     for token in BYTES.encode(text).ids:
         sent += "" if stream.stopped else stream.push(token)
     ends = [(text.find(s) + len(s), text.find(s)) for s in stop if s in text]

@@ -1,4 +1,4 @@
-"""Tools on their way out: finds calls in a reply as it streams.
+"""Finds tool calls in a reply as it streams.
 
 A call is a JSON object with a `name`, and `arguments` or `parameters`. It follows a
 `<tool_call>` tag (Hermes, Qwen), or opens the reply or follows another call (Llama 3, and
@@ -7,7 +7,7 @@ calls forced by a grammar).
 
 import json
 from collections.abc import Collection
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import regex
 
@@ -21,16 +21,10 @@ _HEADER = regex.compile(
 )
 
 
-@dataclass(frozen=True)
-class Call:
-    index: int
-    name: str
-
-
-@dataclass(frozen=True)
-class Arguments:
-    index: int
-    text: str
+class CallPiece(NamedTuple):
+    call: int
+    name: str | None  # Only a call's first piece has it.
+    arguments: str
 
 
 class _Braces:
@@ -60,7 +54,7 @@ class ToolCallParser:
         self._names = names
         self._calls = 0
         self._held = ""
-        self._parts: list[str | Call | Arguments] = []
+        self._parts: list[str | CallPiece] = []
         self._braces = _Braces()
         # Each state takes what it can of `_held`, and says whether the next should go on.
         self._state = self._before_call
@@ -69,7 +63,7 @@ class ToolCallParser:
     def made_whole_calls(self) -> bool:
         return self._calls > 0 and self._state != self._in_arguments
 
-    def feed(self, text: str, *, last: bool = False) -> list[str | Call | Arguments]:
+    def feed(self, text: str, *, last: bool = False) -> list[str | CallPiece]:
         self._held += text
         while self._state():
             pass
@@ -119,14 +113,14 @@ class ToolCallParser:
                 given = rest.get("arguments", rest.get("parameters", {}))
                 text = given if isinstance(given, str) else json.dumps(given)
                 text = text.encode(errors="backslashreplace").decode()  # Lone surrogates.
-                self._parts.append(Arguments(self._calls - 1, text))
+                self._parts.append(CallPiece(self._calls - 1, None, text))
                 return True
         return self._not_a_call(start + length)
 
     def _in_arguments(self) -> bool:
         end = self._braces.end_in(self._held)
         if text := self._take(end or len(self._held)):
-            self._parts.append(Arguments(self._calls - 1, text))
+            self._parts.append(CallPiece(self._calls - 1, None, text))
         if end:
             self._state, self._braces = self._after_arguments, _Braces(depth=1)
         return bool(end)
@@ -139,7 +133,7 @@ class ToolCallParser:
         return bool(end)
 
     def _begin_call(self, name: str) -> None:
-        self._parts.append(Call(self._calls, name))
+        self._parts.append(CallPiece(self._calls, name, ""))
         self._calls += 1
 
     def _not_a_call(self, length: int) -> bool:

@@ -1,0 +1,80 @@
+"""Puts every API's routes, and the server's own, into one application."""
+
+from collections.abc import Mapping
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from deployments.config import ServerConfig
+from deployments.deepsparse.routes import answer, endpoint_routes, readiness
+from deployments.endpoints.base import Endpoint
+from deployments.http.guard import GuardMiddleware
+from deployments.http.openapi import OpenApiSpec
+from deployments.http.responses import error_response, json_response
+from deployments.openai.catalog import ModelCatalog
+from deployments.openai.routes import openai_routes
+from deployments.playground.routes import playground_routes
+from operators.errors import GenerationError, InvalidRequestError, unknown_name
+from scheduler.stores.base import StoreError
+
+_HEALTH = ("/health", "/ping", "/v2/health/live", "/v2/health/ready")
+
+
+def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> FastAPI:
+    app = FastAPI(title="tokenloom", version="2", redoc_url=None)
+    expected = (InvalidRequestError, GenerationError, StoreError, HTTPException, ClientDisconnect)
+    for error in (*expected, Exception):
+        app.add_exception_handler(error, error_response)
+
+    playground = playground_routes()
+    app.include_router(playground)
+    open_paths = {*_HEALTH, *(getattr(route, "path", "") for route in playground.routes)}
+    open_paths |= {f"{endpoint.base_path}/ready" for endpoint in config.endpoints}
+    app.add_middleware(GuardMiddleware, config=config, open_paths=open_paths)
+
+    @app.get("/v2")
+    async def greeting() -> str:
+        return "This is the tokenloom server."
+
+    @app.get("/config")
+    async def server_config() -> Response:
+        return json_response(config)
+
+    @app.get("/v2/health/live")
+    async def live() -> Response:
+        return await readiness([])
+
+    @app.get("/health")
+    @app.get("/v2/health/ready")
+    async def ready() -> Response:
+        """200 only when every endpoint can answer."""
+        return await readiness(endpoints.values())
+
+    if config.integration == "sagemaker":
+        app.add_api_route("/ping", ready, name="ping")
+        if len(endpoints) == 1:  # The only route that SageMaker itself calls.
+            (only,) = endpoints.values()
+
+            @app.post("/invocations")
+            async def invocations(request: Request) -> Response:
+                return await answer(only, request)
+
+    spec, catalog = OpenApiSpec(), ModelCatalog(config, endpoints)
+    app.include_router(openai_routes(catalog, spec))
+    for endpoint in config.endpoints:
+        name = str(endpoint.name)
+        app.include_router(endpoint_routes(endpoint, endpoints[name], spec))
+        if name in catalog.generators:
+            # Some clients name no model to the tokenizer routes, and can be given this base URL.
+            own = openai_routes(catalog, spec, default=name)
+            app.include_router(own, prefix=endpoint.base_path, include_in_schema=False)
+    paths = spec.finish(app)["paths"]
+
+    async def not_found(request: Request, error: Exception) -> Response:
+        if "endpoint" not in request.scope:  # No route matched, so none has said what is missing.
+            error = HTTPException(404, unknown_name("route", request.url.path, paths))
+        return await error_response(request, error)
+
+    app.add_exception_handler(404, not_found)
+    return app

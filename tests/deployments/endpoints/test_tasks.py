@@ -29,7 +29,7 @@ def server(tiny_llama):
         {"task": "story", "name": "story", "model": model},
     ]
     config["applications"][0] |= {
-        "import_path": "tests.deployments.user_tasks.module:build_app",
+        "import_path": "tests.deployments.endpoints.user_tasks.module:build_app",
         "args": {"num_workers": 2, "endpoints": endpoints},
     }
     with serve_run(config) as running:

@@ -43,7 +43,7 @@ async def error_response(_: Request, error: Exception) -> Response:
 
 
 class ChunkStream(StreamingResponse):
-    """A line of JSON and an empty line for each chunk: DeepSparse's format, or SSE's."""
+    """Each chunk is JSON and two newlines: DeepSparse's format, or with a prefix SSE's."""
 
     def __init__(self, groups: ChunkGroups, prefix: bytes = b"", closing: bytes = b"") -> None:
         writes = _writes(groups, prefix, closing)

@@ -1,4 +1,4 @@
-// First-token time and tokens a second, as this browser sees them.
+// Time to first token and tokens a second, as this browser sees them.
 
 import { counted } from "./dom.js";
 

@@ -1,15 +1,16 @@
-"""Strict pydantic models, and their errors as one readable line."""
+"""Strict pydantic models, and their errors as one readable message."""
 
 import json
 import logging
 import reprlib
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import orjson
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
-from operators.errors import InvalidRequestError, unknown_name
+from operators.errors import FieldError, InvalidRequestError, unknown_name
 
 logger = logging.getLogger("tokenloom")
 
@@ -57,20 +58,23 @@ def parse(schema: type[ModelT], data: object) -> ModelT:
     try:
         return schema.model_validate(data)
     except ValidationError as error:
-        raise InvalidRequestError(describe(error)) from None
+        first, *others = map(_refusal, error.errors()[:5])
+    rest = "".join(f"; {other}" for other in others)
+    if isinstance(first, FieldError):
+        raise FieldError(first.field, first.problem + rest)
+    raise InvalidRequestError(f"{first}{rest}")
 
 
-def describe(error: ValidationError) -> str:
-    problems = []
-    for problem in error.errors()[:5]:
-        message = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "model_type":
-            message = "Input should be an object with named fields"
-        if problem["type"] not in ("value_error", "missing"):
-            message += f", not {reprlib.repr(problem['input'])}"
-        field = ".".join(map(str, problem["loc"]))
-        problems.append(f"{field}: {message}" if field else message)
-    return "; ".join(problems)
+def _refusal(details: ErrorDetails) -> InvalidRequestError:
+    message = details["msg"].removeprefix("Value error, ")
+    if details["type"] == "model_type":
+        message = "Input should be an object with named fields"
+    if details["type"] not in ("value_error", "missing"):
+        message += f", not {reprlib.repr(details['input'])}"
+    if details["loc"]:
+        return FieldError(".".join(map(str, details["loc"])), message)
+    raised = details.get("ctx", {}).get("error")  # A check of the whole model may name a field.
+    return raised if isinstance(raised, FieldError) else InvalidRequestError(message)
 
 
 def check_json(value: T) -> T:
@@ -93,6 +97,23 @@ def check_json(value: T) -> T:
     except (TypeError, ValueError) as error:
         raise ValueError(f"must hold only JSON values ({error})") from None
     return value
+
+
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else value
+
+
+def check_encodable(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"has half of a surrogate pair at character {error.start}") from None
+    return text
+
+
+JsonObject = Annotated[dict[str, Any], AfterValidator(check_json)]
+Utf8 = Annotated[str, AfterValidator(check_encodable)]
+Text = Annotated[str, Field(min_length=1), AfterValidator(check_encodable)]
 
 
 def without_ignored(fields: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from typing import Any
 from deployments.config import ServerConfig
 from deployments.endpoints.base import Endpoint
 from deployments.endpoints.generation import GenerationEndpoint
-from operators.errors import InvalidRequestError, UnknownModelError, unknown_name
+from operators.errors import FieldError, UnknownModelError, unknown_name
 from operators.tasks.pipelines.embeddings import EmbeddingInput
 
 
-class Catalog:
+class ModelCatalog:
     def __init__(self, config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> None:
         self._model_of = {str(e.name): e.model.removeprefix("hf:") for e in config.endpoints}
         self.generators = {n: e for n, e in endpoints.items() if isinstance(e, GenerationEndpoint)}
@@ -40,10 +40,10 @@ class Catalog:
             if name in suitable:
                 return name
         if not suitable:
-            raise UnknownModelError("model: this server has no model for this route")
+            raise UnknownModelError("model", "this server has no model for this route")
         if named:
-            raise InvalidRequestError(
-                f"model: {model!r} does not serve this route; use one of: {', '.join(suitable)}"
+            raise FieldError(
+                "model", f"{model!r} does not serve this route; use one of: {', '.join(suitable)}"
             )
         known = [*suitable, *(self._model_of[name] for name in suitable)]
-        raise UnknownModelError(f"model: {unknown_name('model', model, set(known))}")
+        raise UnknownModelError("model", unknown_name("model", model, set(known)))

@@ -11,10 +11,10 @@ from pydantic import BaseModel
 
 import tokenloom
 from deployments.config import EndpointConfig, ServerConfig
-from deployments.deepsparse.routes import build_routes
 from deployments.endpoints.generation import ChatEndpoint
 from deployments.endpoints.task import TaskEndpoint
 from deployments.replicas.ingress import Ingress
+from deployments.routes import build_routes
 from operators.generation.settings import GenerationSettings
 from operators.tasks.pipelines.extraction import ExtractionSettings
 from operators.tasks.registry import BUILT_IN, find_task

@@ -6,9 +6,10 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from operators.errors import InvalidRequestError
+from operators.errors import FieldError
+from operators.generation.options import CONSTRAINTS, ResolvedOptions
 
-CONSTRAINTS = ("response_format", "json_schema", "regex", "choice", "grammar")
+Constraint = tuple[str, str]  # The option that constrains the output, and its grammar.
 MAX_GRAMMAR_CHARACTERS = 200_000
 
 # With free whitespace, a model can pad for ever. These also replace a schema's own settings,
@@ -29,35 +30,31 @@ def schema_of(response_format: Mapping[str, Any]) -> Mapping[str, Any] | None:
             return {"type": "object"}
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return schema
-    raise InvalidRequestError(
-        'response_format: must be {"type": "text"}, {"type": "json_object"} or '
-        '{"type": "json_schema", "json_schema": {"schema": {...}}}'
+    raise FieldError(
+        "response_format",
+        'must be {"type": "text"}, {"type": "json_object"} or '
+        '{"type": "json_schema", "json_schema": {"schema": {...}}}',
     )
 
 
-def grammar_of(options: Mapping[str, Any]) -> tuple[str, str] | None:
-    """The name of the option that constrains the output, and its grammar."""
+def grammar_of(options: ResolvedOptions) -> Constraint | None:
     grammars = {
         name: grammar
         for name in CONSTRAINTS
-        if options[name] is not None and (grammar := _grammar(name, options[name])) is not None
+        if (value := getattr(options, name)) is not None and (grammar := _grammar(name, value))
     }
     if not grammars:
         return None
     name, grammar = next(iter(grammars.items()))
     if len(grammars) > 1:
-        raise InvalidRequestError(f"{name}: give only one of {', '.join(grammars)}")
+        raise FieldError(name, f"give only one of {', '.join(grammars)}")
     if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-        raise InvalidRequestError(
-            f"{name}: has {len(grammar)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}; "
-            "simplify it"
-        )
+        limit = f"the limit is {MAX_GRAMMAR_CHARACTERS}"
+        raise FieldError(name, f"has {len(grammar)} characters, and {limit}; simplify it")
     for stop in ("stop", "stop_token_ids"):
-        if options[stop]:
-            raise InvalidRequestError(
-                f"{stop}: could cut constrained output short; leave it out, since the "
-                "constraint ends the text"
-            )
+        if getattr(options, stop):
+            fix = "leave it out, since the constraint ends the text"
+            raise FieldError(stop, f"could cut constrained output short; {fix}")
     return name, grammar
 
 

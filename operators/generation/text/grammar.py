@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
-from operators.errors import InvalidRequestError
+from operators.errors import FieldError
 from operators.models.transformer import Floats
 
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -31,18 +31,18 @@ class Grammars:
         try:
             self.start(grammar, ()).mask(np.zeros(self._vocab_size, np.float32))
         except ValueError as error:
-            raise InvalidRequestError(f"{name}: {error}") from None
+            raise FieldError(name, str(error)) from None
 
-    def start(self, grammar: str, generated: Sequence[int]) -> "Guide":
+    def start(self, grammar: str, generated: Sequence[int]) -> "GrammarMatcher":
         if _MAY_FORCE_MUCH.search(grammar) and not grammar.startswith(NO_FORCING):
             grammar = NO_FORCING + grammar
-        guide = Guide(LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS))
+        matcher = GrammarMatcher(LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS))
         for token in generated:
-            guide.accept(token)
-        return guide
+            matcher.accept(token)
+        return matcher
 
 
-class Guide:
+class GrammarMatcher:
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 

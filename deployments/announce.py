@@ -11,7 +11,7 @@ from ray.serve.context import _get_global_client
 
 from deployments.config import ServerConfig
 from deployments.endpoints.base import Endpoint
-from deployments.http.keys import KEYS_VARIABLE
+from deployments.keys import KEYS_VARIABLE
 
 logger = logging.getLogger("tokenloom")
 

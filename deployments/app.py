@@ -12,10 +12,10 @@ from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoints.base import EndpointPlan
 from deployments.endpoints.generation import plan_generation
 from deployments.endpoints.task import plan_task
-from deployments.http.keys import DIGEST_PREFIX, KEYS_VARIABLE
+from deployments.ingress import Ingress
+from deployments.keys import DIGEST_PREFIX, KEYS_VARIABLE
 from deployments.logs import show_logs
 from deployments.options import deployment_options
-from deployments.replicas.ingress import Ingress
 from operators.errors import FieldError, InvalidRequestError
 from operators.tasks.registry import BUILT_IN, find_task
 from operators.validation import parse, without_ignored

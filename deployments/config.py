@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from deployments.http.keys import as_digests, digests_from_environment
+from deployments.keys import as_digests, digests_from_environment
 from operators.generation.settings import StorePlace
 from operators.validation import Schema, without_ignored
 

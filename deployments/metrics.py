@@ -15,7 +15,7 @@ _SECONDS = [0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 300]
 _LEVELS = {
     "active_sequences": "Sequences in prefill or decode.",
     "waiting_sequences": "Sequences that wait to be admitted.",
-    "kv_tokens_reserved": "KV promised to active sequences.",
+    "kv_tokens_reserved": "KV reserved for active sequences.",
     "kv_tokens_parked": "KV kept between chat turns.",
     "kv_tokens_cached": "KV in the prefix caches.",
     "kv_tokens_budget": "KV that the decode replicas may hold.",

@@ -42,7 +42,7 @@ def endpoint_routes(config: EndpointConfig, endpoint: Endpoint, spec: OpenApiSpe
     @routes.get("")
     async def metadata() -> Response:
         named = {"name": config.name, "task": config.task, "model": config.model}
-        return json_response(named | endpoint.metadata())
+        return json_response(named | await endpoint.metadata())
 
     @routes.get("/ready")
     async def ready() -> Response:

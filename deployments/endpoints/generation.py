@@ -9,13 +9,13 @@ from ray import serve
 from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoints.admission import Admission, check_body
 from deployments.endpoints.base import EndpointPlan, probe, replica_stats
+from deployments.endpoints.request_channel import RemoteChannel
 from deployments.metrics import IngressMetrics
 from deployments.options import deployment_options
 from deployments.replicas.engine import EngineReplica
 from deployments.replicas.router import Router
 from deployments.replicas.tokenizer import TokenizerReplica, ask
 from deployments.transport.grpc import direct
-from deployments.transport.request_channel import RemoteChannel
 from deployments.transport.router_client import RouterClient
 from operators.generation.request import deepsparse, schemas
 from operators.generation.request.events import EventStream
@@ -135,11 +135,13 @@ class GenerationEndpoint:
         stats["replicas"][:0] = await replica_stats(self._tokenizer)
         return stats
 
-    def metadata(self) -> dict[str, Any]:
+    async def metadata(self) -> dict[str, Any]:
         limits = self._validator.limits
+        engines = (await self._client.ask("stats"))["replicas"] if self._client.is_connected else []
         return {
             "model_path": str(self._model.graph_path),
             "form": self._model.graph.form,
+            "isa": ", ".join(sorted({e["isa"] for e in engines if e["isa"]})) or None,
             "has_chat_template": self.tokenizer_info["chat_template"] is not None,
             "sequence_length": limits.window,
             "continuous_batch_sizes": limits.batch_sizes,

@@ -97,7 +97,7 @@ class TaskEndpoint:
             "replicas": replicas,
         }
 
-    def metadata(self) -> dict[str, Any]:
+    async def metadata(self) -> dict[str, Any]:
         return self._metadata
 
     @contextlib.contextmanager

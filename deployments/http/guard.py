@@ -8,8 +8,8 @@ from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.config import ServerConfig
-from deployments.http.keys import owner_of
 from deployments.http.responses import error_response
+from deployments.keys import owner_of
 from operators.graph.remote import OWNER
 
 

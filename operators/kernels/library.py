@@ -26,13 +26,13 @@ def library_path() -> Path:
 
 def supported_isas() -> list[str]:
     """The instruction sets that this CPU can run, fastest first."""
-    supported = ctypes.CDLL(library_path()).tokenloom_supported_isa
+    supported = ctypes.CDLL(str(library_path())).tokenloom_supported_isa
     supported.restype = ctypes.c_char_p
     return [name.decode() for name in itertools.takewhile(bool, map(supported, itertools.count()))]
 
 
 def chosen_isa() -> str:
-    chosen = ctypes.CDLL(library_path()).tokenloom_chosen_isa
+    chosen = ctypes.CDLL(str(library_path())).tokenloom_chosen_isa
     chosen.restype = ctypes.c_char_p
     if name := chosen():
         return str(name.decode())

@@ -11,7 +11,7 @@ import numpy as np
 
 from operators.arrays import Array
 from operators.cpus import available_cpus
-from operators.errors import InvalidRequestError
+from operators.errors import FieldError
 from operators.graph.operator import Operator, parse_call
 from operators.graph.remote import is_remote
 from operators.tasks.loading.model import find_files
@@ -25,9 +25,10 @@ MAX_REMOTE_ROWS = 1024
 
 def limit_remote_rows(field: str, count: int) -> None:
     if count > MAX_REMOTE_ROWS and is_remote():
-        raise InvalidRequestError(
-            f"{field}: makes {count} rows for the model, and a server takes {MAX_REMOTE_ROWS} "
-            "in one request; send it in parts"
+        raise FieldError(
+            field,
+            f"makes {count} rows for the model, and a server takes {MAX_REMOTE_ROWS} "
+            "in one request; send it in parts",
         )
 
 
@@ -107,9 +108,10 @@ class EngineOperator(Operator):
         sizes = {array.shape[:1] for array in arrays}
         fits = len(arrays) == len(wanted) and len(sizes) == 1 and not sizes & {(), (0,)}
         if not fits or any(array.dtype.kind not in "biuf" for array in arrays):
-            raise InvalidRequestError(
-                f"engine_inputs: give one array of numbers for each of {list(wanted)}, all with "
-                f"the same batch size first, not the shapes {[array.shape for array in arrays]}"
+            raise FieldError(
+                "engine_inputs",
+                f"give one array of numbers for each of {list(wanted)}, all with "
+                f"the same batch size first, not the shapes {[array.shape for array in arrays]}",
             )
         return [dict(zip(wanted, row, strict=True)) for row in zip(*arrays, strict=True)]
 

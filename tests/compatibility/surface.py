@@ -13,7 +13,7 @@ import tokenloom
 from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoints.generation import ChatEndpoint
 from deployments.endpoints.task import TaskEndpoint
-from deployments.replicas.ingress import Ingress
+from deployments.ingress import Ingress
 from deployments.routes import build_routes
 from operators.generation.settings import GenerationSettings
 from operators.tasks.pipelines.extraction import ExtractionSettings

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import click
 
-from operators.models.prepare import Precision
+from operators.models.info import Precision
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 

@@ -11,7 +11,7 @@ import yaml
 
 from deployments import standalone
 from deployments.config import ServerConfig
-from deployments.http.keys import as_digests
+from deployments.keys import as_digests
 from operators.errors import InvalidRequestError
 from operators.tasks.loading.detect import task_for_model
 from operators.text_files import read_text

@@ -44,7 +44,8 @@ class Calibration:
         table = np.arange(sequences * each, dtype=np.int32).reshape(sequences, each)
         head_bytes = page_head_bytes(self._model.head_size, 32)
         pages = np.zeros((table.size, 1, self._model.num_kv_heads, head_bytes), np.uint8)
-        inputs = [qkv, pages, self._starts, np.zeros(sequences, np.int32), table, rotary, gains]
+        past = np.zeros(sequences, np.int32)
+        inputs = (qkv, pages, self._starts, past, table, rotary, gains)
         return run_operator("PagedAttention", inputs, None, bits=32, **attributes)
 
     def balanced_gains(self, qkv: Floats, gains: Floats | None, norm: HeadNorm | None) -> Floats:
@@ -62,7 +63,8 @@ class Calibration:
             energy += np.roll(energy, model.head_size // 2, axis=1)
         queries = energy[:heads].reshape(kv_heads, -1, model.head_size).mean(axis=1)
         for_keys = balancing_gain(energy[heads:], queries)
-        return gains * np.concatenate([1 / for_keys.repeat(heads // kv_heads, axis=0), for_keys])
+        for_queries = 1 / for_keys.repeat(heads // kv_heads, axis=0)
+        return np.asarray(gains * np.concatenate([for_queries, for_keys]))
 
 
 def _read(name: str, encode: Callable[[str], list[int]], model: Transformer) -> list[int]:

@@ -61,7 +61,7 @@ def balancing_gain(energy: Floats, other_energy: Floats) -> Floats:
     def relative(values: Floats) -> Floats:
         return np.asarray(values / (values.mean(axis=-1, keepdims=True) + 1e-30) + _VARIANCE_FLOOR)
 
-    return np.sqrt(np.sqrt(relative(other_energy) / relative(energy)))
+    return np.asarray(np.sqrt(np.sqrt(relative(other_energy) / relative(energy))))
 
 
 def hadamard(x: Floats) -> Floats:
@@ -114,7 +114,8 @@ def _best_int4_scales(parts: Floats) -> Floats:
     negative side, which has one more level."""
     high, low = parts.max(axis=1), parts.min(axis=1)
     peaks = np.where(high > -low, high, np.minimum(low, -1e-30))
-    best, explained = np.zeros_like(peaks), np.zeros_like(peaks)
+    best: Floats = np.zeros_like(peaks)
+    explained = np.zeros_like(peaks)
     for level_of_peak in (-9, -8.5, -8, -7.5, -7):
         levels = np.rint(parts * (level_of_peak / peaks)[:, None]).clip(-8, 7)
         overlap = (levels * parts).sum(axis=1)

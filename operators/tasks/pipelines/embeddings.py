@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
-from operators.errors import InvalidRequestError
+from operators.errors import FieldError
 from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
 from operators.models.onnx.files import ModelFiles
@@ -62,7 +62,7 @@ def encode_inputs(
     rows = encoder.encode([[text] for text in texts], full_length)
     for index, row in enumerate(rows):
         if not row.length:  # Possible only if the tokenizer adds no special tokens.
-            raise InvalidRequestError(f"inputs.{index}: must not be empty")
+            raise FieldError(f"inputs.{index}", "must not be empty")
     return with_state(rows)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
-from operators.errors import InvalidRequestError
+from operators.errors import FieldError
 from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
 from operators.tasks.loading.layers import cut_at_node
@@ -49,9 +49,10 @@ class ExtractionPipeline(TaskPipeline):
         extraction = parse(ExtractionSettings, own)
         base = find_task(extraction.base_task).load()
         if not hasattr(base, "settings_schema"):
-            raise InvalidRequestError(
-                f"base_task: {extraction.base_task!r} cannot be one; use a task that runs its "
-                "model once, such as text_classification or image_classification"
+            raise FieldError(
+                "base_task",
+                f"{extraction.base_task!r} cannot be one; use a task that runs its "
+                "model once, such as text_classification or image_classification",
             )
         settings = parse(base.settings_schema, kwargs)
         files = base.find(os.fspath(model_path), settings)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, BinaryIO, Self
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
-from operators.errors import InvalidRequestError, ModelLoadError
+from operators.errors import FieldError, ModelLoadError
 from operators.graph.operator import Operator
 from operators.models.source import read_json
 from operators.tasks.engine import limit_remote_rows
@@ -83,7 +83,7 @@ class EncodeImages(Operator):
     def run(self, inp: ImageClassificationInput) -> list[Row]:
         images = _as_list(inp.images)
         if not images:
-            raise InvalidRequestError("images: must not be empty; give at least one image")
+            raise FieldError("images", "must not be empty; give at least one image")
         limit_remote_rows("images", len(images))
         in_batch_array = isinstance(inp.images, np.ndarray) and inp.images.ndim == 4
         rows = []
@@ -91,7 +91,7 @@ class EncodeImages(Operator):
             try:
                 pixels = self._transform(image, in_batch_array=in_batch_array)
             except ValueError as error:
-                raise InvalidRequestError(f"images.{index}: {error}") from None
+                raise FieldError(f"images.{index}", str(error)) from None
             rows.append({self._name: pixels.transpose(1, 2, 0) if self._channels_last else pixels})
         return rows
 

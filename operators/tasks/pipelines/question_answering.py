@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
-from operators.errors import InvalidRequestError
+from operators.errors import FieldError
 from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
 from operators.tasks.engine import limit_remote_rows
@@ -67,13 +67,14 @@ class EncodeWindows(Operator):
         question, context = self._text.tokenize([inp.question, inp.context])
         for field, encoding in (("question", question), ("context", context)):
             if not len(encoding):
-                raise InvalidRequestError(f"{field}: must not be empty")
+                raise FieldError(field, "must not be empty")
         room = self._text.room(2)
         limit = min(self._settings.max_question_length, room - 1)
         if len(question) > limit:
-            raise InvalidRequestError(
-                f"question: has {len(question)} tokens, and the limit is {limit}; "
-                "shorten it, or raise max_question_length and sequence_length"
+            raise FieldError(
+                "question",
+                f"has {len(question)} tokens, and the limit is {limit}; "
+                "shorten it, or raise max_question_length and sequence_length",
             )
         spans = windows(len(context), room - len(question), self._settings.doc_stride)
         spans = spans[: self._settings.num_spans]

@@ -17,6 +17,7 @@ from operators.models.source import read_json
 from operators.models.tokenizer import load_tokenizer
 from operators.tasks.runtime.batcher import Row
 from operators.tasks.runtime.onnx_model import OnnxModel
+from operators.validation import check_encodable
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _DEFAULT_LIMIT = 512
@@ -24,19 +25,11 @@ _DEFAULT_LIMIT = 512
 _Template = list[tuple[int | None, int, int]]
 
 
-def _check_unicode(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"character {error.start} is half of a surrogate pair") from None
-    return text
-
-
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-Text = Annotated[str, AfterValidator(_check_unicode)]
+Text = Annotated[str, AfterValidator(check_encodable)]
 Texts = Annotated[
     list[Text],
     Field(min_length=1),

@@ -12,6 +12,7 @@ import httpx
 import numpy as np
 import pytest
 
+from operators.kernels.library import chosen_isa
 from tests.support.bad_input import BAD_BODIES
 from tests.support.docs import readme_blocks
 from tests.support.models import SMOL
@@ -65,6 +66,7 @@ def test_the_ready_message_and_the_small_routes(server, smol):
     for path in ("/v2/health/live", "/v2/health/ready", "/v2/models/tiny/ready"):
         assert smol.http.get(server.url + path).json() == {"status": "OK"}
     assert smol.http.get(smol.url).json()["form"] == "int8"
+    assert smol.http.get(smol.url).json()["isa"] == chosen_isa()
     assert "swagger" in smol.http.get(f"{server.url}/docs").text
     assert smol.http.get(f"{server.url}/config").json()["endpoints"][1]["name"] == "tiny"
 

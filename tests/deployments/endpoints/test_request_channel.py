@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from deployments.endpoints.admission import Admission
-from deployments.transport.request_channel import RemoteChannel
+from deployments.endpoints.request_channel import RemoteChannel
 from operators.errors import UnavailableError
 from operators.stores.sqlite import SqliteStore
 from scheduler.core import RouterCore

@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.common import DEFAULT_MODEL, held_out_tokens, open_model, print_table
-from benchmarks.engine import decode_rate, prefill_rate
+from benchmarks.engine import PREFILL, our_rate
 from benchmarks.invented import InventedEngine
 from operators.models.prepare import prepare_model
 from scheduler.limits import Limits
@@ -103,7 +103,7 @@ class Simulation:
             self._after(float(seconds), partial(self._step, replica, frame))
 
     def _tell(self, replica: _Replica) -> None:
-        """One call at a time, as on a real link: behind a busy router, frames grow."""
+        """One call at a time, as on a real connection: behind a busy router, frames grow."""
         due = replica.outbox.due_in(self._now)
         if not replica.telling and due is not None and due < 1e-9:
             replica.telling = True
@@ -125,9 +125,11 @@ class Simulation:
 
 def measure_costs(name: str) -> Costs:
     prepared = prepare_model(name, "int8")
-    model, prompt = open_model(prepared, max(SIZES)), held_out_tokens(prepared)[:192]
-    steps = [n / np.median([decode_rate(model, prompt, n) for _ in range(3)]) for n in SIZES]
-    return Costs(1 / prefill_rate(model, [prompt[:128]] * 8), steps)
+    model, prompt = open_model(prepared, max(SIZES) * 256), held_out_tokens(prepared)[:128]
+    rates = [
+        np.median([our_rate(model, prompt, n, 16) for _ in range(3)]) for n in (PREFILL, *SIZES)
+    ]
+    return Costs(1 / rates[0], [n / rate for n, rate in zip(SIZES, rates[1:], strict=True)])
 
 
 def main() -> None:

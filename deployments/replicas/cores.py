@@ -13,8 +13,8 @@ _CORES_TO_SPLIT = 8
 @dataclass(frozen=True)
 class CoreShare:
     threads: int
-    # Engines of one lane on one node take turns. None means that the cores are its own.
-    lane: str | None
+    # Engines with the same one on a node take turns. None means that the cores are its own.
+    lock_name: str | None
 
 
 def core_share(stage: Stage, available: int, reserved: float) -> CoreShare:

@@ -1,4 +1,4 @@
-"""The prefill and decode deployments: an engine on a thread, linked to the router."""
+"""The prefill and decode deployments: an engine on a thread, connected to the router."""
 
 import asyncio
 import logging
@@ -42,12 +42,17 @@ class EngineReplica:
         )
         prepared = settings.prepare(model)
         self._engine = load_engines(prepared, settings, share.threads)()
-        self._turn: AbstractContextManager[None] = (
-            CoreLock(run_file(f"{node}-{share.lane}")) if share.lane else nullcontext()
+        self._core_lock: AbstractContextManager[None] = (
+            CoreLock(run_file(f"{node}-{share.lock_name}")) if share.lock_name else nullcontext()
         )
         logger.info(
             "%s runs %s on %d threads%s",
-            *(stage, prepared.graph.form, share.threads, ", taking turns" if share.lane else ""),
+            *(
+                stage,
+                prepared.graph.form,
+                share.threads,
+                ", taking turns" if share.lock_name else "",
+            ),
         )
 
         self._loop = asyncio.get_running_loop()
@@ -63,7 +68,7 @@ class EngineReplica:
             prepared.isa(),
             context.current_actor,
         )
-        self._link = RouterConnection(router, self, "plans", *introduction)
+        self._connection = RouterConnection(router, self, "plans", *introduction)
         threading.Thread(target=self._run_or_exit, name="tokenloom-engine", daemon=True).start()
 
     async def check_health(self) -> None:
@@ -74,12 +79,12 @@ class EngineReplica:
             os._exit(1)
 
     async def record_autoscaling_stats(self) -> Demand:
-        return self._link.demand
+        return self._connection.demand
 
     async def __del__(self) -> None:
         # Serve awaits this when it stops the replica. Closing tells the router at once.
-        if link := getattr(self, "_link", None):
-            await link.close()
+        if connection := getattr(self, "_connection", None):
+            await connection.close()
 
     def due_in(self) -> float | None:
         return self._outbox.due_in(time.monotonic())
@@ -110,7 +115,7 @@ class EngineReplica:
         outbox = self._outbox
         while True:
             plans = [self._plans.get()] if self._engine.idle else []
-            with self._turn:
+            with self._core_lock:
                 self._step_began = time.monotonic()
                 while not self._plans.empty():
                     plans.append(self._plans.get())
@@ -121,9 +126,9 @@ class EngineReplica:
                     self._engine.apply(plan)
                 frame = self._engine.step()
                 self._step_began = None
-            # Waking the loop takes a core from the next step, so it is done only for news.
+            # Waking the loop takes a core from the next step, so it is done only if a send is due sooner.
             if outbox.add(frame, time.monotonic()):
-                self._loop.call_soon_threadsafe(self._link.notify)
+                self._loop.call_soon_threadsafe(self._connection.notify)
 
 
 async def _with_kv(job: Job) -> Job:

@@ -31,16 +31,16 @@ from scheduler.stats import Demand
 
 logger = logging.getLogger("tokenloom")
 
-_PATIENCE_SECONDS = 300  # Long enough for a replacement to load a large model.
+_OUTAGE_SECONDS = 300  # Long enough for a replacement to load a large model.
 
 
 @dataclass
-class _Link:
+class _Connection:
     stage: Stage | None  # None for an ingress.
     actor: Any = None
     last_heard: float = field(default_factory=time.monotonic)
     last_checked: float = field(default_factory=time.monotonic)
-    news: asyncio.Event = field(default_factory=asyncio.Event)
+    has_messages: asyncio.Event = field(default_factory=asyncio.Event)
     events: list[Event] = field(default_factory=list)
 
     def take_events(self) -> list[Event]:
@@ -75,63 +75,63 @@ class Router:
         scheduler = Scheduler(limits, self._metrics.queue_wait.observe)
         self._core = RouterCore(scheduler, session_limits, _open(store))
         self._scheduler, self._sessions = self._core.scheduler, self._core.sessions
-        self._last_chores = 0.0  # Heartbeats keep them coming when there is no work.
+        self._last_periodic_work = 0.0  # Heartbeats keep them coming when there is no work.
         self._last_able = time.monotonic()
-        self._links: dict[str, _Link] = {}
+        self._connections: dict[str, _Connection] = {}
         self._demand: dict[Stage, Demand] = {}
         self._messages: Counter[str] = Counter(commands=0, plans=0, frames=0, events=0)
 
     async def plans(
-        self, link_id: str, stage: Stage, node: str, fingerprint: str, isa: str | None, actor: Any
+        self, peer_id: str, stage: Stage, node: str, fingerprint: str, isa: str | None, actor: Any
     ) -> AsyncIterator[Any]:
         """An engine's stream. The engine is a replica for as long as it is open."""
-        link = self._links[link_id] = _Link(stage, actor)
+        connection = self._connections[peer_id] = _Connection(stage, actor)
         if any(other.fingerprint != fingerprint for other in self._scheduler.replicas.values()):
             logger.warning(
                 "Node %s built another form of the model than its peers. They cannot pass KV to "
                 "each other, and a stream that moves between them may go on with other tokens.",
                 node,
             )
-        self._scheduler.add_replica(link_id, stage, node, fingerprint, isa)
+        self._scheduler.add_replica(peer_id, stage, node, fingerprint, isa)
         died = False  # A replica that is stopped closes its stream instead.
         try:
             async for plan in self._stream(
-                link, "plans", lambda: self._scheduler.take_plan(link_id)
+                connection, "plans", lambda: self._scheduler.take_plan(peer_id)
             ):
                 yield plan
             died = True
         finally:
-            del self._links[link_id]
-            self._core.remove_replica(link_id, crashed=died)
-            self._spread_news()
+            del self._connections[peer_id]
+            self._core.remove_replica(peer_id, crashed=died)
+            self._wake_streams()
 
-    async def events(self, link_id: str) -> AsyncIterator[Any]:
+    async def events(self, peer_id: str) -> AsyncIterator[Any]:
         """An ingress's stream, for all of its requests. They end when it does."""
-        link = self._links[link_id] = _Link(None)
+        connection = self._connections[peer_id] = _Connection(None)
         try:
-            async for events in self._stream(link, "events", link.take_events):
+            async for events in self._stream(connection, "events", connection.take_events):
                 yield events
         finally:
-            del self._links[link_id]
-            self._core.remove_client(link_id)
-            self._spread_news()
+            del self._connections[peer_id]
+            self._core.remove_client(peer_id)
+            self._wake_streams()
 
-    async def tell(self, link_id: str, message: Frame | list[Command] | None) -> Demand | None:
-        """Returns the demand on the caller's stage, or None if it must open its link again."""
-        if (link := self._links.get(link_id)) is None:
+    async def tell(self, peer_id: str, message: Frame | list[Command] | None) -> Demand | None:
+        """Returns the demand on the caller's stage, or None if it must open its connection again."""
+        if (connection := self._connections.get(peer_id)) is None:
             return None
-        link.last_heard = time.monotonic()
+        connection.last_heard = time.monotonic()
         if isinstance(message, Frame):
             self._messages["frames"] += 1
-            self._core.report(link_id, message)
+            self._core.report(peer_id, message)
             self._metrics.count(message)
         elif message:
             self._messages["commands"] += 1
             for command in message:
-                self._core.command(link_id, command)
-        self._do_chores()
-        self._spread_news()
-        return self._demand.get(link.stage, {}) if link.stage else {}
+                self._core.command(peer_id, command)
+        self._run_periodic_work()
+        self._wake_streams()
+        return self._demand.get(connection.stage, {}) if connection.stage else {}
 
     async def list_sessions(self, prefix: str) -> list[SessionSummary]:
         return [summary for summary in self._sessions.summaries() if summary.id.startswith(prefix)]
@@ -141,7 +141,7 @@ class Router:
 
     async def delete_session(self, session: str) -> bool:
         existed = self._sessions.delete(session)
-        self._spread_news()
+        self._wake_streams()
         return existed
 
     async def can_serve(self) -> bool:
@@ -150,35 +150,37 @@ class Router:
     async def stats(self) -> dict[str, Any]:
         return {**self._core.stats.report(), "messages": dict(self._messages)}
 
-    async def _stream(self, link: _Link, kind: str, take: Callable[[], Any]) -> AsyncIterator[Any]:
-        self._spread_news()
+    async def _stream(
+        self, connection: _Connection, kind: str, take: Callable[[], Any]
+    ) -> AsyncIterator[Any]:
+        self._wake_streams()
         yield None
-        while not await link.is_dead():
+        while not await connection.is_dead():
             if item := take():
                 self._messages[kind] += 1
                 yield item
             else:
-                await wait_for_event(link.news, HEARTBEAT_SECONDS)
+                await wait_for_event(connection.has_messages, HEARTBEAT_SECONDS)
 
-    def _do_chores(self) -> None:
+    def _run_periodic_work(self) -> None:
         now = time.monotonic()
-        if now - self._last_chores < HEARTBEAT_SECONDS / 2:
+        if now - self._last_periodic_work < HEARTBEAT_SECONDS / 2:
             return
-        self._last_chores = now
+        self._last_periodic_work = now
         self._sessions.expire()
         self._metrics.set_levels(self._core.stats.levels())
         self._demand = self._core.stats.demand()
         if self._scheduler.can_serve():
             self._last_able = now
-        elif now - self._last_able > _PATIENCE_SECONDS:
-            self._core.give_up(f"no prefill or no decode replica has run for {_PATIENCE_SECONDS} s")
+        elif now - self._last_able > _OUTAGE_SECONDS:
+            self._core.give_up(f"no prefill or no decode replica has run for {_OUTAGE_SECONDS} s")
 
-    def _spread_news(self) -> None:
-        for link_id, events in self._core.take_events().items():
-            self._links[link_id].events += events
-            self._links[link_id].news.set()
-        for link_id in self._scheduler.take_replanned():
-            self._links[link_id].news.set()
+    def _wake_streams(self) -> None:
+        for peer_id, events in self._core.take_events().items():
+            self._connections[peer_id].events += events
+            self._connections[peer_id].has_messages.set()
+        for peer_id in self._scheduler.take_replanned():
+            self._connections[peer_id].has_messages.set()
 
 
 def _open(store: StoreAddress | None) -> SessionStore:

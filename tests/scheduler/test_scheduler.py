@@ -138,14 +138,16 @@ def test_random_load_with_cancels_delays_preemptions_and_deaths(seed, monkeypatc
     assert not any(engine.rows for engine in world.engines.values())
 
 
-@pytest.mark.parametrize("old_link_ends_first", [False, True])
-def test_a_request_that_is_sent_again_to_a_live_router_ignores_its_old_run(old_link_ends_first):
+@pytest.mark.parametrize("old_connection_ends_first", [False, True])
+def test_a_request_that_is_sent_again_to_a_live_router_ignores_its_old_run(
+    old_connection_ends_first,
+):
     world = World()
     world.submit("a", new=8, client="old")
     world.run(2)
     world.engines["decode2"].step()  # This frame arrives too late.
     so_far = tuple(Update(SequenceId("a", 0, 0), token) for token in world.received["a", 0, 0])
-    if old_link_ends_first:
+    if old_connection_ends_first:
         world.scheduler.remove_client("old")
     world.scheduler.submit("new", Request("a", (Prompt((7,) * 5, 0),), 1, Options(8), so_far))
     world.scheduler.remove_client("old")

@@ -16,7 +16,7 @@ class FrameOutbox:
         self._lock = threading.Lock()
 
     def add(self, frame: Frame, now: float) -> bool:
-        """Returns whether that brings the next sending forward."""
+        """Returns whether the next send is now due sooner."""
         with self._lock:
             if self._frame is None:
                 self._frame, self._oldest = frame, now

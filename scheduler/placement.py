@@ -7,9 +7,9 @@ from scheduler.replica import Replica
 from scheduler.sequence import Group, ScheduledSequence
 from scheduler.waiting import Answer
 
-# A request that is running already leaves the rest of each kind of room to newcomers.
+# The most of each resource that one request may take, so that later requests can still start.
 _SHARE_OF_PREFILL, _SHARE_OF_SEQUENCES, _SHARE_OF_KV = 1 / 2, 1 / 2, 3 / 4
-# A cached prefix draws a sequence to a replica that runs a few more than the others.
+# A replica with a cached prefix is preferred even if it runs a few more sequences than the others.
 _TOKENS_WORTH_A_SEQUENCE, _MOST_SEQUENCES_AHEAD = 128, 4
 # More than this would slow the decode replica's streams for too long.
 _MOST_TOKENS_TO_EXTEND = 512
@@ -59,7 +59,7 @@ class Placement:
     def first_stop(self, group: Group, decode: Replica) -> Replica:
         """A prefill replica for a cold prompt. A warm one is extended where it will be decoded."""
         first = group[0]
-        # KV means nothing to another form of the model.
+        # KV is valid only between replicas with the same fingerprint.
         usable = [replica for replica in self.prefill if replica.fingerprint == decode.fingerprint]
         if not usable or (len(group) == 1 and _is_warm(first, decode)):
             return decode

@@ -56,7 +56,7 @@ class Replica:
         self._change()
 
     def remove(self, sequence: SequenceId, *, tell_engine: bool) -> None:
-        """An engine lets go of a sequence that it ended itself, and need not be told."""
+        """An engine frees a sequence that it ended itself, and need not be told."""
         running = self._running.pop(sequence)
         running.sequences -= 1
         if running.sequences == 0:

@@ -196,7 +196,7 @@ class Scheduler:
             sequence.decode = None
 
     def _keep_to_budget(self, decode: Replica) -> bool:
-        """Returns whether any sequence had to give way."""
+        """Returns whether any sequence was preempted."""
         before = self.preemptions
         while decode.load > self.limits.kv_tokens:
             self._requeue(to_preempt([s for s in self._sequences() if s.decode is decode]))

@@ -1,4 +1,4 @@
-"""Who goes next: requests take turns, one prompt at a time."""
+"""The admission queue: round-robin over requests, one prompt at a time."""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator

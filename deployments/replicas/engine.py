@@ -56,7 +56,7 @@ class EngineReplica:
         )
 
         self._loop = asyncio.get_running_loop()
-        # Each connection has its own outbox, so that the work of an earlier one goes nowhere.
+        # Each connection has its own outbox, so frames from an earlier one are never sent.
         self._outbox = FrameOutbox()
         self._plans: queue.SimpleQueue[tuple[FrameOutbox, Plan]] = queue.SimpleQueue()
         self._step_timeout = settings.step_timeout
@@ -75,7 +75,7 @@ class EngineReplica:
         began = self._step_began
         if began is not None and time.monotonic() - began > self._step_timeout:
             logger.error("A step has run for over step_timeout (%g s); exiting", self._step_timeout)
-            # Nothing else ends a thread, and it holds the turn that its neighbours wait for.
+            # A thread cannot be killed, and this one holds the core lock.
             os._exit(1)
 
     async def record_autoscaling_stats(self) -> Demand:
@@ -126,7 +126,7 @@ class EngineReplica:
                     self._engine.apply(plan)
                 frame = self._engine.step()
                 self._step_began = None
-            # Waking the loop takes a core from the next step, so it is done only if a send is due sooner.
+            # Waking the loop takes a core from the next step, so only do it to send sooner.
             if outbox.add(frame, time.monotonic()):
                 self._loop.call_soon_threadsafe(self._connection.notify)
 

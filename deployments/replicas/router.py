@@ -117,7 +117,7 @@ class Router:
             self._wake_streams()
 
     async def tell(self, peer_id: str, message: Frame | list[Command] | None) -> Demand | None:
-        """Returns the demand on the caller's stage, or None if it must open its connection again."""
+        """Returns the demand on the caller's stage, or None if it must connect again."""
         if (connection := self._connections.get(peer_id)) is None:
             return None
         connection.last_heard = time.monotonic()

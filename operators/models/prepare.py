@@ -25,7 +25,6 @@ from operators.models.tokenizer import load_tokenizer
 logger = logging.getLogger("tokenloom")
 
 DEFAULT_PRECISION: Precision = "int8"
-
 _FACTS_FILE = "tokenloom.json"
 
 
@@ -42,8 +41,16 @@ def _prepare_built_graph(model: str, precision: Precision) -> PreparedModel:
     source = locate(model)
 
     def build(folder: Path) -> None:
+        # Most starts find the model in the cache, and need not import the builder.
+        from operators.models.build.builder import build_graph
+        from operators.models.families import read_transformer
+
         logger.info("Building the %s graph of %s; later starts reuse it", precision, model)
-        _build(source, precision, folder)
+        transformer, checkpoint = read_transformer(source)
+        tokenizer, config = load_tokenizer(source), read_json(source / "config.json")
+        graph = build_graph(transformer, precision, tokenizer.encode, folder)
+        checkpoint.refuse_unused()
+        _save(folder, graph, tokenizer, _end_ids(source, config, tokenizer))
 
     folder = cached_build(source, [BUILDER_VERSION, precision], build)
     facts = read_json(folder / _FACTS_FILE)
@@ -88,18 +95,6 @@ def _warn_about(graph: UserGraph, precision: Precision | None) -> None:
         warn("fails or gives other logits in a batch, so its sequences run one at a time.")
     if not graph.abilities.first_chunk:
         warn("fails or gives other logits for several tokens at once, so prompts will be slow.")
-
-
-def _build(source: Path, precision: Precision, folder: Path) -> None:
-    # Most starts find the model in the cache, and need not import the builder.
-    from operators.models.build.builder import build_graph
-    from operators.models.families import read_transformer
-
-    transformer, checkpoint = read_transformer(source)
-    tokenizer = load_tokenizer(source)
-    graph = build_graph(transformer, precision, tokenizer.encode, folder)
-    checkpoint.refuse_unused()
-    _save(folder, graph, tokenizer, _end_ids(source, read_json(source / "config.json"), tokenizer))
 
 
 def _save(folder: Path, graph: BuiltGraph | UserGraph, tokenizer: Any, end_ids: list[int]) -> None:

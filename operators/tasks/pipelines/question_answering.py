@@ -10,10 +10,10 @@ from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
 from operators.tasks.engine import limit_remote_rows
 from operators.tasks.pipelines.base import LoadedModel, TaskPipeline, top_indices
-from operators.tasks.preprocessing.text import Text, windows
+from operators.tasks.preprocessing.text import windows
 from operators.tasks.runtime.batcher import Row
 from operators.tasks.settings import TextSettings
-from operators.validation import Schema
+from operators.validation import Schema, Utf8
 
 _TRAINING_LENGTH = 384  # SQuAD models are trained on windows of this length.
 
@@ -34,8 +34,8 @@ class QuestionAnsweringInput(Schema):
         json_schema_extra={"examples": [{"question": "Who wrote it?", "context": "Ada wrote it."}]}
     )
 
-    question: Text
-    context: Text
+    question: Utf8
+    context: Utf8
     id: str | None = None
 
 

@@ -9,10 +9,10 @@ from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
 from operators.tasks.engine import limit_remote_rows
 from operators.tasks.pipelines.base import LoadedModel, TaskPipeline, softmax, top_indices
-from operators.tasks.preprocessing.text import Text, with_state
+from operators.tasks.preprocessing.text import with_state
 from operators.tasks.runtime.batcher import Row
 from operators.tasks.settings import TextSettings
-from operators.validation import Schema
+from operators.validation import Schema, Utf8
 
 
 def _as_examples(value: Any) -> Any:
@@ -31,7 +31,7 @@ class TextClassificationInput(Schema):
     model_config = ConfigDict(json_schema_extra={"examples": [{"sequences": "I love it!"}]})
 
     sequences: Annotated[
-        list[Annotated[list[Text], Field(min_length=1, max_length=2)]],
+        list[Annotated[list[Utf8], Field(min_length=1, max_length=2)]],
         Field(min_length=1, description="A text, a list of texts, or a list of [text, pair]."),
         BeforeValidator(_as_examples, json_schema_input_type=str | list[str] | list[list[str]]),
     ]

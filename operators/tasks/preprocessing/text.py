@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 from tokenizers import Encoding, Tokenizer
 
 from operators.errors import ModelLoadError
@@ -17,23 +17,17 @@ from operators.models.source import read_json
 from operators.models.tokenizer import load_tokenizer
 from operators.tasks.runtime.batcher import Row
 from operators.tasks.runtime.onnx_model import OnnxModel
-from operators.validation import check_encodable
+from operators.validation import Utf8, as_list
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _DEFAULT_LIMIT = 512
 # (text, token id, type id) in order. `text` is a text's number, or None for a special token.
 _Template = list[tuple[int | None, int, int]]
 
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-Text = Annotated[str, AfterValidator(check_encodable)]
 Texts = Annotated[
-    list[Text],
+    list[Utf8],
     Field(min_length=1),
-    BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
+    BeforeValidator(as_list, json_schema_input_type=str | list[str]),
 ]
 
 

@@ -11,7 +11,7 @@ import aiohttp
 from benchmarks.common import DEFAULT_MODEL, print_table
 from benchmarks.load import Case, Prompts, Stream, completions, drive, http_session
 from operators.models.prepare import prepare_model
-from tests.support.server import serve_run, throughput_config
+from tests.support.server import config_for_model, serve_run
 
 CASE = Case(32, requests=1)
 WARM_UP_SECONDS = 8
@@ -70,7 +70,7 @@ def main() -> None:
     args = parser.parse_args()
     prompts = Prompts(prepare_model(args.model))
     # A short queue, so that it is full by the end of the warm-up.
-    config = throughput_config(args.model, speculation=False, max_active_sequences=32)
+    config = config_for_model(args.model, speculation=False, max_active_sequences=32)
     config["applications"][0]["args"]["max_queued_requests"] = 32
     with serve_run(config) as server:
         asyncio.run(measure(server.url, prompts, args.multiples, args.seconds))

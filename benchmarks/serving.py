@@ -23,6 +23,7 @@ CASES = {
     "16": Case(16),
     "16-prefix": Case(16, tokens_in=32, tokens_out=32, shared_prefix=512),
     "16-long": Case(16, requests=1, tokens_in=1280),
+    "8-long": Case(8, requests=1, tokens_in=2048),
     "160": Case(160, requests=1),
 }
 PLAIN = ["1", "4", "16"]
@@ -94,18 +95,25 @@ def main() -> None:
     parser.add_argument("--no-pipeline", action="store_true", help="leave the in-process side out")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES)[:5])
     parser.add_argument("--requests", type=int, help="for each client, in place of 2")
+    parser.add_argument("--tokens", type=int, help="in and out, in place of 128")
+    parser.add_argument("--config", default="throughput.yaml", help="one of configs/")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path, default=Path("serving.png"))
     args = parser.parse_args()
 
     model, precision = prepare_model(args.model, args.precision), args.precision
     plain = [case for case in args.cases if case in PLAIN]
-    plan = {"served": (partial(sides.served, args.model, precision=precision), args.cases)}
+    plan = {
+        "served": (partial(sides.served, args.model, args.config, precision=precision), args.cases)
+    }
     if args.peer:
         cases = [case for case in args.cases if case != "16-sampled"]
         plan["peer"] = partial(sides.peer_server, args.peer), cases
     if plain and not args.no_pipeline:
-        plan["pipeline"] = partial(sides.in_process, args.model, precision=precision), plain
+        plan["pipeline"] = (
+            partial(sides.in_process, args.model, args.config, precision=precision),
+            plain,
+        )
     if args.openvino:
         plan["openvino"] = partial(sides.openvino, *args.openvino), plain
 
@@ -118,6 +126,8 @@ def main() -> None:
         for _, case, name in itertools.product(range(args.rounds), args.cases, plan):
             if case in plan[name][1]:
                 work = replace(CASES[case], requests=args.requests or CASES[case].requests)
+                if args.tokens:
+                    work = replace(work, tokens_in=args.tokens, tokens_out=args.tokens)
                 # An idle Ray would take a tenth of a core from the others. Idle, they take none.
                 with sides.frozen(running["served"]) if name != "served" else nullcontext():
                     results[name, case].append(run_case(running[name], work, prompts))

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.load import Case, Run, completions, drive, http_session
-from tests.support.server import free_port, memory_gb, serve_run, throughput_config
+from tests.support.server import config_for_model, free_port, memory_gb, serve_run
 from tokenloom import Pipeline
 
 
@@ -50,8 +50,8 @@ def frozen(side: Side) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def served(model: str, **kwargs: object) -> Iterator[Side]:
-    config = throughput_config(model, speculation=False, **kwargs)
+def served(model: str, file: str, **kwargs: object) -> Iterator[Side]:
+    config = config_for_model(model, file, speculation=False, **kwargs)
     # Otherwise Serve would replace a proxy that has been frozen.
     config["controller_options"]["runtime_env"]["env_vars"] |= {
         "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "3600"
@@ -69,8 +69,8 @@ def peer_server(command: str) -> Iterator[Side]:
 
 
 @contextlib.contextmanager
-def in_process(model: str, **kwargs: object) -> Iterator[Side]:
-    config = throughput_config(model, speculation=False, **kwargs)
+def in_process(model: str, file: str, **kwargs: object) -> Iterator[Side]:
+    config = config_for_model(model, file, speculation=False, **kwargs)
     [endpoint] = config["applications"][0]["args"]["endpoints"]
     with Pipeline.create("text_generation", model, **endpoint["kwargs"]) as pipeline:
 

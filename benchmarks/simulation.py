@@ -109,7 +109,7 @@ class Simulation:
             replica.telling = True
             start = max(self._router_free, self._now + HOP_SECONDS)
             self._router_free = start + self._costs.router_frame
-            report = partial(self._report, replica, replica.outbox.take())
+            report = partial(self._report, replica, replica.outbox.take(self._now))
             self._after(self._router_free - self._now, report)
 
     def _report(self, replica: _Replica, frame: Frame) -> None:

@@ -17,7 +17,7 @@ import aiohttp
 from benchmarks.common import DEFAULT_MODEL
 from benchmarks.load import Prompts, http_session
 from operators.models.prepare import prepare_model
-from tests.support.server import Server, find_processes, memory_gb, serve_run, throughput_config
+from tests.support.server import Server, config_for_model, find_processes, memory_gb, serve_run
 from tokenloom import Pipeline
 
 BASE = "/v2/models/soak"
@@ -142,7 +142,7 @@ def main() -> None:
     args = parser.parse_args()
     scripts = write_scripts(args.model, args.scripts)
     # Little memory, so that prefixes and sessions are evicted and sequences wait.
-    config = throughput_config(args.model, kv_cache_memory="64MiB", prefix_cache_memory="32MiB")
+    config = config_for_model(args.model, kv_cache_memory="64MiB", prefix_cache_memory="32MiB")
     [app] = config["applications"]
     app["args"]["endpoints"][0] |= {"task": "chat", "name": "soak"}
     app["deployments"] = [{"name": "soak-decode", "num_replicas": 2}]

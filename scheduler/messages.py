@@ -3,7 +3,10 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
+
+from scheduler.prefixes import page_digests, reusable_length
 
 Stage = Literal["prefill", "decode"]
 FinishReason = Literal["length", "max_new_tokens", "callback", "stop", "capacity"]
@@ -33,6 +36,13 @@ class Prompt:
     session: str | None = None
     messages: Messages | None = None  # For a session to keep, if the tokens came from messages.
     owner: str = ""  # Only prompts of the same owner share cached prefixes.
+
+    @cached_property
+    def digests(self) -> list[bytes]:
+        """Of the pages that a prefix cache could supply. They are hashed once, by the router, for
+        all copies, and travel with the prompt to the engines."""
+        reusable = reusable_length(len(self.tokens), self.score_from)
+        return page_digests(self.owner, self.tokens, reusable)
 
 
 @dataclass(frozen=True)

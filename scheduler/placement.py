@@ -26,12 +26,15 @@ class Placement:
         limits, size = self._limits, len(group)
         jobs = min((replica.count for replica in self.prefill), default=PREFILL_JOBS)
         open_replicas = [replica for replica in self.decode if replica.count < limits.sequences]
-        if jobs >= PREFILL_JOBS or not open_replicas:
+        if not open_replicas or not self.prefill:
             return Answer.FULL
+        # A warm prompt needs no prefill replica, so it passes the cold ones that wait for one.
+        most_jobs = PREFILL_JOBS * (_SHARE_OF_PREFILL if running else 1)
+        if jobs >= most_jobs and not self._skips_prefill(group):
+            return Answer.NOT_NOW
         replicas = len(self.decode)
         if running and (
-            jobs >= PREFILL_JOBS * _SHARE_OF_PREFILL
-            or running + size > limits.sequences * replicas * _SHARE_OF_SEQUENCES
+            running + size > limits.sequences * replicas * _SHARE_OF_SEQUENCES
             or self._kv_of_request(group, running) > limits.kv_tokens * replicas * _SHARE_OF_KV
         ):
             return Answer.NOT_NOW
@@ -47,7 +50,7 @@ class Placement:
 
     def decode_for(self, sequence: ScheduledSequence) -> Replica | None:
         """Where its session's KV is; else the least busy, with a bonus for a cached prefix."""
-        session, digests = sequence.prompt.session, sequence.digests
+        session, digests = sequence.prompt.session, sequence.prompt.digests
 
         def cost(replica: Replica) -> tuple[bool, float, int]:
             bonus = replica.cached_tokens(digests) / _TOKENS_WORTH_A_SEQUENCE
@@ -63,7 +66,14 @@ class Placement:
         usable = [replica for replica in self.prefill if replica.fingerprint == decode.fingerprint]
         if not usable or (len(group) == 1 and _is_warm(first, decode)):
             return decode
-        return _soonest_done(usable, first.digests)
+        return _soonest_done(usable, first.prompt.digests)
+
+    def _skips_prefill(self, group: Group) -> bool:
+        first = group[0]
+        if len(group) > 1 or not any(_is_warm(first, replica) for replica in self.decode):
+            return False
+        decode = self.decode_for(first)
+        return decode is not None and _is_warm(first, decode)
 
     def _room(self, replica: Replica, sequence: ScheduledSequence) -> int:
         """For how many more copies of the sequence."""
@@ -89,7 +99,7 @@ def _is_warm(sequence: ScheduledSequence, decode: Replica) -> bool:
         prompt.session in decode.parked or prompt.score_from or len(prompt.tokens) == 1
     ):
         return True
-    cached = decode.cached_tokens(sequence.digests)
+    cached = decode.cached_tokens(sequence.prompt.digests)
     return sequence.length - cached <= min(cached, _MOST_TOKENS_TO_EXTEND)
 
 

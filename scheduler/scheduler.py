@@ -210,7 +210,7 @@ class Scheduler:
             replica.parked.pop(session, None)  # The turn takes it over.
             self.evict(session)
         job = Job(ids, first.prompt, tuple(first.generated), first.options, replica.stage, handoff)
-        digests = first.digests if self.limits.prefix_tokens else ()
+        digests = first.prompt.digests if self.limits.prefix_tokens else ()
         if replica.stage == "prefill":
             cached = min(s.decode.cached_tokens(digests) for s in group if s.decode)
             job = replace(job, pages_in_decode=cached // PAGE_TOKENS)

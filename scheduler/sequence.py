@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from scheduler.limits import KvNeed
 from scheduler.messages import Options, Prompt, SequenceId
-from scheduler.prefixes import page_digests, reusable_length
 from scheduler.replica import Replica
 
 _MAX_CRASHES_IN_A_ROW = 3
@@ -24,7 +23,6 @@ class ScheduledSequence:
     decode: Replica | None = None  # Holds its reservation, from admission on.
     reserved: KvNeed = field(default_factory=KvNeed)
     running_on: Replica | None = None
-    _digests: list[bytes] | None = None
 
     # Engines that died under it: in all, and since a decode replica last gave it a token.
     crashes: int = 0
@@ -47,15 +45,6 @@ class ScheduledSequence:
     def prompt_id(self) -> tuple[str, int]:
         """The same for all copies of a prompt."""
         return self.id.request, self.id.prompt
-
-    @property
-    def digests(self) -> list[bytes]:
-        """Of the prompt's pages that a prefix cache could supply."""
-        if self._digests is None:
-            prompt = self.prompt
-            reusable = reusable_length(len(prompt.tokens), prompt.score_from)
-            self._digests = page_digests(prompt.owner, prompt.tokens, reusable)
-        return self._digests
 
 
 Group = list[ScheduledSequence]  # Sequences with the same tokens, which share one prefill.

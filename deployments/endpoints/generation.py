@@ -17,6 +17,7 @@ from deployments.replicas.router import Router
 from deployments.replicas.tokenizer import TokenizerReplica, ask
 from deployments.transport.grpc import direct
 from deployments.transport.router_client import RouterClient
+from operators.generation.engine.loading import prepare_draft_model
 from operators.generation.request import deepsparse, schemas
 from operators.generation.request.events import EventStream
 from operators.generation.request.request import GenerationRequest
@@ -44,6 +45,7 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
     settings = parse(GenerationSettings, defaults | (config.kwargs or {}))
     # Preparing it here gives one error if it fails, not one from every replica's every try.
     model = settings.prepare(config.model)
+    prepare_draft_model(model, settings)
     is_chat = find_task(config.task).name == "chat"
     store = _store_address(str(config.name), model, settings) if is_chat else None
 

@@ -1,8 +1,10 @@
 """How the engines on one node share its cores."""
 
 import fcntl
+import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from scheduler.messages import Stage
 
@@ -32,11 +34,23 @@ class CoreLock:
     def __init__(self, path: Path) -> None:
         self._gate, self._turn = (path.with_suffix(kind).open("a") for kind in (".gate", ".turn"))
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> float:
+        """Returns how long it waited for other engines' steps."""
+        start = time.perf_counter()
         # Whoever waits holds the gate, so the last holder cannot take two turns in a row.
-        fcntl.flock(self._gate, fcntl.LOCK_EX)
-        fcntl.flock(self._turn, fcntl.LOCK_EX)
+        waited = _lock(self._gate) | _lock(self._turn)
         fcntl.flock(self._gate, fcntl.LOCK_UN)
+        return time.perf_counter() - start if waited else 0.0
 
     def __exit__(self, *exception: object) -> None:
         fcntl.flock(self._turn, fcntl.LOCK_UN)
+
+
+def _lock(file: TextIO) -> bool:
+    """Returns whether it had to wait."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        return True
+    return False

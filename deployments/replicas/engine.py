@@ -41,9 +41,9 @@ class EngineReplica:
             context.get_assigned_resources().get("CPU", 0),
         )
         prepared = settings.prepare(model)
-        self._engine = load_engines(prepared, settings, share.threads)()
-        self._core_lock: AbstractContextManager[None] = (
-            CoreLock(run_file(f"{node}-{share.lock_name}")) if share.lock_name else nullcontext()
+        self._engine = load_engines(prepared, settings, share.threads)(stage)
+        self._core_lock: AbstractContextManager[float] = (
+            CoreLock(run_file(f"{node}-{share.lock_name}")) if share.lock_name else nullcontext(0.0)
         )
         logger.info(
             "%s runs %s on %d threads%s",
@@ -90,7 +90,7 @@ class EngineReplica:
         return self._outbox.due_in(time.monotonic())
 
     def take_message(self) -> Frame | None:
-        frame = self._outbox.take()
+        frame = self._outbox.take(time.monotonic())
         if frame:
             # KV goes through the object store. The router passes on only this reference.
             frame.handoffs = [replace(h, kv=ray.put(h.kv)) for h in frame.handoffs]
@@ -115,7 +115,7 @@ class EngineReplica:
         outbox = self._outbox
         while True:
             plans = [self._plans.get()] if self._engine.idle else []
-            with self._core_lock:
+            with self._core_lock as others_seconds:
                 self._step_began = time.monotonic()
                 while not self._plans.empty():
                     plans.append(self._plans.get())
@@ -124,7 +124,7 @@ class EngineReplica:
                         self._engine.clear()
                         outbox = its_outbox
                     self._engine.apply(plan)
-                frame = self._engine.step()
+                frame = self._engine.step(others_seconds)
                 self._step_began = None
             # Waking the loop takes a core from the next step, so only do it to send sooner.
             if outbox.add(frame, time.monotonic()):

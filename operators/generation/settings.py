@@ -20,6 +20,10 @@ BatchSize = Annotated[int, Field(ge=1, le=1024)]
 _NO_EFFECT = "DeepSparse's. It has no effect."
 
 
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _check_store_place(place: Any) -> str:
     if not isinstance(place, str | os.PathLike) or not (place := os.fspath(place)):
         raise ValueError("must be the path of a SQLite file, or a redis:// URL")
@@ -27,6 +31,7 @@ def _check_store_place(place: Any) -> str:
     return place if is_url(place) else str(Path(place).expanduser().absolute())
 
 
+ModelName = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 StorePlace = Annotated[str, BeforeValidator(_check_store_place)]
 
 
@@ -47,8 +52,11 @@ class GenerationSettings(Schema):
         None, description="For each decode replica. Default: 4 × the largest batch, at least 64."
     )
     speculation: bool = Field(True, description="Speculative decoding by prompt lookup.")
+    draft_model: ModelName | None = Field(
+        None, description="A smaller model with the same tokenizer, which drafts tokens too."
+    )
     step_timeout: PositiveFloat = Field(300, description="Seconds until a hung engine is replaced.")
-    prefill_chunk_size: PositiveInt = Field(128, description="Prompt and draft tokens in a step.")
+    prefill_chunk_size: PositiveInt = Field(128, description="The most prompt tokens in a step.")
     max_score_values: PositiveInt | None = Field(
         None, description="The most raw logits in a reply. Default: 2^24 served, 2^28 in-process."
     )

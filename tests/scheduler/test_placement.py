@@ -1,6 +1,11 @@
 """Who goes next, and where."""
 
-from scheduler.messages import Frame
+import pickle
+from unittest.mock import Mock
+
+import pytest
+
+from scheduler.messages import Frame, Options, Prompt, Request
 from scheduler.prefixes import page_digests
 from scheduler.stats import Stats
 from tests.support.world import World
@@ -88,3 +93,25 @@ def test_kv_is_not_computed_for_a_replica_with_another_form_of_the_model():
     world.add("prefill", "other")
     world.submit("b")
     assert started(world) == {"prefill3": ["b"]}
+
+
+@pytest.mark.parametrize("warm_by", ["session", "prefix"])
+def test_a_warm_turn_passes_cold_prompts_that_wait_for_prefill(warm_by):
+    world, session = caching(), "s" if warm_by == "session" else None
+    if session:
+        world.scheduler.replicas["decode2"].parked[session] = 512
+    else:
+        hold(world, "decode2", 512)
+    for number in range(20):
+        world.submit(str(number), length=500, owner=str(number))
+    turn = Request("turn", (Prompt((7,) * 540, 0, session=session),), 1, Options(3))
+    world.scheduler.submit("client", turn)
+    assert started(world) == {"prefill1": [str(n) for n in range(16)], "decode2": ["turn"]}
+
+
+def test_a_prompt_is_hashed_once_for_all_its_copies_and_engines(monkeypatch):
+    monkeypatch.setattr("scheduler.messages.page_digests", hasher := Mock(wraps=page_digests))
+    world = caching(decodes=2)
+    world.submit("a", length=500, copies=8)
+    [job] = pickle.loads(pickle.dumps(world.scheduler.take_plan("prefill1"))).start
+    assert (len(job.prompt.digests), hasher.call_count) == (31, 1)

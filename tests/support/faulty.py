@@ -16,7 +16,7 @@ class FaultyEngine(EngineReplica):
         await super().__init__(*args)
         engine, step = self._engine, self._engine.step
 
-        def faulty_step():
+        def faulty_step(*args):
             jobs = {(row.job.prompt.seed, row.job.stage) for row in engine._rows.values()}
             if (HANGS_DECODE, "decode") in jobs:
                 time.sleep(3600)
@@ -24,7 +24,7 @@ class FaultyEngine(EngineReplica):
                 os._exit(1)
             if (IS_SLOW, "decode") in jobs:
                 time.sleep(0.1)
-            return step()
+            return step(*args)
 
         engine.step = faulty_step
 

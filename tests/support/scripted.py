@@ -5,7 +5,7 @@ import numpy as np
 from operators.generation.engine.sequence import SequenceContext
 from operators.generation.text.detokenizer import Vocabulary
 from operators.generation.text.grammar import Grammars
-from scheduler.pages import FREED, PAGE_TOKENS
+from scheduler.pages import PAGE_TOKENS
 from tests.support.models import EOS, VOCAB_SIZE, byte_level_tokenizer
 
 TOKENIZER = byte_level_tokenizer().backend_tokenizer
@@ -48,8 +48,7 @@ class ScriptedModel:
         return self.script[index] if 0 <= index < len(self.script) else EOS
 
     def _logits(self, table, tokens, num_logits):
-        freed = [None] * PAGE_TOKENS
-        seen = [t for page in table.pages for t in (freed if page == FREED else self.pages[page])]
+        seen = [t for page in table.pages for t in self.pages.get(page, [None] * PAGE_TOKENS)]
         logits, end = np.zeros((num_logits, VOCAB_SIZE), np.float32), table.length + len(tokens)
         for row, length in zip(logits, range(end - num_logits + 1, end + 1), strict=True):
             row[self.next_token(seen[:length])] = 30

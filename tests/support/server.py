@@ -98,8 +98,8 @@ def shipped_config(name: str = "textgen.yaml") -> dict[str, Any]:
     return dict(yaml.safe_load((ROOT / "configs" / name).read_text()))
 
 
-def throughput_config(model: str, **kwargs: Any) -> dict[str, Any]:
-    config = shipped_config("throughput.yaml")
+def config_for_model(model: str, file: str = "throughput.yaml", **kwargs: Any) -> dict[str, Any]:
+    config = shipped_config(file)
     [endpoint] = config["applications"][0]["args"]["endpoints"]
     endpoint["model"] = model
     endpoint["kwargs"] |= kwargs

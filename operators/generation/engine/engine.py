@@ -1,16 +1,19 @@
 """Executes the scheduler's plans on a model. Prefill and decode are both this class."""
 
 import logging
+import time
 from collections.abc import Sequence
 
 from operators.generation.engine.kv_cache_manager import KvCacheManager
 from operators.generation.engine.row import Row
 from operators.generation.engine.scores import Scores
 from operators.generation.engine.sequence import RunningSequence, SequenceContext
+from operators.generation.engine.speculation import Speculator
 from operators.models.model import LanguageModel, Segment
 from operators.models.transformer import Floats
 from scheduler.limits import Limits
 from scheduler.messages import Batch, Frame, Plan, SequenceId, Update
+from scheduler.pacing import StepCost, paced_budget
 from scheduler.step_planner import WaitingPrompt, plan_step
 
 logger = logging.getLogger("tokenloom")
@@ -23,10 +26,13 @@ class Engine:
         context: SequenceContext,
         limits: Limits,
         *,
-        speculates: bool = False,
+        speculator: Speculator | None = None,
+        paces_chunks: bool = False,
     ) -> None:
+        """`paces_chunks` sizes chunks by time, so the logits must not depend on the chunks."""
         self._model, self._context = model, context
-        self._budget, self._speculates = limits.chunk_tokens, speculates
+        self._budget, self._paces_chunks = limits.chunk_tokens, paces_chunks
+        self._speculator, self._cost = speculator, StepCost()
         self._kv = KvCacheManager(model, limits)
         self._rows: dict[SequenceId, Row] = {}
         self._batches: tuple[Batch, ...] = ()
@@ -52,12 +58,15 @@ class Engine:
         self.apply(Plan(drop=tuple(self._rows)))
         self._kv.clear()
 
-    def step(self) -> Frame:
-        """One forward pass: over a decode batch, its rows' drafts, and chunks of prompts."""
+    def step(self, others_seconds: float = 0.0) -> Frame:
+        """One forward pass: over a decode batch, its rows' drafts, and chunks of prompts.
+
+        `others_seconds` is how long other engines have had its cores since its last step.
+        """
         frame = Frame()
         prompts = self._waiting_prompts(frame)
         size, batch = self._next_batch()
-        segments = self._plan(batch, prompts)
+        segments = self._plan(batch, prompts, others_seconds)
         try:
             for row, logits in zip(segments, self._forward(segments), strict=True):
                 finish = self._finish_chunk if row.needs_prefill else self._finish_decode
@@ -89,10 +98,16 @@ class Engine:
                 ready.append((batch.size, rows))
         return min(ready, key=lambda batch: min(r.last_turn for r in batch[1]), default=(0, []))
 
-    def _plan(self, batch: list[Row], prompts: list[Row]) -> dict[Row, Segment]:
-        drafts = [self._draft(row) for row in batch]
+    def _plan(self, batch: list[Row], prompts: list[Row], others: float) -> dict[Row, Segment]:
+        drafts: Sequence[Sequence[int]] = [()] * len(batch)
+        if self._speculator:
+            sequences = [row.sequences[0] for row in batch]
+            drafts = self._speculator.propose(sequences, self._cost, with_prefill=bool(prompts))
+        budget = self._budget
+        if self._paces_chunks:
+            budget = paced_budget(self._cost, len(batch), others, budget)
         waiting = [WaitingPrompt(row.behind, self._kv.next_digest(row)) for row in prompts]
-        step = plan_step(list(map(len, drafts)), waiting, self._budget, self._prefill_steps)
+        step = plan_step(list(map(len, drafts)), waiting, budget, self._prefill_steps)
         self._steps += 1
         self._prefill_steps += bool(prompts)
         segments = {}
@@ -106,16 +121,17 @@ class Engine:
             segments[row] = Segment(row.table, chunk, num_logits)
         return segments
 
-    def _draft(self, row: Row) -> Sequence[int]:
-        if not self._speculates:
-            return ()
-        return row.drafter.propose(row.tokens, row.sequences[0].tokens_to_go - 1)
-
     def _forward(self, segments: dict[Row, Segment]) -> list[Floats]:
         for row, segment in segments.items():
             row.last_turn = self._steps
             self._kv.allocate(row, len(segment.tokens))
-        return self._model.forward(list(segments.values())) if segments else []
+        if not segments:
+            return []
+        start = time.perf_counter()
+        logits = self._model.forward(list(segments.values()))
+        tokens = sum(len(segment.tokens) for segment in segments.values())
+        self._cost.observe(tokens, time.perf_counter() - start)
+        return logits
 
     def _finish_decode(self, row: Row, tokens: Sequence[int], logits: Floats, frame: Frame) -> None:
         """Tokens are sampled as ever. While they equal the draft, the next logits are ready."""
@@ -125,8 +141,9 @@ class Engine:
             if updates[-1].is_last or updates[-1].token != guess:
                 break
             updates.append(_next_update(sequence, next_logits, ()))
+        if self._speculator:
+            self._speculator.learn(sequence.id, len(draft), len(updates) - 1)
         if draft:
-            row.drafter.learn(len(draft), len(updates) - 1)
             frame.drafts.update(proposed=len(draft), accepted=len(updates) - 1)
         self._kv.commit(row, len(updates))
         frame.tokens_processed += len(updates)
@@ -168,6 +185,8 @@ class Engine:
         row.has_reported = True
 
     def _forget(self, sequence_id: SequenceId) -> None:
+        if self._speculator:
+            self._speculator.forget(sequence_id)
         if row := self._rows.pop(sequence_id, None):
             row.sequences = [sequence for sequence in row.sequences if sequence.id != sequence_id]
             if not row.sequences:

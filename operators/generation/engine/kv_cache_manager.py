@@ -25,6 +25,8 @@ class KvCacheManager:
     def open(self, row: Row) -> None:
         """Without usable KV, the row is simply further behind, and catches up in chunks."""
         job = row.job
+        if self._limits.prefix_tokens:
+            row.digests = list(job.prompt.digests)
         self._hash(row, row.reusable)
         if job.prompt.session in self._parked:
             self._resume(row, *self._parked.pop(job.prompt.session))

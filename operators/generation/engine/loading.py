@@ -2,30 +2,71 @@
 
 from collections.abc import Callable
 
+from operators.errors import ModelLoadError
+from operators.generation.engine.draft_model import DraftModel
 from operators.generation.engine.engine import Engine
 from operators.generation.engine.sequence import SequenceContext
+from operators.generation.engine.speculation import Speculator
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.detokenizer import Vocabulary
 from operators.generation.text.grammar import Grammars
-from operators.generation.text.tokenizer import open_tokenizer
+from operators.generation.text.tokenizer import open_tokenizer, vocabulary_digest
 from operators.models.built_model import BuiltModel
 from operators.models.info import PreparedModel
 from operators.models.model import LanguageModel
 from operators.models.onnx.facts import UserGraph
+from operators.models.prepare import prepare_model
+from scheduler.limits import Limits
+from scheduler.messages import Stage
+from scheduler.pages import pages_for
 
 
 def load_engines(
     prepared: PreparedModel, settings: GenerationSettings, threads: int
-) -> Callable[[], Engine]:
+) -> Callable[[Stage], Engine]:
     """Returns a maker of engines that share one copy of the weights, and so one thread."""
     limits = settings.limits_for(prepared)
     new_model = load_models(prepared, limits.page_capacity, threads)
     tokenizer = open_tokenizer(prepared)
     grammars = Grammars(tokenizer, prepared.graph.vocab_size, prepared.end_ids)
     context = SequenceContext(Vocabulary(tokenizer), grammars, limits.window)
-    # In a user's graph, a draft rounds differently from a decode step, and could change a token.
-    speculates = settings.speculation and prepared.is_exact
-    return lambda: Engine(new_model(), context, limits, speculates=speculates)
+    draft = prepare_draft_model(prepared, settings)
+
+    def new_engine(stage: Stage) -> Engine:
+        speculator = None
+        # In a user's graph, logits depend on how the tokens are cut, so those are fixed.
+        if stage == "decode" and settings.speculation and prepared.is_exact:
+            speculator = Speculator(draft and _load_draft_model(draft, prepared, limits, threads))
+        paces = prepared.is_exact
+        return Engine(new_model(), context, limits, speculator=speculator, paces_chunks=paces)
+
+    return new_engine
+
+
+def prepare_draft_model(model: PreparedModel, settings: GenerationSettings) -> PreparedModel | None:
+    if settings.draft_model is None:
+        return None
+    if not settings.speculation:
+        raise ModelLoadError("draft_model is set, but speculation is false; leave one of them out")
+    draft = prepare_model(settings.draft_model)
+    if not (model.is_exact and draft.is_exact):
+        raise ModelLoadError(
+            "draft_model needs both models as safetensors checkpoints, not as ONNX graphs"
+        )
+    if vocabulary_digest(draft) != vocabulary_digest(model):
+        raise ModelLoadError(
+            f"draft_model {settings.draft_model!r} has another tokenizer than the model; "
+            "choose a smaller model of the same family"
+        )
+    return draft
+
+
+def _load_draft_model(
+    draft: PreparedModel, model: PreparedModel, limits: Limits, threads: int
+) -> DraftModel:
+    small = load_models(draft, pages_for(limits.kv_tokens), threads)()
+    vocab_sizes = draft.graph.vocab_size, model.graph.vocab_size
+    return DraftModel(small, limits, vocab_sizes, draft.graph.max_positions)
 
 
 def load_models(prepared: PreparedModel, pages: int, threads: int) -> Callable[[], LanguageModel]:

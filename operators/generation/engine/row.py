@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from operators.generation.engine.scores import Scores
 from operators.generation.engine.sequence import RunningSequence
-from operators.generation.engine.speculation import Drafter
 from scheduler.messages import Job
 from scheduler.pages import PageTable
 from scheduler.prefixes import reusable_length
@@ -22,7 +21,6 @@ class Row:
     cached_tokens: int = 0
     has_reported: bool = False
     last_turn: int = 0
-    drafter: Drafter = field(default_factory=Drafter)
 
     def __post_init__(self) -> None:
         self.tokens = self.sequences[0].tokens  # That sequence's own list, which grows.

@@ -49,18 +49,25 @@ class RunningSequence:
                 self.id, None, "", options.limit_reason, self._scores(prompt_scores, logits)
             )
 
-        matcher = self._matcher
-        allowed = adjusted(logits, self.tokens, len(self._prompt.tokens), self._sampling)
-        chance = draw(self._prompt.seed, self.id.copy, len(self.tokens))
-        token = choose_token(matcher.mask(allowed) if matcher else allowed, self._sampling, chance)
-        if matcher:
-            matcher.accept(token)
+        token = self.choose(logits)
+        if self._matcher:
+            self._matcher.accept(token)
         self.tokens.append(token)
         self.num_generated += 1
         text = "" if token in options.stop_token_ids else self._text.push(token)
         if reason := self._finish_reason(token):
             text += self._text.flush()
         return Update(self.id, token, text, reason, self._scores(prompt_scores, logits, token))
+
+    def choose(self, logits: Floats, draft: Sequence[int] = ()) -> int:
+        """The token after its own and the draft's. It changes nothing, so a draft model can use it,
+        and gets the same random draw. The grammar applies only to the first token of a draft."""
+        tokens = [*self.tokens, *draft] if draft else self.tokens
+        allowed = adjusted(logits, tokens, len(self._prompt.tokens), self._sampling)
+        if self._matcher and not draft:
+            allowed = self._matcher.mask(allowed)
+        chance = draw(self._prompt.seed, self.id.copy, len(tokens))
+        return choose_token(allowed, self._sampling, chance)
 
     @cached_property
     def _matcher(self) -> GrammarMatcher | None:

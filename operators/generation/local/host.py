@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -17,9 +18,13 @@ Listener = Callable[[list[Event]], None]
 
 
 class LocalHost:
-    def __init__(self, core: RouterCore, new_engine: Callable[[], Engine], isa: str | None) -> None:
+    def __init__(
+        self, core: RouterCore, new_engine: Callable[[Stage], Engine], isa: str | None
+    ) -> None:
         self._core = core
-        self._engines: dict[Stage, Engine] = {"prefill": new_engine(), "decode": new_engine()}
+        stages: tuple[Stage, ...] = ("prefill", "decode")
+        self._engines = {stage: new_engine(stage) for stage in stages}
+        self._decode_seconds = 0.0  # Of its last turn.
         for stage in self._engines:
             core.scheduler.add_replica(stage, stage, "local", isa=isa)
         self._listeners: dict[str, Listener] = {}
@@ -77,11 +82,15 @@ class LocalHost:
         engine = self._engines[stage]
         with self._locked():
             plan = self._core.scheduler.take_plan(stage)
+        others, self._decode_seconds = self._decode_seconds, 0.0
         if plan:
             engine.apply(plan)
         elif engine.idle:
             return False
-        frame = engine.step()
+        start = time.perf_counter()
+        frame = engine.step(others)
+        if stage == "decode" and not engine.idle:
+            self._decode_seconds = time.perf_counter() - start
         with self._locked():
             self._core.report(stage, frame)
         return True

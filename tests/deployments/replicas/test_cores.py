@@ -20,11 +20,19 @@ def test_threads_follow_the_cores(available, reserved, expected):
     assert core_share("decode", available, reserved) == expected
 
 
+def test_a_lock_tells_whether_another_engine_used_the_cores(tmp_path):
+    first, second = CoreLock(tmp_path / "cores"), CoreLock(tmp_path / "cores")
+    assert first.__enter__() == 0
+    threading.Timer(0.2, first.__exit__).start()
+    with second as waited:
+        assert waited > 0
+
+
 def test_two_busy_engines_never_overlap_and_both_progress(tmp_path):
     log, start = [], threading.Barrier(2)
 
     def work(who):
-        turns = CoreLock(tmp_path / "lane")
+        turns = CoreLock(tmp_path / "cores")
         start.wait()
         for _ in range(20):
             with turns:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from operators.generation.engine.engine import Engine
+from operators.generation.engine.speculation import Speculator
 from scheduler.limits import Limits
 from scheduler.messages import Batch, Handoff, Job, Options, Plan, Prompt, SequenceId
 from tests.support.scripted import TOKENIZER, ScriptedModel, scripted_context
@@ -17,7 +18,9 @@ def model():
 
 def new_engine(model, *, kv_tokens=10_000, prefix_tokens=0, speculates=False):
     limits = Limits((1, 2, 4), 4096, kv_tokens, prefix_tokens=prefix_tokens, chunk_tokens=100)
-    return Engine(model, scripted_context(), limits, speculates=speculates)
+    return Engine(
+        model, scripted_context(), limits, speculator=Speculator() if speculates else None
+    )
 
 
 @pytest.fixture

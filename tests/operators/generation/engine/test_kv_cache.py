@@ -5,10 +5,13 @@ from collections import defaultdict
 
 import pytest
 
+from operators.generation.engine.draft_model import DraftModel
 from operators.generation.engine.engine import Engine
+from operators.generation.engine.speculation import Speculator
 from scheduler.limits import Limits
 from scheduler.messages import Options, Prompt, Request
 from scheduler.scheduler import Scheduler
+from tests.support.models import VOCAB_SIZE
 from tests.support.scripted import ScriptedModel, scripted_context
 
 
@@ -26,13 +29,19 @@ class ChecksumModel(ScriptedModel):
         return 8 + (hash((len(seen), *visible)) % 97 < 30)
 
 
+class PoorDrafter(ChecksumModel):
+    def next_token(self, seen):
+        return super().next_token(seen) if len(seen) % 5 else 7
+
+
 class Cluster:
     def __init__(self, limits):
         self.scheduler, self.received, self.held = Scheduler(limits), defaultdict(list), {}
         self.models = {name: ChecksumModel(limits.sliding_window) for name in ("p", "d1", "d2")}
         context, self.engines, self.handoffs = scripted_context(), {}, []
         for name, model in self.models.items():
-            self.engines[name] = Engine(model, context, limits, speculates=True)
+            draft = DraftModel(PoorDrafter(limits.sliding_window), limits, (VOCAB_SIZE,) * 2, 120)
+            self.engines[name] = Engine(model, context, limits, speculator=Speculator(draft))
             self.scheduler.add_replica(name, "prefill" if name == "p" else "decode", "node")
 
     def submit(self, name, tokens, new, copies=1, session=None):

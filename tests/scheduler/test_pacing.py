@@ -1,0 +1,61 @@
+import math
+import random
+
+import pytest
+
+from scheduler.pacing import Acceptance, StepCost, draft_length, paced_budget
+
+
+def measured(memory, arithmetic, sizes=(1, 128, 4, 16)):
+    """The cost after some noisy steps, a few of them interrupted."""
+    cost, rng = StepCost(), random.Random(0)
+    for tokens in sizes * 40:
+        noise = 10 if rng.random() < 0.02 else rng.uniform(0.9, 1.1)
+        cost.observe(tokens, math.hypot(memory, tokens * arithmetic) * noise)
+    return cost
+
+
+LARGE, SMALL = measured(0.12, 0.018), measured(0.011, 0.0012)
+
+
+@pytest.mark.parametrize("tokens", [1, 8, 64, 512])
+def test_the_cost_of_any_step_is_learnt_from_a_few(tokens):
+    expected = math.hypot(0.12, tokens * 0.018)
+    assert LARGE.seconds(tokens) == pytest.approx(expected, rel=0.15)
+    assert LARGE.tokens_in(LARGE.seconds(tokens)) == pytest.approx(tokens)
+
+
+def test_an_idle_server_takes_large_chunks():
+    assert paced_budget(LARGE, 0, 0, 128) == paced_budget(StepCost(), 4, 0.1, 128) == 128
+
+
+@pytest.mark.parametrize("rows", [1, 4, 16])
+def test_a_chunk_keeps_running_streams_within_four_times_their_pace(rows):
+    pace = LARGE.seconds(rows)
+    riding = LARGE.seconds(rows + paced_budget(LARGE, rows, 0, 128))
+    between = pace + LARGE.seconds(paced_budget(LARGE, 0, pace, 128))
+    assert 3.7 * pace < min(riding, between) <= max(riding, between) <= 4 * pace
+
+
+def test_a_fast_model_is_not_cut_finer_than_a_reader_notices_or_memory_allows():
+    assert SMALL.seconds(1 + paced_budget(SMALL, 1, 0, 128)) == pytest.approx(0.1, rel=0.02)
+    assert paced_budget(LARGE, 0, 0.001, 128) == 16
+    assert paced_budget(LARGE, 0, 0.001, 5) == 5
+
+
+def test_drafts_are_as_long_as_pays():
+    lengths = [draft_length(LARGE, SMALL, [rate], 15) for rate in (0.05, 0.4, 0.7, 0.95)]
+    assert lengths[0] == 0 < lengths[1] < lengths[2] < lengths[3]
+    assert draft_length(LARGE, LARGE, [0.95], 15) == 0
+    assert draft_length(LARGE, SMALL, [0.5] * 8, 1) == 0
+
+
+def test_a_draft_model_that_is_always_wrong_costs_under_3_percent_but_is_tried_again():
+    acceptance, seconds, tries = Acceptance(), 0.0, []
+    for step in range(2000):
+        length = draft_length(LARGE, SMALL, [acceptance.rate], 15)
+        acceptance.observe(length, 0)
+        seconds += LARGE.seconds(1 + length) + length * SMALL.seconds(1)
+        tries += [step] if length else []
+    assert seconds < 1.03 * 2000 * LARGE.seconds(1)
+    assert tries[-1] > 1900

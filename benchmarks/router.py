@@ -1,4 +1,4 @@
-"""The frames a second that one real router handles, from invented engines that never pause."""
+"""How many invented engines one real router keeps busy, and the CPU time that it needs."""
 
 import argparse
 import asyncio
@@ -17,29 +17,31 @@ from scheduler.sessions import SessionLimits
 from tests.support.isolation import isolated_environment
 from tests.support.server import find_processes
 
-STEPS_A_FRAME = 3  # As with 16 rows and 50 ms of merging.
+# A busy decode replica: 16 rows, steps of 25 ms, and 50 ms of merging.
+STEPS_A_FRAME, FRAME_SECONDS = 2, 0.05
 
 
-class EagerEngine:
+class TimedEngine:
     def __init__(self, router: Any, stage: str) -> None:
         from deployments.transport.router_connection import RouterConnection
 
-        self._engine = InventedEngine()
-        self.connection = RouterConnection(router, self, "plans", stage, "node", "", None, None)
+        self._engine, self._next_frame = InventedEngine(), 0.0
+        self.connection = RouterConnection(router, self, (stage, "node", "", None))
 
     def due_in(self) -> float | None:
-        return None if self._engine.idle else 0
+        return None if self._engine.idle else self._next_frame - time.monotonic()
 
     def take_message(self) -> Frame:
-        frame = Frame()
+        frame, self._next_frame = Frame(), time.monotonic() + FRAME_SECONDS
         for _ in range(STEPS_A_FRAME):
-            if not self._engine.idle and not frame.urgent:
+            if not self._engine.idle:
                 frame.merge(self._engine.step())
         return frame
 
     async def receive(self, plan: Plan) -> None:
-        self._engine.apply(plan)
-        self.connection.notify()
+        if isinstance(plan, Plan):
+            self._engine.apply(plan)
+            self.connection.notify()
 
     def reset(self) -> None:
         self._engine = InventedEngine()
@@ -48,7 +50,7 @@ class EagerEngine:
 async def measure(router: Any, replicas: int, seconds: float) -> None:
     from deployments.transport.router_client import RouterClient
 
-    engines = [EagerEngine(router, stage) for stage in ("prefill", "decode") * replicas]
+    engines = [TimedEngine(router, stage) for stage in ("prefill", "decode") * replicas]
     client, names = RouterClient(router), map(str, itertools.count())
 
     def submit() -> None:
@@ -69,9 +71,14 @@ async def measure(router: Any, replicas: int, seconds: float) -> None:
     [process], samples = find_processes(os.getpid(), ":router"), []
     for wait in (3, seconds):
         await asyncio.sleep(wait)
-        frames = (await router.stats.remote())["messages"]["frames"]
-        samples.append((frames, time.perf_counter(), sum(process.cpu_times()[:2])))
-    frames, elapsed, cpu = (after - before for before, after in zip(*samples, strict=True))
+        stats = await router.stats.remote()
+        tokens = sum(r["tokens"] for r in stats["replicas"] if r["stage"] == "decode")
+        samples.append(
+            (tokens, stats["messages"]["frames"], time.perf_counter(), sum(process.cpu_times()[:2]))
+        )
+    tokens, frames, elapsed, cpu = (after - before for before, after in zip(*samples, strict=True))
+    rate, most = tokens / elapsed, replicas * 16 * STEPS_A_FRAME / FRAME_SECONDS
+    print(f"{rate:.0f} tokens a second: {rate / most:.0%} of what the engines could do")
     print(f"{frames / elapsed:.0f} frames a second, with the router at {cpu / elapsed:.0%} CPU")
     print(f"{frames / cpu:.0f} frames for each second of the router's CPU time")
     for peer in (client, *engines):
@@ -80,7 +87,7 @@ async def measure(router: Any, replicas: int, seconds: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replicas", type=int, default=16, help="of each stage")
+    parser.add_argument("--replicas", type=int, default=64, help="of each stage")
     parser.add_argument("--seconds", type=float, default=10)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="tl") as home:

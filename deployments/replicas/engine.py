@@ -11,17 +11,17 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 
 from deployments.logs import show_logs
 from deployments.replicas.cores import CoreLock, core_share
 from deployments.replicas.run_folder import run_file
-from deployments.transport.router_connection import SILENCE_SECONDS, RouterConnection
+from deployments.transport.kv_transfer import with_kv, with_ticket
+from deployments.transport.router_connection import RouterConnection
 from operators.cpus import available_cpus
 from operators.generation.engine.loading import load_engines
 from operators.generation.settings import GenerationSettings
-from scheduler.messages import Frame, Job, Plan, Stage
+from scheduler.messages import Frame, Plan, Stage
 from scheduler.outbox import FrameOutbox
 from scheduler.stats import Demand
 
@@ -59,16 +59,11 @@ class EngineReplica:
         # Each connection has its own outbox, so frames from an earlier one are never sent.
         self._outbox = FrameOutbox()
         self._plans: queue.SimpleQueue[tuple[FrameOutbox, Plan]] = queue.SimpleQueue()
+        self._demand: Demand = {}  # On its stage, as the router last sent it.
         self._step_timeout = settings.step_timeout
         self._step_began: float | None = None
-        introduction = (
-            stage,
-            node,
-            prepared.graph.fingerprint,
-            prepared.isa(),
-            context.current_actor,
-        )
-        self._connection = RouterConnection(router, self, "plans", *introduction)
+        introduction = stage, node, prepared.graph.fingerprint, prepared.isa()
+        self._connection = RouterConnection(router, self, introduction)
         threading.Thread(target=self._run_or_exit, name="tokenloom-engine", daemon=True).start()
 
     async def check_health(self) -> None:
@@ -79,7 +74,7 @@ class EngineReplica:
             os._exit(1)
 
     async def record_autoscaling_stats(self) -> Demand:
-        return self._connection.demand
+        return self._demand
 
     async def __del__(self) -> None:
         # Serve awaits this when it stops the replica. Closing tells the router at once.
@@ -92,12 +87,14 @@ class EngineReplica:
     def take_message(self) -> Frame | None:
         frame = self._outbox.take(time.monotonic())
         if frame:
-            # KV goes through the object store. The router passes on only this reference.
-            frame.handoffs = [replace(h, kv=ray.put(h.kv)) for h in frame.handoffs]
+            frame.handoffs = list(map(with_ticket, frame.handoffs))
         return frame
 
-    async def receive(self, plan: Plan) -> None:
-        outbox, jobs = self._outbox, await asyncio.gather(*map(_with_kv, plan.start))
+    async def receive(self, plan: Plan | Demand) -> None:
+        if not isinstance(plan, Plan):
+            self._demand = plan
+            return
+        outbox, jobs = self._outbox, await asyncio.gather(*map(with_kv, plan.start))
         self._plans.put((outbox, replace(plan, start=tuple(jobs))))
 
     def reset(self) -> None:
@@ -129,13 +126,3 @@ class EngineReplica:
             # Waking the loop takes a core from the next step, so only do it to send sooner.
             if outbox.add(frame, time.monotonic()):
                 self._loop.call_soon_threadsafe(self._connection.notify)
-
-
-async def _with_kv(job: Job) -> Job:
-    if job.handoff is None:
-        return job
-    try:
-        kv = await asyncio.wait_for(job.handoff.kv, SILENCE_SECONDS)
-        return replace(job, handoff=replace(job.handoff, kv=kv))
-    except (RayError, TimeoutError):  # It is lost with its prefill replica, and is computed again.
-        return replace(job, handoff=None)

@@ -21,7 +21,7 @@ class RouterClient:
         # One queue for all, so that a cancel can never overtake its request.
         self._commands: list[Command] = []
         self._router = router
-        self.connection = RouterConnection(router, self, "events")
+        self.connection = RouterConnection(router, self)
 
     @property
     def is_connected(self) -> bool:

@@ -1,28 +1,24 @@
 """A replica's connection to its router.
 
-Serve cannot call one chosen replica, so the replicas call the router: each keeps one stream
-open to receive from it, and sends in plain calls, one at a time so that order is kept.
+Serve cannot call one chosen replica, so the replicas connect to the router. They ask its handle for
+its address, and then keep one TCP connection open.
 """
 
 import asyncio
 import contextlib
 import contextvars
 import logging
-import uuid
 from collections.abc import Coroutine
 from typing import Any, Protocol
 
-from ray.serve.handle import DeploymentHandle
-
-from deployments.transport.grpc import direct
-from scheduler.messages import Frame
-from scheduler.stats import Demand
+from deployments.transport.message_stream import (
+    HEARTBEAT_SECONDS,
+    SILENCE_SECONDS,
+    Goodbye,
+    MessageStream,
+)
 
 logger = logging.getLogger("tokenloom")
-
-HEARTBEAT_SECONDS = 1.0
-# After this long without a message, the router treats a peer as dead, and its work is redone.
-SILENCE_SECONDS = 8.0
 
 
 class Peer(Protocol):
@@ -39,16 +35,10 @@ class Peer(Protocol):
 
 
 class RouterConnection:
-    def __init__(self, router: DeploymentHandle[Any], peer: Peer, method: str, *args: Any) -> None:
-        """`method` is the router's stream for this kind of peer, and `args` its arguments."""
+    def __init__(self, router: Any, peer: Peer, introduction: object = None) -> None:
+        """An engine introduces itself, and an ingress does not."""
         self.connected = asyncio.Event()
-        self.demand: Demand = {}  # As the router last gave it.
-        # Plans and handoffs refer to KV in the object store.
-        self._router: Any = router if method == "plans" else direct(router)
-        self._tell_by_reference: Any = router.options(method_name="tell")
-        self._tell = direct(self._tell_by_reference)
-        self._peer = peer
-        self._method, self._args = method, args
+        self._router, self._peer, self._introduction = router, peer, introduction
         self._wakeup = asyncio.Event()
         self._task = background(self._stay_connected())
 
@@ -63,7 +53,7 @@ class RouterConnection:
     async def _stay_connected(self) -> None:
         while True:
             try:
-                await self._connect(uuid.uuid4().hex)
+                await self._connect()
             except Exception as error:
                 logger.debug("Lost the router: %r", error)
             finally:
@@ -71,38 +61,41 @@ class RouterConnection:
                 self._peer.reset()
             await asyncio.sleep(0.5)
 
-    async def _connect(self, connection_id: str) -> None:
-        method = self._router.options(method_name=self._method, stream=True)
-        stream = method.remote(connection_id, *self._args)
+    async def _connect(self) -> None:
+        host, port, secret = await self._router.address.remote()
+        reader, writer = await asyncio.wait_for(
+            asyncio.open_connection(host, port), SILENCE_SECONDS
+        )
+        stream = MessageStream(reader, writer)
         tasks: list[asyncio.Task[None]] = []
         try:
-            await anext(stream)  # The router's first item confirms the connection.
+            writer.write(secret)
+            stream.send(self._introduction)
+            await stream.receive()  # The router's first message confirms the connection.
             self.connected.set()
-            tasks = [background(self._receive(stream)), background(self._send(connection_id))]
+            tasks = [background(self._receive(stream)), background(self._send(stream))]
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
+        except asyncio.CancelledError:
+            stream.send(Goodbye())
+            raise
         finally:
             for task in tasks:
                 task.cancel()
-            stream.cancel()
+            stream.close()
 
-    async def _receive(self, stream: Any) -> None:
-        async for message in stream:
-            await self._peer.receive(message)
+    async def _receive(self, stream: MessageStream) -> None:
+        while True:
+            await self._peer.receive(await stream.receive())
 
-    async def _send(self, connection_id: str) -> None:
+    async def _send(self, stream: MessageStream) -> None:
         loop = asyncio.get_running_loop()
         while True:
             heartbeat = loop.time() + HEARTBEAT_SECONDS
             while (wait := self._wait(heartbeat - loop.time())) > 0:
                 await wait_for_event(self._wakeup, wait)
-            message = self._peer.take_message()
-            has_kv = isinstance(message, Frame) and message.handoffs
-            tell = self._tell_by_reference if has_kv else self._tell
-            answer = await tell.remote(connection_id, message)
-            if answer is None:
-                return
-            self.demand = answer
+            stream.send(self._peer.take_message())
+            await stream.drain()
 
     def _wait(self, until_heartbeat: float) -> float:
         return until_heartbeat if (due := self._peer.due_in()) is None else due

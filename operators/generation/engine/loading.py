@@ -36,7 +36,8 @@ def load_engines(
         speculator = None
         # In a user's graph, logits depend on how the tokens are cut, so those are fixed.
         if stage == "decode" and settings.speculation and prepared.is_exact:
-            speculator = Speculator(draft and _load_draft_model(draft, prepared, limits, threads))
+            small = _load_draft_model(draft, prepared, limits, threads) if draft else None
+            speculator = Speculator(small)
         paces = prepared.is_exact
         return Engine(new_model(), context, limits, speculator=speculator, paces_chunks=paces)
 

@@ -3,8 +3,9 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Installing compiles the kernels, if they have changed.
 PACKAGE := pyproject.toml constraints.txt $(wildcard $(addprefix operators/kernels/,*.cpp *.h build.py))
+PACKAGE += $(if $(wildcard operators/kernels/kernels-*.so),,missing-kernels)
 
-.PHONY: install serve docs lint test
+.PHONY: missing-kernels install serve docs lint test
 
 install: .venv/installed-test
 

@@ -214,7 +214,8 @@ class Scheduler:
         if replica.stage == "prefill":
             cached = min(s.decode.cached_tokens(digests) for s in group if s.decode)
             job = replace(job, pages_in_decode=cached // PAGE_TOKENS)
-        replica.start(job, digests)
+        # With a sliding window, a replica keeps only the last pages, which is no use to others.
+        replica.start(job, () if self.limits.sliding_window else digests)
         for sequence in group:
             sequence.running_on = replica
             if sequence.is_suspect:

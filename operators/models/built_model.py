@@ -1,6 +1,7 @@
 """Runs a graph that tokenloom built, on a pool of KV pages."""
 
 import contextlib
+import math
 import mmap
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from operators.errors import ModelLoadError
 from operators.kernels.layout import page_head_bytes
 from operators.models.info import BuiltGraph
 from operators.models.model import Segment
@@ -26,7 +28,13 @@ class BuiltModel:
         head_bytes = page_head_bytes(graph.head_size, graph.kv_bits)
         shape = (num_pages, graph.num_layers, graph.num_kv_heads, head_bytes)
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
-        memory = mmap.mmap(-1, int(np.prod(shape)), flags=flags)
+        try:
+            memory = mmap.mmap(-1, size := math.prod(shape), flags=flags)
+        except OSError as error:
+            raise ModelLoadError(
+                f"the KV cache needs {size} bytes of address space ({error.strerror}); lower "
+                "sequence_length or kv_cache_memory, or lift the limit on virtual memory"
+            ) from None
         with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
         self._pages = np.frombuffer(memory, np.uint8).reshape(shape)

@@ -66,15 +66,8 @@ class Engine:
         frame = Frame()
         prompts = self._waiting_prompts(frame)
         size, batch = self._next_batch()
-        segments = self._plan(batch, prompts, others_seconds)
-        try:
-            for row, logits in zip(segments, self._forward(segments), strict=True):
-                finish = self._finish_chunk if row.needs_prefill else self._finish_decode
-                finish(row, segments[row].tokens, logits, frame)
-        except Exception as error:  # The other batches can go on.
-            logger.exception("A step of the model failed")
-            for row in segments:
-                self._report(row, [_failure(sequence, error) for sequence in row.sequences], frame)
+        if segments := self._plan(batch, prompts, others_seconds):
+            self._run(segments, frame)
         if batch:
             frame.steps_by_batch_size[size] += 1
             frame.rows_by_batch_size[size] += len(batch)
@@ -121,12 +114,31 @@ class Engine:
             segments[row] = Segment(row.table, chunk, num_logits)
         return segments
 
+    def _run(self, segments: dict[Row, Segment], frame: Frame) -> None:
+        try:
+            logits = self._forward(segments)
+        except Exception as error:
+            if len(segments) == 1:
+                self._fail(next(iter(segments)), error, frame)
+            else:  # Nothing was committed, so each can run alone, and only the cause fails.
+                for row, segment in segments.items():
+                    self._run({row: segment}, frame)
+            return
+        for (row, segment), own in zip(segments.items(), logits, strict=True):
+            finish = self._finish_chunk if row.needs_prefill else self._finish_decode
+            try:
+                finish(row, segment.tokens, own, frame)
+            except Exception as error:
+                self._fail(row, error, frame)
+
+    def _fail(self, row: Row, error: Exception, frame: Frame) -> None:
+        logger.exception("A step of the model failed")
+        self._report(row, [_failure(sequence, error) for sequence in row.sequences], frame)
+
     def _forward(self, segments: dict[Row, Segment]) -> list[Floats]:
         for row, segment in segments.items():
             row.last_turn = self._steps
             self._kv.allocate(row, len(segment.tokens))
-        if not segments:
-            return []
         start = time.perf_counter()
         logits = self._model.forward(list(segments.values()))
         tokens = sum(len(segment.tokens) for segment in segments.values())

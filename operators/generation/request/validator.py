@@ -167,8 +167,11 @@ class RequestValidator:
     def _check_size(self, request: Request) -> None:
         options, copies = request.options, request.copies
         lengths = [len(prompt.tokens) for prompt in request.prompts]
-        need = self.limits.kv_need(max(lengths), 0, options.max_new_tokens)
-        if need.of(min(copies, self.limits.group_size)) > self.limits.kv_tokens:
+        group = min(copies, self.limits.group_size)
+        # Copies share their prompt's pages, so the longest prompt need not take the most.
+        needs = (self.limits.kv_need(length, 0, options.max_new_tokens) for length in lengths)
+        need = max(needs, key=lambda need: need.of(group))
+        if need.of(group) > self.limits.kv_tokens:
             raise FieldError(
                 "num_return_sequences",
                 f"{copies} sequences of {need.of(1)} tokens exceed the KV "

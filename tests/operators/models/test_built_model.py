@@ -12,7 +12,7 @@ from operators.models.prepare import prepare_model
 from scheduler.pages import PageTable
 from tests.support.driver import Driver
 from tests.support.models import save_tiny_model
-from tokenloom import ModelLoadError
+from tokenloom import ModelLoadError, Pipeline
 
 MIB = 2**20
 
@@ -95,6 +95,11 @@ print(memory("VmHWM") - before)
     return int(subprocess.check_output([sys.executable, "-c", script], input=arguments, text=True))
 
 
+def test_too_little_address_space_names_the_settings(long_model):
+    with pytest.raises(ModelLoadError, match=r"address space.*kv_cache_memory"):
+        Pipeline.create("text_generation", long_model, kv_cache_memory=2**60)
+
+
 def test_a_steps_scratch_memory_does_not_depend_on_the_window(long_model):
     call = {"prompt": [5] * 128, "max_new_tokens": 2}
     short, long = (peak_growth(long_model, call, sequence_length=n) for n in (2048, 2**17))
@@ -104,7 +109,7 @@ def test_a_steps_scratch_memory_does_not_depend_on_the_window(long_model):
 
 def test_a_long_prefill_takes_only_the_memory_of_its_kv(long_model):
     growth = peak_growth(long_model, {"prompt": [5] * 8000, "max_new_tokens": 1})
-    assert 8000 * 8192 - 2 * MIB < growth < 8000 * 8192 + 12 * MIB
+    assert 8000 * 8192 - 2 * MIB < growth < 8000 * 8192 + 12 * MIB  # It ends before a handoff.
 
 
 @pytest.mark.parametrize("settings", [{}, {"prefix_cache_memory": 0}])

@@ -125,3 +125,14 @@ def test_a_batch_its_drafts_and_a_chunk_are_one_forward_pass():
     frame = engine.step()
     assert model.runs == [[8, 8], [2, 2, 98]]
     assert (len(frame.updates), frame.drafts) == (4, {"proposed": 2, "accepted": 2})
+
+
+def test_a_prompt_that_the_model_cannot_run_fails_alone_in_a_packed_step(engine, model):
+    def forward(segments, real=model.forward):
+        assert all(len(segment.tokens) != 13 for segment in segments), "unlucky"
+        return real(segments)
+
+    model.forward, jobs = forward, [job("running"), job("bad", 13), job("good", 12)]
+    engine.apply(Plan(jobs, batches=(batch(4, *jobs),)))
+    failed = {update.request: bool(update.error) for update in engine.step().updates}
+    assert failed == {"running": False, "bad": True, "good": False}

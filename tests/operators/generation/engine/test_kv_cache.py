@@ -147,3 +147,15 @@ def test_a_handoff_whose_first_pages_were_evicted_meanwhile_is_computed_again():
     cluster.finish()
     assert cluster.handoffs[1].first_page == 10
     assert cluster.received["b", 0] == cluster.expected(tokens, 3)
+
+
+def test_a_handoff_has_the_pages_that_a_running_neighbours_window_has_left_behind():
+    cluster = Cluster(Limits((1,), 4096, 8192, prefix_tokens=8192, sliding_window=1024))
+    cluster.scheduler.remove_replica("d2")
+    del cluster.engines["d2"]
+    cluster.submit("a", [8] * 2500, 100)
+    while not cluster.handoffs:
+        cluster.step("p")
+    cluster.submit("b", [8] * 400 + [9] * 600, 2)
+    cluster.finish()
+    assert (cluster.handoffs[1].first_page, len(cluster.handoffs[1].kv)) == (0, 63)

@@ -127,3 +127,11 @@ def test_a_draft_model_that_cannot_be_used_is_refused(create, tiny_llama, tmp_pa
         create(draft_model=save_tiny_model(tmp_path, tokenizer=sentencepiece_tokenizer()))
     with pytest.raises(ModelLoadError, match="speculation is false"):
         create(draft_model=tiny_llama, speculation=False)
+
+
+@pytest.mark.parametrize("lengths", [(500, 5), (5, 500)])
+def test_copies_that_could_never_fit_are_refused_whichever_prompt_needs_most(create, lengths):
+    pipeline = create(sequence_length=512, kv_cache_memory=128 * 4096)
+    options = {"num_return_sequences": 16, "max_new_tokens": 256, **SAMPLED}
+    with pytest.raises(ValueError, match="num_return_sequences: 16 sequences of 272 tokens"):
+        pipeline([[9] * length for length in lengths], **options)

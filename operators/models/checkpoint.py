@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401  (teaches numpy bfloat16, which most checkpoints use)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -14,6 +13,9 @@ from operators.models.transformer import Floats, Linear
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
+        # It teaches numpy bfloat16. That takes a second or two, so only a build imports it.
+        import ml_dtypes  # noqa: F401
+
         self._file_of: dict[str, Path] = {}
         self._used: set[str] = set()
         for path in _weight_files(folder):

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from deployments.config import ServerConfig
@@ -38,3 +41,9 @@ def test_the_config_that_is_shown_has_no_secrets():
     store = {"session_store": "redis://:secret@127.0.0.1"}
     args = {"endpoints": [ENDPOINT | {"kwargs": store}], "api_keys": ["secret"], **store}
     assert "secret" not in str(ServerConfig(**args).model_dump())
+
+
+def test_no_replica_imports_what_only_a_build_needs():
+    slow = "{'ml_dtypes', 'onnx', 'torch', 'transformers'}"
+    script = f"import sys, deployments.app, tokenloom._cli; print({slow} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

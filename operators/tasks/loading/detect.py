@@ -4,7 +4,6 @@ from pathlib import Path
 
 from operators.errors import ModelLoadError
 from operators.models.source import locate, optional_json
-from operators.tasks.loading.layers import read_graph
 from operators.tasks.loading.model import config_folder, find_files, task_of_architectures
 
 # A token classifier has fewer labels than this, and a language model a larger vocabulary.
@@ -35,6 +34,8 @@ def task_for_model(model: str) -> str:
 
 
 def _task_of_graph(path: Path) -> str:
+    from operators.tasks.loading.layers import read_graph  # Imports onnx, which is slow.
+
     graph = read_graph(path).graph
     inputs, outputs = (
         {value.name: [d.dim_value for d in value.type.tensor_type.shape.dim] for value in values}

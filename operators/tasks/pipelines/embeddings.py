@@ -10,7 +10,6 @@ from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
 from operators.models.onnx.files import ModelFiles
 from operators.tasks.engine import limit_remote_rows
-from operators.tasks.loading.layers import with_hidden_states
 from operators.tasks.loading.model import NO_HEAD
 from operators.tasks.pipelines.base import LoadedModel, TaskPipeline
 from operators.tasks.pipelines.pooling import POOLINGS, default_prompt, read_pooling
@@ -119,4 +118,7 @@ class EmbeddingsPipeline(TaskPipeline):
 
     @classmethod
     def find(cls, model: str, settings: EmbeddingsSettings) -> ModelFiles:
+        # That imports onnx, which is slow, and every ingress imports this module.
+        from operators.tasks.loading.layers import with_hidden_states
+
         return with_hidden_states(super().find(model, settings), -1)

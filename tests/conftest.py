@@ -24,9 +24,10 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a server go to one worker."""
+    """Tests that share a server, or a compiled program, go to one worker."""
     for item in items:
-        group = "openai" if item.path.parent.name == "openai" else item.nodeid.partition("::")[0]
+        folder = item.path.parent.name
+        group = folder if folder in ("openai", "kernels") else item.nodeid.partition("::")[0]
         item.add_marker(pytest.mark.xdist_group(group))
 
 

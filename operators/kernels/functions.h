@@ -111,7 +111,8 @@ constexpr int64_t hadamard_size(int64_t count) { return count & -count; }
 template <int Count>
 INLINE void hadamard(Floats (&x)[Count]) {
   UNROLL for (Floats& v : x) v = butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(v))));
-  UNROLL for (int distance = 1; distance < hadamard_size(Count); distance *= 2) {
+  constexpr int kSize = hadamard_size(Count);
+  UNROLL for (int distance = 1; distance < kSize; distance *= 2) {
     UNROLL for (int i = 0; i < Count; ++i) {
       if (i & distance) continue;
       Floats a = x[i], b = x[i + distance];

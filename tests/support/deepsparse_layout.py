@@ -1,14 +1,14 @@
 """Writes a GPT-2 checkpoint as an ONNX graph in the layout of DeepSparse's exports."""
 
+import itertools
 import json
 import shutil
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
+from onnx import helper, numpy_helper
 from safetensors.numpy import load_file
-
-from operators.models.build.writer import GraphWriter
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,42 @@ def save_deepsparse_model(checkpoint, folder, name="model.onnx", **quirks):
         checkpoint, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True
     )
     path = folder / name
-    with path.with_suffix(".data").open("wb") as data:
-        graph = GraphWriter(data)
-        _Gpt2(graph, checkpoint, Quirks(**quirks)).write()
+    graph = _Graph()
+    _Gpt2(graph, checkpoint, Quirks(**quirks)).write()
     graph.save(path)
     return folder
+
+
+class _Graph:
+    def __init__(self):
+        self.proto, self.numbers = helper.make_graph([], "decoder", [], []), itertools.count()
+
+    def input(self, name, dtype, shape, among="input"):
+        element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        getattr(self.proto, among).append(helper.make_tensor_value_info(name, element, shape))
+        return name
+
+    def output(self, name, dtype):
+        return self.input(name, dtype, None, "output")
+
+    def new_name(self):
+        return f"v{next(self.numbers)}"
+
+    def constant(self, values, dtype=np.float32):
+        name = self.new_name()
+        self.proto.initializer.append(numpy_helper.from_array(np.asarray(values, dtype), name))
+        return name
+
+    def op(self, kind, *inputs, outputs=(), **attributes):
+        outputs = outputs or [self.new_name()]
+        self.proto.node.append(helper.make_node(kind, inputs, outputs, **attributes))
+        return outputs[0]
+
+    def save(self, path):
+        opsets, data = [helper.make_opsetid("", 21)], path.with_suffix(".data")
+        model = helper.make_model(self.proto, opset_imports=opsets, ir_version=10)
+        data.write_bytes(b"")  # onnx appends to it.
+        onnx.save(model, path, save_as_external_data=True, location=data.name)
 
 
 class _Gpt2:

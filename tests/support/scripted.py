@@ -29,6 +29,12 @@ class ScriptedModel:
         self.runs = []  # For each forward pass, the number of tokens of each sequence.
         self.pages = {}
 
+    def new_replica(self, *_):
+        """The same script, with KV pages of its own."""
+        replica = ScriptedModel()
+        replica.next_token = self.next_token
+        return replica
+
     def forward(self, segments):
         self.runs.append([len(segment.tokens) for segment in segments])
         for table, tokens, _ in segments:

@@ -154,7 +154,7 @@ def test_no_model_is_loaded_in_the_ingress(server):
 
 def test_a_script_serves_its_own_task_and_calls_handles(server, http, story):
     script = Path(__file__).parent / "user_tasks/script.py"
-    environment = os.environ | {"RAY_TMPDIR": str(server.folder)}
+    environment = os.environ | {"RAY_TMPDIR": str(server.folder), "RAY_ADDRESS": server.ray_address}
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     answers = json.loads(done.stdout.partition("ANSWERS")[2].splitlines()[0])

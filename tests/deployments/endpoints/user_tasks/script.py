@@ -33,7 +33,7 @@ class ShoutPipeline(Pipeline):
         super().__init__([Shout()], LinearRouter(1))
 
 
-ray.init(address="auto", log_to_driver=False)
+ray.init(log_to_driver=False)
 app = build_app({"integration": "sagemaker", "endpoints": [{"task": "shout"}]})
 own = serve.run(app, name="script", route_prefix="/script")
 tasks = serve.get_app_handle("multitask")

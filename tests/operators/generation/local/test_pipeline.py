@@ -139,7 +139,7 @@ def test_the_kv_budget_queues_sequences_and_bounds_the_window(create):
     output = p(["a"] * 6, max_new_tokens=20)
     assert [len(tokens) for tokens in ids(output)] == [20] * 6
     assert p.stats()["steps_by_batch_size"][4] == 0
-    with pytest.raises(ValueError, match=r"num_return_sequences.*50 tokens.*kv_cache_memory"):
+    with pytest.raises(ValueError, match=r"num_return_sequences.*64 tokens.*kv_cache_memory"):
         p("a", max_new_tokens=20, num_return_sequences=3)
 
 

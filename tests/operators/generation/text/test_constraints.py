@@ -77,7 +77,7 @@ def test_a_model_that_loves_newlines_cannot_pad_and_its_neighbour_stays_free(
     tiny_llama, monkeypatch
 ):
     model = ScriptedModel()
-    monkeypatch.setattr("operators.models.built_model.BuiltModel", lambda *_, **__: model)
+    monkeypatch.setattr("operators.generation.engine.loading.BuiltModel", model.new_replica)
     with Pipeline.create("text_generation", tiny_llama) as pipeline:
         model.script = pipeline.encode(["\n" * 4000])[0]
         free = pipeline("a", streaming=True, max_new_tokens=4000)

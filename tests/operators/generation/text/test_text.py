@@ -38,7 +38,7 @@ def say(folders, monkeypatch):
 
     def run(script, kind="bytes", **options):
         model = ScriptedModel()
-        monkeypatch.setattr("operators.models.built_model.BuiltModel", lambda *_, **__: model)
+        monkeypatch.setattr("operators.generation.engine.loading.BuiltModel", model.new_replica)
         with Pipeline.create("text_generation", folders[kind], precision="float32") as pipeline:
             for part in script:
                 is_id = isinstance(part, int)

@@ -32,7 +32,7 @@ class ScriptedModel:
     def new_replica(self, *_):
         """The same script, with KV pages of its own."""
         replica = ScriptedModel()
-        replica.next_token = self.next_token
+        replica.next_token, replica.runs = self.next_token, self.runs
         return replica
 
     def forward(self, segments):

@@ -79,7 +79,8 @@ def long_model(tmp_path_factory):
 def peak_growth(model, call, **settings):
     """How far a new process's peak memory rises during a call, after a one-token call."""
     script = """
-import json, re, sys
+import ctypes, json, re, sys
+ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)  # No huge pages, whose steps would blur the measure.
 from tokenloom import Pipeline
 def memory(name):
     return 1024 * int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
@@ -103,7 +104,7 @@ def test_too_little_address_space_names_the_settings(long_model):
 def test_a_steps_scratch_memory_does_not_depend_on_the_window(long_model):
     call = {"prompt": [5] * 128, "max_new_tokens": 2}
     short, long = (peak_growth(long_model, call, sequence_length=n) for n in (2048, 2**17))
-    assert abs(long - short) < 3 * MIB  # One huge page.
+    assert abs(long - short) < MIB
     assert long < 10 * MIB
 
 

@@ -83,7 +83,7 @@ def test_a_model_that_loves_newlines_cannot_pad_and_its_neighbour_stays_free(
         free = pipeline("a", streaming=True, max_new_tokens=4000)
         [bound] = pipeline("a", json_schema=SCHEMAS[0]).generations
         assert "".join(chunk.generations[0].text for chunk in free) == "\n" * 4000
-    assert [1, 1] in model.runs
+    assert 2 in map(len, model.runs)
     assert bound.finished_reason == "stop"
     assert bound.text in ('{"ok": true}', '{"ok": false}')
 

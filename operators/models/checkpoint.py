@@ -30,7 +30,7 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._file_of
 
-    def tensor(self, name: str, *shape: int) -> Floats:
+    def tensor(self, name: str, *shape: int, rows: slice = slice(None)) -> Floats:
         if name not in self:
             raise ModelLoadError(f"the checkpoint has no tensor {name!r}")
         with safe_open(self._file_of[name], "numpy") as file:
@@ -45,7 +45,8 @@ class Checkpoint:
                     f"but config.json implies {shape}"
                 )
             self._used.add(name)
-            return np.asarray(file.get_tensor(name), np.float32)
+            start, stop, _ = rows.indices(shape[0])
+            return np.asarray(stored[start:stop], np.float32)
 
     def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
         weight = self.tensor(f"{name}.weight", outputs, inputs)

@@ -64,10 +64,12 @@ class Layer:
 
 @dataclass(frozen=True)
 class Transformer:
-    embedding: Floats  # [vocabulary, hidden]
-    # Reads a layer when it is needed, so that a build never holds the whole model.
+    # These read a part when it is needed, so that a build never holds the whole model.
+    embedding: Callable[[slice], Floats]  # [these tokens, hidden]
     layer: Callable[[int], Layer]
-    head: Linear
+    head: Callable[[slice], Linear]  # The outputs for these tokens.
+    vocab_size: int
+    hidden_size: int
     num_layers: int
     num_heads: int
     num_kv_heads: int

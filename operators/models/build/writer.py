@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,6 +15,12 @@ from operators.models.info import BUILDER_VERSION
 
 DOMAIN = "tokenloom"  # Of the operators in operators/kernels.
 _ALIGNMENT = 4096  # Lets ONNX Runtime map a tensor instead of copying it.
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    samples: Any  # In a quantized build: its float32 rows for the calibration's tokens.
 
 
 class GraphWriter:

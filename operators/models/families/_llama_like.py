@@ -50,12 +50,18 @@ def read(
             window=windows[index] if windows else None,
         )
 
-    embedding = checkpoint.tensor("model.embed_tokens.weight", config.vocab_size, hidden)
-    head = _options.head(config, checkpoint, embedding)
+    def table(name: str, tokens: slice) -> Floats:
+        return checkpoint.tensor(name, config.vocab_size, hidden, rows=tokens)
+
+    embedding = "model.embed_tokens.weight"
+    head = _options.head_name(config, checkpoint, embedding)
+    head_gain = checkpoint.tensor("model.norm.weight", hidden)
     return Transformer(
-        embedding=embedding,
+        embedding=lambda tokens: table(embedding, tokens),
         layer=layer,
-        head=head.scaled_inputs(checkpoint.tensor("model.norm.weight", hidden)),
+        head=lambda tokens: Linear(table(head, tokens)).scaled_inputs(head_gain),
+        vocab_size=config.vocab_size,
+        hidden_size=hidden,
         num_layers=config.num_hidden_layers,
         num_heads=config.num_attention_heads,
         num_kv_heads=config.num_key_value_heads,

@@ -6,7 +6,7 @@ import numpy as np
 
 from operators.errors import ModelLoadError
 from operators.models.checkpoint import Checkpoint
-from operators.models.transformer import Activation, Floats, Linear
+from operators.models.transformer import Activation, Floats
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -38,10 +38,9 @@ def activation(config: Any, option: str) -> Activation:
     return _ACTIVATIONS[name]
 
 
-def head(config: Any, checkpoint: Checkpoint, embedding: Floats) -> Linear:
-    if config.tie_word_embeddings and "lm_head.weight" not in checkpoint:
-        return Linear(embedding)
-    return checkpoint.linear("lm_head", *embedding.shape)
+def head_name(config: Any, checkpoint: Checkpoint, embedding_name: str) -> str:
+    is_tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint
+    return embedding_name if is_tied else "lm_head.weight"
 
 
 def windows(config: Any) -> list[int | None]:

@@ -46,12 +46,18 @@ def read(config: Any, checkpoint: Checkpoint) -> Transformer:
             down=linear(f"{block}.mlp.c_proj", hidden, inner).map_outputs(_centred),
         )
 
-    embedding = tensor("wte.weight", config.vocab_size, hidden)
+    def table(name: str, tokens: slice) -> Floats:
+        return checkpoint.tensor(name, config.vocab_size, hidden, rows=tokens)
+
+    embedding = f"{root}wte.weight"
+    head = _options.head_name(config, checkpoint, embedding)
     return Transformer(
-        embedding=_centred(embedding),
+        embedding=lambda tokens: _centred(table(embedding, tokens)),
         position_embedding=_centred(tensor("wpe.weight", config.n_positions, hidden)),
         layer=layer,
-        head=after_norm("ln_f", _options.head(config, checkpoint, embedding)),
+        head=lambda tokens: after_norm("ln_f", Linear(table(head, tokens))),
+        vocab_size=config.vocab_size,
+        hidden_size=hidden,
         num_layers=config.n_layer,
         num_heads=config.n_head,
         num_kv_heads=config.n_head,

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from operators.cgroups import cgroup_folders, read_or_empty
+
 
 def available_cpus(at_most: int | None = None, root: Path = Path("/")) -> int:
     """The size of the affinity mask, capped by the lowest cgroup quota.
@@ -16,24 +18,8 @@ def available_cpus(at_most: int | None = None, root: Path = Path("/")) -> int:
 
 
 def _cgroup_quotas(root: Path) -> Iterator[float]:
-    mount = root / "sys/fs/cgroup"
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        group = Path(path.lstrip("/"))
-        for level in (group, *group.parents):
-            if not controllers:  # cgroup v2
-                limit = _read(mount / level / "cpu.max").split()
-            elif "cpu" in controllers.split(","):
-                folder = mount / "cpu" / level
-                limit = [_read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-            else:
-                continue
-            if len(limit) == 2 and all(part.isdigit() for part in limit):
-                yield int(limit[0]) / int(limit[1])
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    for folder in cgroup_folders("cpu", root):
+        v1 = (read_or_empty(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period"))
+        limit = read_or_empty(folder / "cpu.max").split() or list(v1)
+        if len(limit) == 2 and all(part.isdigit() for part in limit):
+            yield int(limit[0]) / int(limit[1])

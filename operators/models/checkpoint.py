@@ -17,11 +17,14 @@ class Checkpoint:
         import ml_dtypes  # noqa: F401
 
         self._file_of: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
         self._used: set[str] = set()
         for path in _weight_files(folder):
             try:
                 with safe_open(path, "numpy") as file:
-                    self._file_of.update(dict.fromkeys(file.keys(), path))
+                    names = file.keys()
+                    self._file_of |= dict.fromkeys(names, path)
+                    self.shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in names}
             except (SafetensorError, OSError) as error:
                 raise ModelLoadError(
                     f"{path} is missing, cut short or damaged ({error}); download it again"

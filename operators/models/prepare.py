@@ -48,7 +48,7 @@ def _prepare_built_graph(model: str, precision: Precision) -> PreparedModel:
         logger.info("Building the %s graph of %s; later starts reuse it", precision, model)
         transformer, checkpoint = read_transformer(source)
         tokenizer, config = load_tokenizer(source), read_json(source / "config.json")
-        graph = build_graph(transformer, precision, tokenizer.encode, folder)
+        graph = build_graph(transformer, checkpoint.shapes, precision, tokenizer.encode, folder)
         checkpoint.refuse_unused()
         _save(folder, graph, tokenizer, _end_ids(source, config, tokenizer))
 

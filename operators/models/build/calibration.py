@@ -9,16 +9,23 @@ from pathlib import Path
 import numpy as np
 
 from operators.errors import ModelLoadError
+from operators.models.info import Precision
 from operators.models.transformer import Floats, Transformer
 
 _SEQUENCE_TOKENS = 256
+_MOST_TOKENS = 3072
 
 
 class Calibration:
     """Its rows are the calibration text, in several sequences, and then the check text."""
 
-    def __init__(self, model: Transformer, encode: Callable[[str], list[int]]) -> None:
-        text, check = (_read(name, encode, model) for name in ("calibration.txt", "check.txt"))
+    def __init__(
+        self, model: Transformer, encode: Callable[[str], list[int]], precision: Precision
+    ) -> None:
+        # The error feedback of int4 needs covariances, and so more samples.
+        more = ["calibration_int4.txt"] if precision == "int4" else []
+        text = _read(["calibration.txt", *more], encode, model)[:_MOST_TOKENS]
+        check = _read(["check.txt"], encode, model)
         size = min(_SEQUENCE_TOKENS, model.max_positions)
         self.check_ids = check[:size]
         sequences = [text[at : at + size] for at in range(0, len(text), size)] + [self.check_ids]
@@ -32,9 +39,13 @@ class Calibration:
     def typical(self, samples: Floats) -> Floats:
         return samples[self._typical_rows]
 
+    def first(self, samples: Floats) -> Floats:
+        """The rows of each sequence's first token, on which most heads rest their attention."""
+        return samples[self.starts[:-2]]
 
-def _read(name: str, encode: Callable[[str], list[int]], model: Transformer) -> list[int]:
-    text = Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+def _read(names: list[str], encode: Callable[[str], list[int]], model: Transformer) -> list[int]:
+    text = "\n".join(Path(__file__).with_name(name).read_text(encoding="utf-8") for name in names)
     ids = [token for token in encode(text) if token < model.vocab_size]
     if len(ids) < 2:
         raise ModelLoadError(

@@ -10,22 +10,27 @@ Inputs, with the tokens of all sequences packed one after another:
 The output is `logits`, [wanted, vocabulary].
 """
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from tqdm import trange
 
 from operators.models.build.attention import KV_INPUTS, AttentionWriter
 from operators.models.build.calibration import Calibration
 from operators.models.build.layers import LayerWriter
 from operators.models.build.matrices import MatrixWriter
+from operators.models.build.vocabulary import VocabularyWriter
 from operators.models.build.writer import GraphWriter
 from operators.models.info import BITS, GRAPH_FILE, WEIGHTS_FILE, BuiltGraph, Precision
 from operators.models.transformer import Floats, Transformer
 
 
 def write_graph(
-    model: Transformer, precision: Precision, calibration: Calibration | None, folder: Path
+    model: Transformer,
+    precision: Precision,
+    calibration: Calibration | None,
+    folder: Path,
+    after_layer: Callable[[], object],
 ) -> tuple[BuiltGraph, Floats | None]:
     """With a calibration, it also returns the float32 logits of the check text."""
     windows = []
@@ -36,18 +41,20 @@ def write_graph(
         matrices = MatrixWriter(graph, model, BITS[precision], calibration)
         attention = AttentionWriter(graph, model, BITS[precision], calibration)
         layers = LayerWriter(graph, model, matrices, attention)
-        hidden = matrices.embed()
-        for index in trange(
-            model.num_layers, desc=f"Building {precision}", unit="layer", mininterval=2
-        ):
+        vocabulary = VocabularyWriter(graph, model, BITS[precision], calibration)
+        hidden = vocabulary.embedded()
+        for index in range(model.num_layers):
             layer = model.layer(index)
             hidden = layers.layer(hidden, index, layer)
             windows.append(layer.window)
-        logits = matrices.head(hidden)
-    graph.op("Identity", logits.name, output=graph.output("logits", np.float32))
+            del layer  # Or it would still be in memory while the next is read.
+            after_layer()
+        logits = vocabulary.finish(hidden)
+        graph.op("Identity", logits.name, output=graph.output("logits", np.float32))
+        fingerprint = graph.save(folder / GRAPH_FILE)
     facts = BuiltGraph(
         form=precision,
-        fingerprint=graph.save(folder / GRAPH_FILE),
+        fingerprint=fingerprint,
         vocab_size=model.vocab_size,
         max_positions=model.max_positions,
         num_layers=model.num_layers,

@@ -1,4 +1,4 @@
-"""Writes a model's matrices in its precision: the embedding, each projection and the head."""
+"""Writes each projection of a model in its precision."""
 
 from typing import Any
 
@@ -18,33 +18,6 @@ class MatrixWriter:
     ) -> None:
         self._graph, self._model, self._bits, self._calibration = graph, model, bits, calibration
 
-    def embed(self) -> Value:
-        graph, model, calibration = self._graph, self._model, self._calibration
-
-        def look_up(table: Floats, indices: str) -> str:
-            stored = graph.constant(table.astype(np.float16) if calibration else table)
-            return graph.op("Cast", graph.op("Gather", stored, indices), to=1)
-
-        embedding = model.embedding(slice(None))
-        name = look_up(embedding, "input_ids")
-        samples = embedding[calibration.ids] if calibration else None
-        if model.position_embedding is not None:
-            name = graph.op("Add", name, look_up(model.position_embedding, "positions"))
-            if calibration:
-                samples = samples + model.position_embedding[calibration.positions]
-        return Value(name, samples)
-
-    def head(self, hidden: Value) -> Value:
-        head = self._model.head(slice(None))
-        if not self._calibration:
-            return self.linear(hidden, head, norm=True)
-        # What all tokens' rows share would use up the 8 bits, so it stays in float.
-        shared, rows = head.weight.mean(axis=0, keepdims=True), self._calibration.check_rows
-        offset = self.linear(hidden, Linear(shared), norm=True, bits=32)
-        rest = Linear(head.weight - shared, head.bias)
-        # Even in int4 it has 8 bits, since its errors reach the logits directly.
-        return self.linear(hidden, rest, norm=True, residual=offset, bits=8, sample_rows=rows)
-
     def linear(
         self,
         x: Value,
@@ -55,7 +28,6 @@ class MatrixWriter:
         gate: Linear | None = None,
         residual: Value | None = None,
         bits: int | None = None,
-        sample_rows: slice = slice(None),
     ) -> Value:
         attributes: dict[str, Any] = {
             "out_features": len(linear.weight),
@@ -69,14 +41,27 @@ class MatrixWriter:
             linear = Linear(weight, layout.interleave(gate.bias_or_zeros(), linear.bias_or_zeros()))
         matrix, samples, bits = pack_float32(linear), None, bits or self._bits
         if self._calibration:
-            addend = residual.samples[sample_rows] if residual else None
-            inputs = [x.samples[sample_rows], *matrix, addend]
+            inputs = [x.samples, *matrix, residual.samples if residual else None]
             samples = run_operator("Linear", inputs, bits=32, **attributes)
-        if self._calibration and bits < 32:
-            seen = self._calibration.typical(x.samples)
-            if norm:
-                seen /= np.sqrt(np.square(seen).mean(axis=1, keepdims=True) + attributes["epsilon"])
-            matrix = quantize(linear, seen, bits)
+            if bits == 4 and self._is_sensitive(self._calibration, samples, residual, linear):
+                bits = 8
+            if bits < 32:
+                seen = normed(x.samples, self._model) if norm else x.samples
+                matrix = quantize(
+                    linear, self._calibration.typical(seen), bits, self._calibration.first(seen)
+                )
         names = [x.name, *map(self._graph.constant, matrix), residual.name if residual else ""]
         name = self._graph.op("Linear", *names, domain=DOMAIN, bits=bits, **attributes)
         return Value(name, samples)
+
+    def _is_sensitive(self, calibration, samples, residual, linear):
+        energy = np.square(samples - residual.samples if residual else samples).sum(axis=1)
+        return calibration.first(energy).max() > _RATIO * calibration.typical(energy).mean()
+
+
+_RATIO = 100
+
+
+def normed(rows: Floats, model: Transformer) -> Floats:
+    squares = np.square(rows).mean(axis=1, keepdims=True)
+    return np.asarray(rows / np.sqrt(squares + float(model.norm_epsilon)))

@@ -1,7 +1,7 @@
 """Turns a matrix into the constant inputs of a Linear operator, in float32, int8 or int4.
 
-Only elementwise numpy is used. BLAS sums in an order that depends on the CPU, and unlike nodes
-would then build graphs with different fingerprints.
+Only elementwise numpy and our own operators are used. BLAS sums in an order that depends on the
+CPU, and unlike nodes would then build graphs with different fingerprints.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +13,24 @@ from numpy.typing import NDArray
 from operators.cpus import available_cpus
 from operators.kernels import layout
 from operators.kernels.layout import BLOCK_WIDTH, GROUP_WIDTH, INT4_PART_WIDTH, PANEL_COLUMNS
+from operators.models.build.eager import matmul
+from operators.models.build.feedback import covariance, feedback_matrix
 from operators.models.transformer import Floats, Linear
 
 _SLICE_OUTPUTS = 512  # A slice of one group then stays in the CPU's cache.
 # Added to each channel's variance, as a share of the mean variance. A channel that is quiet in
 # the calibration text may be loud in another.
 _VARIANCE_FLOOR = 0.05
+# Errors are fed back within this many inputs. The time for each weight grows with it.
+_SPAN_WIDTH = 2048
+# How far the samples' correlations are doubted, for as many samples as inputs.
+_DAMPING = 0.5
+_VITAL_WEIGHT = 8  # A vital row counts as this many typical ones, whatever its length.
+# A group's scale is fixed before feedback moves its weights, so its parts' scales leave room.
+_USUAL_PART_SCALE = 100
+_LEVELS_OF_PEAK = (-9, -8.5, -8, -7.5, -7)
+
+_Rounded = tuple[NDArray[np.uint8], Floats]  # A group's packed weights, and its scales.
 
 
 class PackedMatrix(NamedTuple):
@@ -33,23 +45,65 @@ def pack_float32(linear: Linear) -> PackedMatrix:
     return PackedMatrix(layout.pack_float32(weights), layout.pack_bias(linear.bias_or_zeros()))
 
 
-def quantize(linear: Linear, samples: Floats, bits: int) -> PackedMatrix:
-    """`samples` are rows of the matrix's input. The kernel subtracts their mean from each row,
-    multiplies by a gain, and applies a Hadamard transform. The weights here undo all three."""
-    weight = layout.padded(linear.weight, PANEL_COLUMNS, BLOCK_WIDTH)
-    samples = layout.padded(samples, 1, BLOCK_WIDTH)
-    slices = np.split(weight, range(_SLICE_OUTPUTS, len(weight), _SLICE_OUTPUTS))
-    mean = samples.mean(axis=0)
-    energy = sum(np.square(rows).sum(axis=0) for rows in slices)
-    # Random signs keep a pattern in the channels from lining up with the transform.
-    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(mean))
-    gain = balancing_gain(samples.var(axis=0), np.asarray(energy)) * signs
+def quantize(
+    linear: Linear, samples: Floats, bits: int, vital: Floats | None = None
+) -> PackedMatrix:
+    """`samples` are typical rows of the matrix's input. `vital` are a few untypical ones, from
+    which int4 also steers its errors away."""
+    energy = sum(np.square(rows).sum(axis=0) for rows in _pieces(linear.weight, _SLICE_OUTPUTS))
+    return Quantizer(samples, np.asarray(energy), bits, vital).pack(linear)
 
-    with ThreadPoolExecutor(available_cpus()) as pool:
-        parts = pool.map(lambda rows: _quantize_slice(rows, mean, gain, bits), slices)
-        weights, scales, bias = map(np.concatenate, zip(*parts, strict=True))
-    bias += layout.pack_bias(linear.bias_or_zeros())
-    return PackedMatrix(weights, bias, scales, np.stack([mean, gain]))
+
+class Quantizer:
+    """The kernel subtracts the samples' mean from each row, multiplies by a gain, and applies a
+    Hadamard transform. The weights here undo all three."""
+
+    def __init__(
+        self, samples: Floats, energy: Floats, bits: int, vital: Floats | None = None
+    ) -> None:
+        """`energy` is each input's sum of squared weights, over the whole matrix."""
+        samples, energy = layout.padded(samples, 1, BLOCK_WIDTH), layout.padded(energy, BLOCK_WIDTH)
+        self._bits, self._mean, variance = bits, samples.mean(axis=0), samples.var(axis=0)
+        # Random signs keep a pattern in the channels from lining up with the transform.
+        signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(energy))
+        self.gain = balancing_gain(variance, energy) * signs
+        self._feedback: list[Floats] = []
+        if bits == 4:
+            unit = self.gain / np.sqrt(variance.mean() + 1e-30)
+            rows = (samples - self._mean) * unit
+            if vital is not None:
+                extra = (layout.padded(vital, 1, BLOCK_WIDTH) - self._mean) * unit
+                weight = _VITAL_WEIGHT * np.square(rows).mean()
+                extra *= np.sqrt(weight / (np.square(extra).mean(axis=1, keepdims=True) + 1e-30))
+                rows = np.concatenate([rows, extra])
+            inputs = _pieces(rows.T, _SPAN_WIDTH)
+            variances = _pieces(_relative(variance) * np.square(self.gain), _SPAN_WIDTH)
+            with ThreadPoolExecutor(available_cpus()) as pool:
+                self._feedback = list(pool.map(_feedback_for, inputs, variances))
+
+    def pack(self, linear: Linear) -> PackedMatrix:
+        """Of the matrix, or of some of its outputs."""
+        weight = layout.padded(linear.weight, PANEL_COLUMNS, BLOCK_WIDTH)
+        with ThreadPoolExecutor(available_cpus()) as pool:
+            parts = pool.map(self._pack_slice, _pieces(weight, _SLICE_OUTPUTS))
+            weights, scales, bias = map(np.concatenate, zip(*parts, strict=True))
+        bias += layout.pack_bias(linear.bias_or_zeros())
+        return PackedMatrix(weights, bias, scales, np.stack([self._mean, self.gain]))
+
+    def _pack_slice(self, rows: Floats) -> tuple[NDArray[np.uint8], Floats, Floats]:
+        groups, bias = [], np.zeros(len(rows), np.float32)
+        for start in range(0, rows.shape[1], GROUP_WIDTH):
+            inputs = slice(start, start + GROUP_WIDTH)
+            group = np.ascontiguousarray(rows[:, inputs].T)
+            bias += (group * self._mean[inputs, None]).sum(axis=0)
+            groups.append(hadamard(group / (self.gain[inputs, None] * hadamard_size(len(group)))))
+        rounded = list(map(_round_to_int8, groups)) if self._bits == 8 else []
+        for span, feedback in enumerate(self._feedback):
+            first = span * _SPAN_WIDTH // GROUP_WIDTH
+            rounded += _round_to_int4(groups[first : first + _SPAN_WIDTH // GROUP_WIDTH], feedback)
+        blocks, scales = zip(*rounded, strict=True)
+        packed_scales = layout.pack_scales(np.stack(scales))
+        return np.concatenate(blocks, axis=1), packed_scales, layout.pack_bias(bias)
 
 
 def balancing_gain(energy: Floats, other_energy: Floats) -> Floats:
@@ -57,17 +111,13 @@ def balancing_gain(energy: Floats, other_energy: Floats) -> Floats:
 
     Rounding error grows with the product of the two sides' lengths, and this makes that least.
     """
-
-    def relative(values: Floats) -> Floats:
-        return np.asarray(values / (values.mean(axis=-1, keepdims=True) + 1e-30) + _VARIANCE_FLOOR)
-
-    return np.asarray(np.sqrt(np.sqrt(relative(other_energy) / relative(energy))))
+    return np.asarray(np.sqrt(np.sqrt(_relative(other_energy) / _relative(energy))))
 
 
 def hadamard(x: Floats) -> Floats:
     """The kernel's transform, along the first axis."""
     source, target = x.copy(), np.empty(x.shape, x.dtype)
-    for stage in range(_hadamard_size(len(x)).bit_length() - 1):
+    for stage in range(hadamard_size(len(x)).bit_length() - 1):
         pairs, results = (array.reshape(len(x) >> stage + 1, 2, -1) for array in (source, target))
         np.add(pairs[:, 0], pairs[:, 1], out=results[:, 0])
         np.subtract(pairs[:, 0], pairs[:, 1], out=results[:, 1])
@@ -75,38 +125,62 @@ def hadamard(x: Floats) -> Floats:
     return source
 
 
-def _hadamard_size(width: int) -> int:
+def hadamard_size(width: int) -> int:
     return width & -width
 
 
-def _quantize_slice(
-    rows: Floats, mean: Floats, gain: Floats, bits: int
-) -> tuple[NDArray[np.uint8], Floats, Floats]:
-    blocks, scales, bias = [], [], np.zeros(len(rows), np.float32)
-    for start in range(0, len(mean), GROUP_WIDTH):
-        inputs = slice(start, start + GROUP_WIDTH)
-        group = np.ascontiguousarray(rows[:, inputs].T)
-        bias += (group * mean[inputs, None]).sum(axis=0)
-        group = hadamard(group / (gain[inputs, None] * _hadamard_size(len(group))))
-        packed, scale = _round_to_int8(group) if bits == 8 else _round_to_int4(group)
-        blocks.append(packed)
-        scales.append(scale)
-    return np.concatenate(blocks, 1), layout.pack_scales(np.stack(scales)), layout.pack_bias(bias)
+def _relative(energy: Floats) -> Floats:
+    return np.asarray(energy / (energy.mean(axis=-1, keepdims=True) + 1e-30) + _VARIANCE_FLOOR)
 
 
-def _round_to_int8(group: Floats) -> tuple[NDArray[np.uint8], Floats]:
+def _pieces(array: Floats, size: int) -> list[Floats]:
+    return np.split(array, range(size, len(array), size))
+
+
+def _feedback_for(inputs: Floats, variances: Floats) -> Floats:
+    """For a span's [inputs, samples], before the Hadamard transform. The fewer the samples, the
+    nearer their covariance is drawn to that of unrelated channels with these variances."""
+    estimate = covariance(np.concatenate(list(map(hadamard, _pieces(inputs, GROUP_WIDTH)))))
+    doubt = np.float32(_DAMPING * len(inputs) / inputs.shape[1] + 0.01)
+    for start in range(0, len(inputs), GROUP_WIDTH):
+        group = slice(start, start + GROUP_WIDTH)
+        estimate[group, group] += doubt * hadamard(hadamard(np.diag(variances[group])).T)
+    return feedback_matrix(estimate)
+
+
+def _round_to_int8(group: Floats) -> _Rounded:
     scales = _scale_for(group, 127)
     return layout.pack_int8(np.rint(group / scales).astype(np.int8)), scales
 
 
-def _round_to_int4(group: Floats) -> tuple[NDArray[np.uint8], Floats]:
-    parts = group.reshape(-1, INT4_PART_WIDTH, group.shape[1])
-    ideal = _best_int4_scales(parts)
-    scales = _scale_for(ideal, 127)
-    part_scales = np.rint(ideal / scales)
-    part_scales[part_scales == 0] = 1
-    levels = np.rint(parts / (part_scales * scales)[:, None]).clip(-8, 7).reshape(group.shape)
-    return layout.pack_int4(levels.astype(np.int8), part_scales.astype(np.int8)), scales
+def _round_to_int4(groups: list[Floats], feedback: Floats) -> list[_Rounded]:
+    """A span's groups, each [inputs, outputs]. A block first takes on the errors before it."""
+    rounded, errors = [], np.empty((len(feedback), groups[0].shape[1]), np.float32)
+    for first, group in zip(range(0, len(feedback), GROUP_WIDTH), groups, strict=True):
+        shares = feedback[first : first + len(group)]
+        wanted = group + matmul(shares[:, :first], errors[:first]) if first else group
+        scales = _scale_for(wanted, 8 * _USUAL_PART_SCALE)
+        blocks = []
+        for start in range(0, len(group), BLOCK_WIDTH):
+            block, earlier = slice(start, start + BLOCK_WIDTH), slice(first, first + start)
+            values = wanted[block]
+            if start:
+                values = values + matmul(shares[block, earlier], errors[earlier])
+            packed, stored = _round_block(values / scales)
+            errors[first:][block] = group[block] - stored * scales
+            blocks.append(packed)
+        rounded.append((np.concatenate(blocks, axis=1), scales))
+    return rounded
+
+
+def _round_block(block: Floats) -> tuple[NDArray[np.uint8], Floats]:
+    """Its packed form, and the values that this stands for."""
+    parts = block.reshape(-1, INT4_PART_WIDTH, block.shape[1])
+    scales = np.rint(_best_int4_scales(parts)).clip(-127, 127)
+    scales[scales == 0] = 1
+    levels = np.rint(parts / scales[:, None]).clip(-8, 7)
+    packed = layout.pack_int4(levels.reshape(block.shape).astype(np.int8), scales.astype(np.int8))
+    return packed, (levels * scales[:, None]).reshape(block.shape)
 
 
 def _best_int4_scales(parts: Floats) -> Floats:
@@ -116,7 +190,7 @@ def _best_int4_scales(parts: Floats) -> Floats:
     peaks = np.where(high > -low, high, np.minimum(low, -1e-30))
     best: Floats = np.zeros_like(peaks)
     explained = np.zeros_like(peaks)
-    for level_of_peak in (-9, -8.5, -8, -7.5, -7):
+    for level_of_peak in _LEVELS_OF_PEAK:
         levels = np.rint(parts * (level_of_peak / peaks)[:, None]).clip(-8, 7)
         overlap = (levels * parts).sum(axis=1)
         scales = overlap / np.maximum(np.square(levels).sum(axis=1), 1)

@@ -2,6 +2,10 @@
 
 import hashlib
 import itertools
+import math
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -27,6 +31,7 @@ class GraphWriter:
     def __init__(self, weights: BinaryIO) -> None:
         self._weights = weights
         self._graph = helper.make_graph([], "decoder", [], [])
+        self._nodes: list[onnx.NodeProto] = []
         self._names = (f"v{number}" for number in itertools.count())
         self._digest = hashlib.blake2b(f"{BUILDER_VERSION}".encode(), digest_size=8)
 
@@ -40,32 +45,63 @@ class GraphWriter:
 
     def constant(self, array: np.ndarray | None) -> str:
         """None gives the name of an optional input that is left out."""
-        if array is None:
-            return ""
+        return "" if array is None else self.constant_in_slices([array])
+
+    def constant_in_slices(self, slices: Iterable[np.ndarray]) -> str:
+        """Their concatenation, which is never in memory as a whole."""
         self._weights.write(bytes(-self._weights.tell() % _ALIGNMENT))
+        offset, rows = self._weights.tell(), 0
+        for array in map(np.ascontiguousarray, slices):
+            self._digest.update(array.data)
+            self._weights.write(array.data)
+            rows += len(array)
         tensor = self._graph.initializer.add(
             name=next(self._names),
             data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
-            dims=array.shape,
+            dims=(rows, *array.shape[1:]),
             data_location=onnx.TensorProto.EXTERNAL,
         )
-        location = Path(self._weights.name).name
-        place = {"location": location, "offset": self._weights.tell(), "length": array.nbytes}
-        for key, value in place.items():
+        location, length = Path(self._weights.name).name, self._weights.tell() - offset
+        for key, value in {"location": location, "offset": offset, "length": length}.items():
             tensor.external_data.add(key=key, value=str(value))
-        data = np.ascontiguousarray(array).data
-        self._digest.update(data)
-        self._weights.write(data)
         return str(tensor.name)
+
+    def shape(self, *sizes: int) -> str:
+        """A list of sizes, as an operator's input. ONNX Runtime wants those inside the graph."""
+        tensor = helper.make_tensor(next(self._names), onnx.TensorProto.INT64, [len(sizes)], sizes)
+        self._graph.initializer.append(tensor)
+        return str(tensor.name)
+
+    def view(self, constant: str, row_size: int) -> str:
+        """The same bytes of the file, as a matrix."""
+        [original] = (tensor for tensor in self._graph.initializer if tensor.name == constant)
+        tensor = self._graph.initializer.add(
+            name=next(self._names),
+            data_type=original.data_type,
+            dims=(math.prod(original.dims) // row_size, row_size),
+            data_location=original.data_location,
+            external_data=original.external_data,
+        )
+        return str(tensor.name)
+
+    @contextmanager
+    def prepending(self) -> Iterator[None]:
+        """The nodes that are added inside it come before all others."""
+        later, self._nodes = self._nodes, []
+        yield
+        self._nodes += later
 
     def op(self, kind: str, *inputs: str, output: str = "", **attributes: Any) -> str:
         """Add a node and return its output."""
         output = output or next(self._names)
-        self._graph.node.append(helper.make_node(kind, inputs, [output], **attributes))
+        self._nodes.append(helper.make_node(kind, inputs, [output], **attributes))
         return output
 
     def save(self, path: Path) -> str:
         """Write the graph. Returns a fingerprint that covers every node and weight."""
+        self._weights.flush()
+        os.fsync(self._weights.fileno())  # After a power cut, weights of zeros would still load.
+        self._graph.node.extend(self._nodes)
         serialized = model_of(self._graph).SerializeToString()
         path.write_bytes(serialized)
         self._digest.update(serialized)

@@ -1,0 +1,102 @@
+"""Estimates the disk and memory that a build needs, and refuses it at once if they are lacking."""
+
+import logging
+import math
+import re
+import shutil
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from operators.errors import ModelLoadError
+from operators.memory import available_memory
+from operators.models.build.calibration import Calibration
+from operators.models.build.tables import SLICE_TOKENS
+from operators.models.info import Precision
+from operators.models.transformer import Transformer
+
+logger = logging.getLogger("tokenloom")
+
+# Bytes for each weight of a layer, and for each weight of the head with its twin in the embedding.
+_WEIGHT_BYTES: dict[Precision, tuple[float, float]] = {
+    "float32": (4, 8),
+    "int8": (1.02, 3.02),
+    "int4": (0.59, 2.04),
+}
+_SMALL_FILES_BYTES = 32e6  # The tokenizer, the graph and padding.
+
+
+@dataclass(frozen=True)
+class Size:
+    """A model's numbers of weights, from its checkpoint's shapes. So any family has one."""
+
+    layers: int
+    largest_layer: int
+    widest: int  # The longest side of a matrix in a layer.
+    table: int  # The head, and so also the embedding.
+
+    @staticmethod
+    def of(model: Transformer, shapes: Mapping[str, tuple[int, ...]]) -> "Size":
+        layers, widest = Counter[str](), model.hidden_size
+        for name, shape in shapes.items():
+            # A layer's tensors share their name up to its number. GPT-2's masks are no weights.
+            if (layer := re.match(r".*?\.\d+\.", name)) and len(shape) < 4:
+                layers[layer[0]] += math.prod(shape)
+                widest = max(widest, *shape, 0)
+        table = model.vocab_size * model.hidden_size
+        return Size(layers.total(), max(layers.values(), default=0), widest, table)
+
+
+def disk_needed(model: Transformer, size: Size, precision: Precision) -> float:
+    in_layers, in_tables = _WEIGHT_BYTES[precision]
+    has_rotary = model.rope_frequencies is not None
+    positions = 4 * model.max_positions * (model.head_size if has_rotary else model.hidden_size)
+    return size.layers * in_layers + size.table * in_tables + positions + _SMALL_FILES_BYTES
+
+
+def memory_needed(model: Transformer, size: Size, calibration: Calibration | None) -> float:
+    """Beyond what the process has now. The check also maps the graph, but those pages can go."""
+    rows, checked = (len(calibration.ids), len(calibration.check_ids)) if calibration else (0, 0)
+    # A layer, and two copies of its largest matrix, which is at most the gate and up together.
+    matrix = min(size.largest_layer, 2 * size.widest * model.hidden_size)
+    for_layers = size.largest_layer + 2 * matrix + 5 * rows * size.widest
+    table_slice = min(SLICE_TOKENS, model.vocab_size) * model.hidden_size
+    return 4 * max(for_layers, 6 * table_slice + 6 * checked * model.vocab_size)
+
+
+def require_resources(
+    model: Transformer,
+    size: Size,
+    precision: Precision,
+    calibration: Calibration | None,
+    folder: Path,
+) -> None:
+    disk, free_disk = disk_needed(model, size, precision), shutil.disk_usage(folder).free
+    if disk > free_disk:
+        fix = "Free some space, or set TOKENLOOM_CACHE to a folder on another disk"
+        for smaller in ("int8", "int4"):
+            if (less := disk_needed(model, size, smaller)) <= free_disk:
+                fix += f", or set precision to {smaller!r}, which needs {_amount(less)}"
+                break
+        raise ModelLoadError(
+            f"the {precision} graph needs about {_amount(disk)} of disk, but {folder.parent} has "
+            f"{_amount(free_disk)} free. {fix}."
+        )
+    memory, free_memory = memory_needed(model, size, calibration), available_memory()
+    if memory > free_memory:
+        raise ModelLoadError(
+            f"building the {precision} graph needs about {_amount(memory)} of memory, but only "
+            f"{_amount(free_memory)} is available. Stop other programs, raise the container's "
+            "memory limit, or choose a smaller model."
+        )
+    if disk > free_memory:
+        logger.warning(
+            "The %s graph will take about %s, but only %s of memory is available. It can be built "
+            "here, but serving it here would read its weights from disk for every token.",
+            *(precision, _amount(disk), _amount(free_memory)),
+        )
+
+
+def _amount(size: float) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

@@ -84,7 +84,9 @@ class GenerationSettings(Schema):
 
     def prepare(self, model: str) -> PreparedModel:
         asked_for = self.precision if "precision" in self.model_fields_set else None
-        return prepare_model(model, asked_for, self.onnx_model_name)
+        return prepare_model(model, asked_for, self.onnx_model_name).for_length(
+            self.sequence_length
+        )
 
     def limits_for(self, model: PreparedModel) -> Limits:
         per_token, longest = model.graph.kv_bytes_per_token, model.graph.max_positions

@@ -85,19 +85,21 @@ struct Attention : AttentionInputs<Format> {
   void encode(int64_t kv_head, int64_t first) const {
     Floats head[kMaxHeadSize / kLanes];
     Value stored[kMaxHeadSize];
+    Rotation rotations[kMaxHeadSize / 2 / kLanes];
     float scale = call.attributes.scale * this->hadamard_scale();
     for (int64_t t = first, s = 0; t < lesser(tokens, first + kTokensOfAWriteTask); ++t) {
       while (t >= starts[s + 1]) ++s;
       int64_t position = past[s] + t - starts[s];
+      this->find_rotations(position, rotations);
       for (int64_t member = 0; member < group; ++member) {
         int64_t query = (kv_head * tokens + t) * group + member;
-        this->read_head(t, kv_head * group + member, position, head);
+        this->read_head(t, kv_head * group + member, rotations, head);
         query_scales[query] = scale * Format::encode(head, vectors, &encoded[query * channels]);
       }
       auto to = page(s, position / kPageTokens, kv_head);
-      this->read_head(t, heads + kv_head, position, head);
+      this->read_head(t, heads + kv_head, rotations, head);
       to.write_key(position % kPageTokens, stored, Format::encode(head, vectors, stored));
-      this->read_head(t, heads + kv_heads + kv_head, position, head);
+      this->read_head(t, heads + kv_heads + kv_head, rotations, head);
       to.write_value(position % kPageTokens, stored, Format::encode(head, vectors, stored));
     }
   }
@@ -277,7 +279,7 @@ struct Attention : AttentionInputs<Format> {
 };
 
 template <class Format>
-Error run(const Call& call) {
+Error run_attention(const Call& call) {
   AttentionInputs<Format> inputs{call};
   if (Error error = inputs.read()) return error;
   return Attention<Format>{inputs}.run();
@@ -288,9 +290,9 @@ Error run(const Call& call) {
 Error ISA::attention(const Call& call) {
   switch (call.attributes.bits) {
     case 8:
-      return run<Int8Kv>(call);
+      return run_attention<Int8Kv>(call);
     case 32:
-      return run<FloatKv>(call);
+      return run_attention<FloatKv>(call);
     default:
       return "PagedAttention: bits must be 8 or 32";
   }

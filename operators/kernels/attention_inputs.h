@@ -5,7 +5,7 @@
 //   starts      int32 [sequences + 1]: where each sequence's tokens start in qkv
 //   past        int32 [sequences]: how many tokens each has in its pages already
 //   page_table  int32 [sequences, any]; entries behind a sliding window are not read
-//   rotary      float [positions, 2, rotated pairs]: cosines and sines; optional
+//   rotary      float [rotated pairs]: radians a position; optional
 //   gains       float [heads + kv_heads, head size], for queries and keys; optional
 #pragma once
 
@@ -26,6 +26,7 @@ struct AttentionInputs {
   const int32_t* past = static_cast<const int32_t*>(call.inputs[3].data);
   const int64_t tokens = qkv.shape[0], sequences = page_table.shape[0];
   const int64_t heads = options.heads, kv_heads = options.kv_heads;
+  const int64_t pairs = rotary.present() ? rotary.shape[0] : 0;
   int64_t group = 0;      // Query heads for each KV head.
   int64_t head_size = 0;  // In qkv and the output,
   int64_t channels = 0;   // and padded to whole vectors.
@@ -49,9 +50,8 @@ struct AttentionInputs {
       return "PagedAttention: layer must be one that pages has";
     }
     if (options.window < 0) return "PagedAttention: window must be positive, or 0 for none";
-    if (rotary.present() &&
-        (rotary.rank != 3 || rotary.shape[1] != 2 || 2 * rotary.shape[2] > head_size)) {
-      return "PagedAttention: rotary must be [positions, 2, at most half a head]";
+    if (rotary.present() && (rotary.rank != 1 || 2 * pairs > head_size)) {
+      return "PagedAttention: rotary must be [at most half a head]";
     }
     if (gains.present() && !gains.has_shape(heads + kv_heads, head_size)) {
       return "PagedAttention: gains must be [heads + kv_heads, head size]";
@@ -71,9 +71,6 @@ struct AttentionInputs {
       int64_t length = past[s] + new_tokens(s);
       if (past[s] < 0 || length > lesser(page_table.shape[1] * kPageTokens, INT32_MAX / 2)) {
         return "PagedAttention: past and the new tokens must fit in page_table";
-      }
-      if (rotary.present() && length > rotary.shape[0]) {
-        return "PagedAttention: past and the new tokens must fit in rotary's positions";
       }
       for (int64_t i = first_visible(past[s]) / kPageTokens; i * kPageTokens < length; ++i) {
         if (page_id(s, i) < 0 || page_id(s, i) >= pages.shape[0]) {
@@ -101,8 +98,16 @@ struct AttentionInputs {
     return {static_cast<uint8_t*>(pages.data) + head * pages.shape[3], channels};
   }
 
+  // Each angle is rounded to float32, as in transformers.
+  void find_rotations(int64_t position, Rotation* rotations) const {
+    for (int64_t at = 0; at < pairs; at += kLanes) {
+      Floats frequencies = load_some(static_cast<const float*>(rotary.data) + at, pairs - at);
+      rotations[at / kLanes] = rotation_by(frequencies * float(position));
+    }
+  }
+
   // One head of qkv, ready to be encoded. Queries and keys get their norm, gain and rotation.
-  void read_head(int64_t token, int64_t head, int64_t position, Floats* to) const {
+  void read_head(int64_t token, int64_t head, const Rotation* rotations, Floats* to) const {
     const float* from = static_cast<const float*>(qkv.data) + token * qkv.shape[1];
     from += head * head_size;
     bool is_value = head >= heads + kv_heads;
@@ -114,15 +119,13 @@ struct AttentionInputs {
         to[at / kLanes] *= load_some(gain + at, head_size - at);
       }
     }
-    if (rotary.present() && !is_value) rotate(reinterpret_cast<float*>(to), position);
+    if (!is_value) rotate(reinterpret_cast<float*>(to), rotations);
     if constexpr (Format::kIsQuantized) hadamard_head(to, channels / kLanes);
   }
 
-  void rotate(float* head, int64_t position) const {
-    int64_t pairs = rotary.shape[2];
-    const float* angles = static_cast<const float*>(rotary.data) + position * 2 * pairs;
+  void rotate(float* head, const Rotation* rotations) const {
     for (int64_t at = 0, left = pairs; left > 0; at += kLanes, left -= kLanes) {
-      Floats cos = load_some(angles + at, left), sin = load_some(angles + pairs + at, left);
+      Floats cos = rotations[at / kLanes].cos, sin = rotations[at / kLanes].sin;
       Floats a = load_some(head + at, left), b = load_some(head + pairs + at, left);
       store_some(head + at, a * cos - b * sin, left);
       store_some(head + pairs + at, b * cos + a * sin, left);

@@ -62,9 +62,8 @@ def compile_kernels(
     if machine not in ISA_FLAGS:
         raise RuntimeError(f"tokenloom has kernels for {' and '.join(ISA_FLAGS)}, not {machine}")
     units = [
-        (f"-DISA={isa}", *flags, FOLDER / kernel)
+        (f"-DISA={isa}", *flags, FOLDER / "kernels.cpp")
         for isa, flags in ISA_FLAGS[machine].items()
-        for kernel in ("attention.cpp", "linear.cpp")
     ] + [(FOLDER / "isa.cpp",), (entry,)]
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = [f"{scratch}/{number}.o" for number in range(len(units))]

@@ -20,6 +20,19 @@ struct Tensor {
     int axis = 0;
     return rank == sizeof...(sizes) && ((shape[axis++] == sizes) && ...);
   }
+
+  // Of a float matrix.
+  const float* row(int64_t index) const {
+    return static_cast<const float*>(data) + index * shape[1];
+  }
+
+  // One entry along the first axis, in a tensor of T.
+  template <class T>
+  Tensor part(int64_t index) const {
+    if (!present()) return {};
+    for (int axis = 1; axis < rank && axis < kMaxRank; ++axis) index *= shape[axis];
+    return {static_cast<T*>(data) + index, rank - 1, {shape[1], shape[2], shape[3]}};
+  }
 };
 
 enum Activation : int64_t { kIdentity, kSilu, kGelu, kGeluTanh, kRelu };
@@ -28,15 +41,15 @@ enum Activation : int64_t { kIdentity, kSilu, kGelu, kGeluTanh, kRelu };
 struct Attributes {
   int64_t bits;  // Of a weight, or of a KV value. 32 is float.
   int64_t norm;  // Whether to apply an RMS norm: to a row, or to each query and key head.
-  // Linear
-  int64_t out_features, activation, gated;
+  // Linear and Experts
+  int64_t out_features, activation, gated, experts_per_token, renormalize;
   // PagedAttention
   int64_t layer, heads, kv_heads, window;
   float epsilon, scale;
 };
 
 struct Call {
-  static constexpr int kMaxInputs = 7;
+  static constexpr int kMaxInputs = 11;
 
   Attributes attributes;
   Tensor inputs[kMaxInputs];
@@ -49,6 +62,14 @@ struct Call {
     auto run = [](void* state, size_t index) { (*static_cast<Task*>(state))(index); };
     if (count == 1) task(0);
     if (count > 1) run_tasks(host, run, count, &task);
+  }
+
+  // Calls `body` for each index below `count`, with `run` neighbouring ones in a task.
+  template <class Body>
+  void for_each(int64_t count, int64_t run, Body body) const {
+    parallel_for((count + run - 1) / run, [&](int64_t task) {
+      for (int64_t at = task * run; at < count && at < (task + 1) * run; ++at) body(at);
+    });
   }
 };
 

@@ -64,6 +64,24 @@ INLINE Floats exponential(Floats x) {
   return series * Floats((Bits(shifted) + 127) << 23);
 }
 
+struct Rotation {
+  Floats cos, sin;
+};
+
+// An angle may be a million radians, so whole turns are taken off it in float64.
+inline Rotation rotation_by(Floats angles) {
+  typedef double Doubles __attribute__((vector_size(128)));
+  constexpr double kTurn = 6.283185307179586, kDoubleRounder = 0x1.8p52;
+  Doubles turns = __builtin_convertvector(angles, Doubles) * (1 / kTurn);
+  Doubles x = (turns - (turns + kDoubleRounder - kDoubleRounder)) * kTurn;
+  Doubles square = x * x, cos = Doubles{} + 1, sin = cos;
+  UNROLL for (int n = 18; n > 0; n -= 2) {  // Taylor's series, from its last term.
+    cos = 1 - cos * (square * (1.0 / (n * (n - 1))));
+    sin = 1 - sin * (square * (1.0 / (n * (n + 1))));
+  }
+  return {__builtin_convertvector(cos, Floats), __builtin_convertvector(sin * x, Floats)};
+}
+
 // The normal distribution's CDF, by formula 7.1.26 of Abramowitz and Stegun.
 INLINE Floats normal_cdf(Floats x) {
   Floats z = magnitude(x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
@@ -95,6 +113,21 @@ INLINE float inverse_rms(const float* row, int64_t width, float epsilon) {
     squares += x * x;
   }
   return 1 / __builtin_sqrtf(lane_sum(squares) / width + epsilon);
+}
+
+// It has four sums, so that an addition does not wait for the one before.
+inline float dot(const float* a, const float* b, int64_t width) {
+  Floats sums[4] = {};
+  int64_t at = 0;
+  while (at + 4 * kLanes <= width) {
+    UNROLL for (int i = 0; i < 4; ++i, at += kLanes) {
+      sums[i] += load<Floats>(a + at) * load<Floats>(b + at);
+    }
+  }
+  for (; at < width; at += kLanes) {
+    sums[0] += load_some(a + at, width - at) * load_some(b + at, width - at);
+  }
+  return lane_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
 template <int Distance>

@@ -3,10 +3,12 @@
 
 #include "call.h"
 
-#define DECLARE_KERNELS(name)   \
-  namespace name {              \
-  Error linear(const Call&);    \
-  Error attention(const Call&); \
+#define DECLARE_KERNELS(name)    \
+  namespace name {               \
+  Error linear(const Call&);     \
+  Error attention(const Call&);  \
+  Error experts(const Call&);    \
+  Error add_normed(const Call&); \
   }
 
 DECLARE_KERNELS(avx512_vnni)
@@ -18,7 +20,7 @@ DECLARE_KERNELS(portable)
 
 struct Isa {
   const char* name;
-  Kernel linear, attention;
+  Kernel linear, attention, experts, add_normed;
 };
 
 // Those that this CPU can run, fastest first. Null after the last.

@@ -38,6 +38,7 @@ Attributes read_attributes(const Api* api, Handle info) {
   ReleaseStatus(api, KernelInfoGetAttribute_##type(api, info, #name, &attributes.name))
   READ(int64, bits), READ(int64, norm), READ(float, epsilon);
   READ(int64, out_features), READ(int64, activation), READ(int64, gated);
+  READ(int64, experts_per_token), READ(int64, renormalize);
   READ(int64, layer), READ(int64, heads), READ(int64, kv_heads), READ(int64, window);
   READ(float, scale);
   return attributes;
@@ -121,6 +122,9 @@ constexpr Operator kOperators[] = {
      {kFloat, kUint8, kFloat, kFloat, kFloat, kFloat}},
     {callbacks(), "PagedAttention", &Isa::attention, 5, 7,
      {kFloat, kUint8, kInt32, kInt32, kInt32, kFloat, kFloat}},
+    {callbacks(), "Experts", &Isa::experts, 3, 11,
+     {kFloat, kFloat, kFloat, kUint8, kFloat, kFloat, kFloat, kUint8, kFloat, kFloat, kFloat}},
+    {callbacks(), "AddNormed", &Isa::add_normed, 3, 3, {kFloat, kFloat, kFloat}},
 };
 // clang-format on
 

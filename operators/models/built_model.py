@@ -38,6 +38,10 @@ class BuiltModel:
         with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
         self._pages = np.frombuffer(memory, np.uint8).reshape(shape)
+        self._fixed_feeds: dict[str, np.ndarray] = {"pages": self._pages}
+        if graph.long_positions:
+            is_long = graph.max_positions == graph.long_positions
+            self._fixed_feeds["is_long"] = np.array(is_long, np.int32)
 
     def forward(self, segments: Sequence[Segment]) -> list[Floats]:
         starts = [0, *accumulate(len(segment.tokens) for segment in segments)]
@@ -57,7 +61,7 @@ class BuiltModel:
             "logit_rows": logit_rows,
         }
         feeds = {name: np.array(values, np.int32) for name, values in lists.items()}
-        [logits] = self._session.run(None, feeds | {"page_table": page_table, "pages": self._pages})
+        [logits] = self._session.run(None, feeds | {"page_table": page_table} | self._fixed_feeds)
         ends = accumulate(segment.num_logits for segment in segments)
         return [logits[end - s.num_logits : end] for s, end in zip(segments, ends, strict=True)]
 

@@ -48,9 +48,29 @@ class Checkpoint:
             start, stop, _ = rows.indices(shape[0])
             return np.asarray(stored[start:stop], np.float32)
 
-    def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
-        weight = self.tensor(f"{name}.weight", outputs, inputs)
-        return Linear(weight, self.tensor(f"{name}.bias", outputs) if bias else None)
+    def linear(
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        *,
+        bias: bool = False,
+        transposed: bool = False,
+        expert: tuple[int, int] | None = None,
+    ) -> Linear:
+        """`expert` is an index and a count, for a tensor that holds a matrix of each expert."""
+        shape = (inputs, outputs) if transposed else (outputs, inputs)
+        if expert:
+            index, count = expert
+            [weight] = self.tensor(f"{name}.weight", count, *shape, rows=slice(index, index + 1))
+        else:
+            weight = self.tensor(f"{name}.weight", *shape)
+        shift = self.tensor(f"{name}.bias", outputs) if bias else None
+        return Linear(weight.T if transposed else weight, shift)
+
+    def ignore(self, *prefixes: str) -> None:
+        """Declare that these tensors play no part in generating text."""
+        self._used.update(name for name in self._file_of if name.startswith(prefixes))
 
     def refuse_unused(self) -> None:
         """A weight that the graph never read means that it is not the model that was trained."""

@@ -1,7 +1,7 @@
 """Facts about a prepared model that any process can read without loading it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -32,6 +32,7 @@ class BuiltGraph:
     kv_bits: int
     sliding_window: int | None  # The widest, if every layer has one. A page spans all layers.
     checked_kl: float = 0.0
+    long_positions: int | None = None  # With longrope: max_positions under its long factors.
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -46,6 +47,16 @@ class PreparedModel:
     graph: BuiltGraph | UserGraph
     end_ids: Sequence[int]
     pad_id: int
+
+    def for_length(self, sequence_length: int | None) -> "PreparedModel":
+        """longrope's factors are chosen here, once, so that no token's KV depends on later ones."""
+        graph = self.graph
+        if isinstance(graph, UserGraph) or not graph.long_positions:
+            return self
+        if not sequence_length or sequence_length <= graph.max_positions:
+            return self
+        fingerprint, longest = f"{graph.fingerprint}-long", graph.long_positions
+        return replace(self, graph=replace(graph, fingerprint=fingerprint, max_positions=longest))
 
     @property
     def graph_path(self) -> Path:

@@ -5,7 +5,8 @@ follow, so that one operator does both.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Literal
 
 import numpy as np
@@ -23,9 +24,23 @@ class Linear:
     def scaled_inputs(self, scale: Floats) -> "Linear":
         return Linear(self.weight * scale, self.bias)
 
+    def shifted_inputs(self, shift: Floats) -> "Linear":
+        return Linear(self.weight, self.bias_or_zeros() + self.weight @ shift)
+
+    def scaled_outputs(self, scale: float) -> "Linear":
+        return self if scale == 1 else self.map_outputs(lambda array: array * np.float32(scale))
+
     def map_outputs(self, change: Callable[[Floats], Floats]) -> "Linear":
         """Apply `change`, which works on the last axis, along the outputs."""
         return Linear(change(self.weight.T).T, None if self.bias is None else change(self.bias))
+
+    def split(self, *sizes: int) -> list["Linear"]:
+        """The projections of a fused matrix, which have so many outputs each."""
+
+        def part(start: int, end: int) -> Linear:
+            return self.map_outputs(lambda array: array[..., start:end])
+
+        return [part(*bounds) for bounds in pairwise(accumulate(sizes, initial=0))]
 
     def bias_or_zeros(self) -> Floats:
         return np.zeros(len(self.weight), np.float32) if self.bias is None else self.bias
@@ -48,18 +63,59 @@ class HeadNorm:
 
 
 @dataclass(frozen=True)
+class Rotary:
+    """It turns a head's first `2 x pairs` channels, each with the one `pairs` away."""
+
+    frequencies: Floats  # [pairs], radians a position
+    gain: float = 1.0  # Of the turned channels, in both queries and keys.
+    long_frequencies: Floats | None = None  # For a model that is loaded for long sequences.
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """down(activation(gate) * up), or with no gate down(activation(up))."""
+
+    gate: Linear | None
+    up: Linear
+    down: Linear
+
+    def scaled(self, inputs: Floats, outputs: float) -> "Mlp":
+        gate = self.gate.scaled_inputs(inputs) if self.gate else None
+        return Mlp(gate, self.up.scaled_inputs(inputs), self.down.scaled_outputs(outputs))
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Gated MLPs, of which each token takes those that the router scores highest."""
+
+    router: Linear  # It has no bias.
+    expert: Callable[[int], Mlp]  # Reads one when it is needed.
+    per_token: int
+    renormalize: bool = True  # The weights are a softmax over the chosen experts, not over all.
+
+    def scaled(self, inputs: Floats, outputs: float) -> "Experts":
+        def expert(index: int) -> Mlp:
+            return self.expert(index).scaled(inputs, outputs)
+
+        return replace(self, router=self.router.scaled_inputs(inputs), expert=expert)
+
+
+@dataclass(frozen=True)
 class Layer:
     query: Linear
     key: Linear
     value: Linear
     attention_out: Linear
-    # The MLP is down(activation(gate) * up), or with no gate down(activation(up)).
-    gate: Linear | None
-    up: Linear
-    down: Linear
+    # With both, they read the same input and their outputs are added.
+    mlp: Mlp | None
+    experts: Experts | None = None
     head_norm: HeadNorm | None = None
+    rotary: Rotary | None = None
     # How many tokens each one attends to, itself included. None is all before it.
     window: int | None = None
+    # The gains, [hidden], of an RMS norm on a branch's output before it joins the residual stream.
+    attention_post_norm: Floats | None = None
+    mlp_post_norm: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -78,5 +134,5 @@ class Transformer:
     max_positions: int
     norm_epsilon: float
     activation: Activation
-    rope_frequencies: Floats | None  # [head_size / 2], radians a position
     position_embedding: Floats | None = None  # [max_positions, hidden]
+    long_positions: int | None = None  # In place of max_positions, with the long frequencies.

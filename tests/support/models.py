@@ -1,5 +1,7 @@
 """Tiny random checkpoints, and transformers on PyTorch as the reference."""
 
+import copy
+
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -8,6 +10,18 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIALS = ["<unk>", "<s>", "</s>"]
 BOS, EOS = 1, 2
 VOCAB_SIZE = 288  # A little more than the tokenizers have, as in many real models.
+_IMAGE_OPTIONS = {
+    "vision_config": {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 4,
+        "patch_size": 2,
+    },
+    "mm_tokens_per_image": 4,
+    "initializer_range": 0.1,
+}
 
 
 def _wrap(tokenizer):
@@ -63,8 +77,11 @@ def save_tiny_model(
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
+    options = copy.deepcopy(sizes | options)  # transformers edits nested options in place.
+    if model_type == "gemma3":
+        options = {"text_config": options} | _IMAGE_OPTIONS
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | options))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **options))
     with torch.no_grad():
         # Norm weights start at one and biases at zero, which would hide a graph that omits them.
         for parameter in model.parameters():

@@ -7,6 +7,7 @@ Inputs, with the tokens of all sequences packed one after another:
     page_table            [sequences, n]
     pages                 [pages, layers, kv heads, bytes]; the graph writes to it
     logit_rows            [wanted]         which tokens need logits
+    is_long               []               whether to use longrope's long factors; only with those
 The output is `logits`, [wanted, vocabulary].
 """
 
@@ -17,6 +18,7 @@ from tqdm import trange
 
 from operators.models.build.attention import KV_INPUTS, AttentionWriter
 from operators.models.build.calibration import Calibration
+from operators.models.build.experts import ExpertWriter
 from operators.models.build.layers import LayerWriter
 from operators.models.build.matrices import MatrixWriter
 from operators.models.build.writer import GraphWriter
@@ -35,7 +37,8 @@ def write_graph(
             graph.input(name, np.uint8 if name == "pages" else np.int32, rank)
         matrices = MatrixWriter(graph, model, BITS[precision], calibration)
         attention = AttentionWriter(graph, model, BITS[precision], calibration)
-        layers = LayerWriter(graph, model, matrices, attention)
+        experts = ExpertWriter(graph, model, BITS[precision], calibration)
+        layers = LayerWriter(graph, model, matrices, attention, experts)
         hidden = matrices.embed()
         for index in trange(
             model.num_layers, desc=f"Building {precision}", unit="layer", mininterval=2
@@ -55,5 +58,6 @@ def write_graph(
         head_size=model.head_size,
         kv_bits=attention.kv_bits,
         sliding_window=max(filter(None, windows)) if all(windows) else None,
+        long_positions=model.long_positions,
     )
     return facts, logits.samples

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 
 from operators.models.build.attention import AttentionWriter
+from operators.models.build.eager import run_operator
+from operators.models.build.experts import ExpertWriter
 from operators.models.build.matrices import MatrixWriter
-from operators.models.build.writer import GraphWriter, Value
-from operators.models.transformer import Layer, Linear, Transformer
+from operators.models.build.writer import DOMAIN, GraphWriter, Value
+from operators.models.transformer import Floats, Layer, Linear, Transformer
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,7 @@ class LayerWriter:
     model: Transformer
     matrices: MatrixWriter
     attention: AttentionWriter
+    experts: ExpertWriter
 
     def layer(self, hidden: Value, index: int, layer: Layer) -> Value:
         linear, activation = self.matrices.linear, self.model.activation
@@ -25,6 +28,24 @@ class LayerWriter:
                 replace(value, name=self.graph.op("Gather", value.name, "logit_rows"))
                 for value in (hidden, attended)
             )
-        hidden = linear(attended, layer.attention_out, residual=hidden)
-        inner = linear(hidden, layer.up, norm=True, activation=activation, gate=layer.gate)
-        return linear(inner, layer.down, residual=hidden)
+        output = hidden = self._add(
+            hidden, attended, layer.attention_out, layer.attention_post_norm
+        )
+        if mlp := layer.mlp:
+            inner = linear(hidden, mlp.up, norm=True, activation=activation, gate=mlp.gate)
+            output = self._add(output, inner, mlp.down, layer.mlp_post_norm)
+        if layer.experts:
+            output = self.experts.experts(hidden, layer.experts, residual=output)
+        return output
+
+    def _add(self, residual: Value, x: Value, linear: Linear, post_norm: Floats | None) -> Value:
+        """Ends a branch: projects it, and adds it to the residual stream."""
+        if post_norm is None:
+            return self.matrices.linear(x, linear, residual=residual)
+        branch, epsilon = self.matrices.linear(x, linear), float(self.model.norm_epsilon)
+        samples = None
+        if branch.samples is not None:
+            inputs = [branch.samples, post_norm, residual.samples]
+            samples = run_operator("AddNormed", inputs, epsilon=epsilon)
+        names = [branch.name, self.graph.constant(post_norm), residual.name]
+        return Value(self.graph.op("AddNormed", *names, domain=DOMAIN, epsilon=epsilon), samples)

@@ -2,6 +2,7 @@
 
 ARCHITECTURE: str
 def read(config, checkpoint) -> Transformer
+PUBLISHED_CODE: str, if its checkpoints' `auto_map` names code that transformers has since taken in
 """
 
 import importlib
@@ -15,6 +16,13 @@ from operators.models.families import _options
 from operators.models.source import read_json
 from operators.models.transformer import Transformer
 
+# Those whose config need not say so in `layer_types`.
+_RECURRENT_TYPES = (
+    *("bamba", "falcon_h1", "falcon_mamba", "jamba", "kimi_linear", "lfm2", "lfm2_moe", "mamba"),
+    *("mamba2", "minimax", "nemotron_h", "olmo_hybrid", "qwen3_5", "qwen3_5_moe", "qwen3_next"),
+    *("recurrent_gemma", "rwkv", "xlstm", "zamba", "zamba2"),
+)
+
 
 def read_transformer(folder: Path) -> tuple[Transformer, Checkpoint]:
     from transformers import AutoConfig  # Slow to import, and only a build needs it.
@@ -24,7 +32,7 @@ def read_transformer(folder: Path) -> tuple[Transformer, Checkpoint]:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Its validators raise many kinds.
         raise ModelLoadError(f"{folder / 'config.json'} is not valid: {error}") from None
-    _options.require(config, "is_causal", True)
+    _options.require(config.get_text_config(), "is_causal", True)
     checkpoint = Checkpoint(folder)
     return family.read(config, checkpoint), checkpoint
 
@@ -37,6 +45,10 @@ def _family_of(folder: Path) -> ModuleType:
     config = read_json(folder / "config.json")
     known = model_types()
     model_type, architectures = config.get("model_type"), config.get("architectures")
+    if model_type in _RECURRENT_TYPES:
+        raise _options.recurrent(f"model_type {model_type!r}")
+    text_config = config.get("text_config") or config
+    _options.refuse_recurrent_layers(text_config.get("layer_types"))
     if model_type not in known:
         raise ModelLoadError(
             f"model_type {model_type!r} (architectures: {architectures}) is not supported for "
@@ -51,6 +63,13 @@ def _family_of(folder: Path) -> ModuleType:
         )
     if config.get("quantization_config"):
         raise ModelLoadError("quantization_config is not supported; use the unquantized checkpoint")
-    if config.get("auto_map"):
+    if text_config.get("per_layer_config"):
+        raise ModelLoadError("per_layer_config is not supported: all layers must share one config")
+    if (code := config.get("auto_map")) and not _is_published(code, family):
         raise ModelLoadError("auto_map is not supported: it names the model's own Python code")
     return family
+
+
+def _is_published(auto_map: dict[str, str], family: ModuleType) -> bool:
+    name = auto_map.get("AutoModelForCausalLM", "").rpartition("--")[2]  # After any repository.
+    return name == getattr(family, "PUBLISHED_CODE", None)

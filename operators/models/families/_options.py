@@ -1,12 +1,11 @@
 """Config options that several families share. What is not understood is refused."""
 
+from collections.abc import Iterable
 from typing import Any
-
-import numpy as np
 
 from operators.errors import ModelLoadError
 from operators.models.checkpoint import Checkpoint
-from operators.models.transformer import Activation, Floats
+from operators.models.transformer import Activation
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -38,9 +37,10 @@ def activation(config: Any, option: str) -> Activation:
     return _ACTIVATIONS[name]
 
 
-def head_name(config: Any, checkpoint: Checkpoint, embedding_name: str) -> str:
-    is_tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint
-    return embedding_name if is_tied else "lm_head.weight"
+def head_name(
+    config: Any, checkpoint: Checkpoint, embedding_name: str, own_name: str = "lm_head.weight"
+) -> str:
+    return embedding_name if config.tie_word_embeddings and own_name not in checkpoint else own_name
 
 
 def windows(config: Any) -> list[int | None]:
@@ -63,23 +63,39 @@ def windows(config: Any) -> list[int | None]:
     return [window_of[kind] for kind in kinds]
 
 
-def rope_frequencies(config: Any, head_size: int) -> Floats:
-    require(config, "rope_interleaved", False)
-    rope = config.rope_parameters
-    if rope.get("partial_rotary_factor", 1.0) != 1.0:
-        raise unsupported("partial_rotary_factor", rope["partial_rotary_factor"], 1.0)
-    frequencies = float(rope["rope_theta"]) ** -(np.arange(0, head_size, 2) / head_size)
-    match rope["rope_type"]:
-        case "default":
-            pass
-        case "linear":
-            frequencies /= rope["factor"]
-        case "llama3":
-            # Waves that fit often in the trained context are kept, long ones are slowed by
-            # `factor`, and those between are blended.
-            turns = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
-            bounds = [rope["low_freq_factor"], rope["high_freq_factor"]]
-            frequencies *= np.interp(turns, bounds, [1 / rope["factor"], 1])
-        case other:
-            raise unsupported("rope_scaling.rope_type", other, "default", "linear", "llama3")
-    return np.asarray(frequencies, np.float32)
+def same_windows(config: Any) -> list[int | None]:
+    """For the families in which transformers gives all layers `sliding_window`, whatever their type."""
+    each = windows(config)
+    if set(each) != {config.sliding_window}:
+        raise unsupported("layer_types", config.layer_types, None)
+    return each
+
+
+def positive(config: Any, option: str) -> float:
+    value = getattr(config, option)
+    if value is None or not value > 0:
+        raise ModelLoadError(f"config option {option}={value} must be more than 0")
+    return float(value)
+
+
+def experts_per_token(config: Any) -> int:
+    chosen, count = config.num_experts_per_tok, config.num_local_experts
+    if not (chosen and count and 1 <= chosen <= count):
+        raise ModelLoadError(
+            f"config option num_experts_per_tok={chosen} must be from 1 to the number of "
+            f"experts, which is {count}"
+        )
+    return int(chosen)
+
+
+def recurrent(what: str) -> ModelLoadError:
+    return ModelLoadError(
+        f"{what} has recurrent layers, whose state is not KV, and those are not supported, "
+        "not even in ONNX; choose a model with attention layers only"
+    )
+
+
+def refuse_recurrent_layers(kinds: Iterable[str] | None) -> None:
+    for kind in kinds or ():
+        if kind in ("mamba", "linear_attention", "conv", "hybrid", "hybrid_sliding"):
+            raise recurrent(f"a model with {kind!r} in layer_types")

@@ -10,7 +10,7 @@ import numpy as np
 
 from operators.models.checkpoint import Checkpoint
 from operators.models.families import _options
-from operators.models.transformer import Floats, Layer, Linear, Transformer
+from operators.models.transformer import Floats, Layer, Linear, Mlp, Transformer
 
 ARCHITECTURE = "GPT2LMHeadModel"
 
@@ -25,25 +25,27 @@ def read(config: Any, checkpoint: Checkpoint) -> Transformer:
         return checkpoint.tensor(root + name, *shape)
 
     def linear(name: str, outputs: int, inputs: int) -> Linear:
-        return Linear(tensor(f"{name}.weight", inputs, outputs).T, tensor(f"{name}.bias", outputs))
+        return checkpoint.linear(root + name, outputs, inputs, bias=True, transposed=True)
 
     def after_norm(name: str, following: Linear) -> Linear:
         gain, shift = tensor(f"{name}.weight", hidden), tensor(f"{name}.bias", hidden)
-        return Linear(following.weight * gain, following.bias_or_zeros() + following.weight @ shift)
+        return following.shifted_inputs(shift).scaled_inputs(gain)
 
     def layer(index: int) -> Layer:
         block = f"h.{index}"
         qkv = after_norm(f"{block}.ln_1", linear(f"{block}.attn.c_attn", 3 * hidden, hidden))
-        query, key, value = map(Linear, np.split(qkv.weight, 3), np.split(qkv.bias_or_zeros(), 3))
-        divisor = np.float32(index + 1 if config.scale_attn_by_inverse_layer_idx else 1)
+        query, key, value = qkv.split(hidden, hidden, hidden)
+        divisor = index + 1 if config.scale_attn_by_inverse_layer_idx else 1
         return Layer(
-            query=query.map_outputs(lambda array: array / divisor),
+            query=query.scaled_outputs(1 / divisor),
             key=key,
             value=value,
             attention_out=linear(f"{block}.attn.c_proj", hidden, hidden).map_outputs(_centred),
-            gate=None,
-            up=after_norm(f"{block}.ln_2", linear(f"{block}.mlp.c_fc", inner, hidden)),
-            down=linear(f"{block}.mlp.c_proj", hidden, inner).map_outputs(_centred),
+            mlp=Mlp(
+                gate=None,
+                up=after_norm(f"{block}.ln_2", linear(f"{block}.mlp.c_fc", inner, hidden)),
+                down=linear(f"{block}.mlp.c_proj", hidden, inner).map_outputs(_centred),
+            ),
         )
 
     def table(name: str, tokens: slice) -> Floats:
@@ -66,7 +68,6 @@ def read(config: Any, checkpoint: Checkpoint) -> Transformer:
         max_positions=config.n_positions,
         norm_epsilon=config.layer_norm_epsilon,
         activation=_options.activation(config, "activation_function"),
-        rope_frequencies=None,
     )
 
 

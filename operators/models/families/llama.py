@@ -3,7 +3,7 @@
 from typing import Any
 
 from operators.models.checkpoint import Checkpoint
-from operators.models.families import _llama_like
+from operators.models.families._llama_like import LlamaLike
 from operators.models.transformer import Transformer
 
 ARCHITECTURE = "LlamaForCausalLM"
@@ -11,6 +11,6 @@ ARCHITECTURE = "LlamaForCausalLM"
 
 def read(config: Any, checkpoint: Checkpoint) -> Transformer:
     bias = config.attention_bias
-    return _llama_like.read(
+    return LlamaLike(
         config, checkpoint, qkv_bias=bias, out_bias=bias, mlp_bias=config.mlp_bias
-    )
+    ).read()

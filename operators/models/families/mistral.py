@@ -3,11 +3,12 @@
 from typing import Any
 
 from operators.models.checkpoint import Checkpoint
-from operators.models.families import _llama_like, _options
+from operators.models.families import _options
+from operators.models.families._llama_like import LlamaLike
 from operators.models.transformer import Transformer
 
 ARCHITECTURE = "MistralForCausalLM"
 
 
 def read(config: Any, checkpoint: Checkpoint) -> Transformer:
-    return _llama_like.read(config, checkpoint, windows=_options.windows(config))
+    return LlamaLike(config, checkpoint, windows=_options.windows(config)).read()

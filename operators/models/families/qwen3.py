@@ -3,7 +3,8 @@
 from typing import Any
 
 from operators.models.checkpoint import Checkpoint
-from operators.models.families import _llama_like, _options
+from operators.models.families import _options
+from operators.models.families._llama_like import LlamaLike
 from operators.models.transformer import Transformer
 
 ARCHITECTURE = "Qwen3ForCausalLM"
@@ -11,6 +12,6 @@ ARCHITECTURE = "Qwen3ForCausalLM"
 
 def read(config: Any, checkpoint: Checkpoint) -> Transformer:
     bias, windows = config.attention_bias, _options.windows(config)
-    return _llama_like.read(
+    return LlamaLike(
         config, checkpoint, qkv_bias=bias, out_bias=bias, head_norm=True, windows=windows
-    )
+    ).read()

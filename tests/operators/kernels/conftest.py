@@ -20,7 +20,9 @@ SANITIZED = ["g++", "-O0", "-fsanitize=address,undefined", "-fno-sanitize-recove
 FOR_ARM = [*ZIG, "-target", "aarch64-linux-musl", "-O2", "-g0", "-nostdlib++"]
 # In the order of `Attributes` in call.h.
 INTEGERS = ("bits", "norm", "out_features", "activation", "gated")
+INTEGERS += ("experts_per_token", "renormalize")
 INTEGERS += ("layer", "heads", "kv_heads", "window")
+MAX_INPUTS = 11
 
 BACKENDS = [f"{way}-{isa}" for way in ("onnxruntime", "sanitized") for isa in supported_isas()]
 if MACHINE != "aarch64":
@@ -59,9 +61,9 @@ def in_onnxruntime(kind, inputs, **attributes):
 
 
 def in_driver(command, kind, inputs, epsilon=0.0, scale=0.0, **integers):
-    message = struct.pack("=9q2f", *(integers.pop(name, 0) for name in INTEGERS), epsilon, scale)
+    message = struct.pack("=11q2f", *(integers.pop(name, 0) for name in INTEGERS), epsilon, scale)
     assert not integers
-    for array in [*inputs, *[None] * 7][:7]:
+    for array in [*inputs, *[None] * MAX_INPUTS][:MAX_INPUTS]:
         rank, shape, data = (
             (-1, (), b"") if array is None else (array.ndim, array.shape, array.tobytes())
         )
@@ -71,6 +73,6 @@ def in_driver(command, kind, inputs, epsilon=0.0, scale=0.0, **integers):
     if result.returncode == 2:
         raise ValueError(result.stdout.decode())
     assert result.returncode == 0
-    reply, written = np.frombuffer(result.stdout, np.uint8), inputs[1]
+    reply, written = np.frombuffer(result.stdout, np.uint8), inputs[1].view(np.uint8)
     written[...] = reply[16 : 16 + written.size].reshape(written.shape)
     return reply[16 + written.size :].copy().view(np.float32).reshape(reply[:16].view(np.int64))

@@ -3,6 +3,7 @@
 // end.
 
 #include <stdio.h>
+#include <string.h>
 
 #include "isa.h"
 
@@ -23,6 +24,13 @@ void run_tasks(void*, void (*task)(void*, size_t), size_t count, void* state) {
   while (count--) task(state, count);
 }
 
+Kernel kernel_named(const char* name) {
+  const Isa& isa = *chosen_isa();
+  if (strcmp(name, "Linear") == 0) return isa.linear;
+  if (strcmp(name, "Experts") == 0) return isa.experts;
+  return strcmp(name, "AddNormed") == 0 ? isa.add_normed : isa.attention;
+}
+
 }  // namespace
 
 int main(int, char** argv) {
@@ -37,7 +45,7 @@ int main(int, char** argv) {
     receive(&bytes[n], sizeof bytes[n]);
     if (input.present()) receive(input.data = malloc(bytes[n]), bytes[n]);
   }
-  Error error = (*argv[1] == 'L' ? chosen_isa()->linear : chosen_isa()->attention)(call);
+  Error error = kernel_named(argv[1])(call);
   if (error) {
     fputs(error, stdout);
   } else {

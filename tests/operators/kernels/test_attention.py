@@ -23,8 +23,7 @@ class Case:
     def __post_init__(self):
         rng, width = np.random.default_rng(0), (self.heads + 2 * self.kv_heads) * self.size
         self.qkv = [rng.standard_normal((n, width), np.float32) for n in self.lengths]
-        angles = rng.uniform(0, 7, (max(self.lengths), self.rotated_pairs))
-        rotary = np.stack([np.cos(angles), np.sin(angles)], axis=1, dtype=np.float32)
+        rotary = rng.uniform(0, 1, self.rotated_pairs).astype(np.float32)
         self.rotary = rotary if self.rotated_pairs else None
         gains = rng.uniform(0.5, 2, (self.heads + self.kv_heads, self.size)).astype(np.float32)
         self.gains = gains if self.norm else None
@@ -35,7 +34,8 @@ class Case:
         if self.norm:
             qk = qk / np.sqrt(np.square(qk).mean(axis=-1, keepdims=True) + 0.1) * self.gains
         if pairs := self.rotated_pairs:
-            cos, sin = self.rotary[: len(qkv), :, None].swapaxes(0, 1)
+            angles = np.arange(len(qkv), dtype=np.float32)[:, None, None] * self.rotary
+            cos, sin = np.cos(angles, dtype=np.float64), np.sin(angles, dtype=np.float64)
             a, b, rest = np.split(qk, [pairs, 2 * pairs], axis=-1)
             qk = np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
         queries, keys = np.split(qk, [self.heads], axis=1)
@@ -130,6 +130,18 @@ def test_the_last_token_of_128k_finds_one_key_among_them(bits):
     np.testing.assert_allclose(found, qkv[needle, 32:], atol=0.03)
 
 
+def test_keys_are_rotated_exactly_at_a_million_positions(run):
+    first, case = 2**20 - PAGE_TOKENS, Case(1, 1, 40, (PAGE_TOKENS,), rotated_pairs=20, window=1)
+    (pages, _), [qkv] = case.storage(32), case.qkv
+    qkv[:, 40:60], qkv[:, 60:80] = 1, 0
+    table = np.zeros((1, 2**20 // PAGE_TOKENS), np.int32)
+    inputs = [qkv, pages, np.int32([0, PAGE_TOKENS]), np.int32([first]), table, case.rotary]
+    run("PagedAttention", inputs, **case.attributes(32))
+    keys = pages[0, 1, 0].view(np.float32).reshape(-1, PAGE_TOKENS)[2:42]  # After the scales.
+    angles = np.outer(case.rotary, np.arange(first, 2**20, dtype=np.float32)).astype(np.float64)
+    np.testing.assert_allclose(keys, np.concatenate([np.cos(angles), np.sin(angles)]), atol=1e-7)
+
+
 def test_a_wrong_shape_page_or_attribute_is_an_error(run):
     case = Case(4, 2, 16, (20, 20), rotated_pairs=8, norm=1)
     (pages, table), qkv = case.storage(8), case.qkv[0][:5]
@@ -148,11 +160,10 @@ def test_a_wrong_shape_page_or_attribute_is_an_error(run):
         (2, np.int32([0, 2, 6]), "starts must"),
         (3, np.int32([-1, 0]), "fit in page_table"),
         (3, np.int32([2**31 - 1, 0]), "fit in page_table"),
-        (3, np.int32([19, 0]), "rotary's positions"),
         (4, table[:, :1], "fit in page_table"),
         (4, np.int32([[0, 4], [1, 2]]), "names a page"),
         (4, np.int32([[FREED, 0], [1, 2]]), "names a page"),
-        (5, case.rotary.repeat(2, axis=2), "rotary must"),
+        (5, case.rotary.repeat(2), "rotary must"),
         (6, case.gains[:-1], "gains must"),
     ]
     for index, wrong, named in wrong_inputs:

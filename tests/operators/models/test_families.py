@@ -1,22 +1,63 @@
 """Each family's built graph against transformers."""
 
 import json
+from itertools import product
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from operators.errors import ModelLoadError
+from operators.generation.settings import GenerationSettings
 from operators.models.prepare import prepare_model
 from operators.models.quality import mean_kl
 from scheduler.pages import PageTable
 from tests.support.driver import Driver
-from tests.support.models import load_reference, reference_greedy, reference_logits, save_tiny_model
+from tests.support.models import (
+    VOCAB_SIZE,
+    load_reference,
+    reference_greedy,
+    reference_logits,
+    save_tiny_model,
+)
 from tokenloom import Pipeline
 
 IDS = np.random.default_rng(0).integers(3, 259, 40).tolist()
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 5}
 SLIDING_FIRST = {"layer_types": ["sliding_attention", "full_attention"]}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 1.5,
+    "rms_norm_eps": 0.01,
+}
+EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 3}
+GRANITE_4 = GRANITE | {
+    "layer_types": ["attention"] * 2,
+    "position_embedding_type": "rope",
+    "shared_intermediate_size": 80,
+}
+QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+GEMMA = SLIDING_FIRST | {
+    "head_dim": 32,
+    "sliding_window": 6,
+    "query_pre_attn_scalar": 20,
+    "rms_norm_eps": 0.01,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
+    },
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.3, 1.5, 2.0, 2.5],
+    "long_factor": [1.2, 2.0, 4.0, 8.0, 16.0, 30.0],
+}
+PHI = {"pad_token_id": 0}
+PHI_LONGROPE = PHI | {"original_max_position_embeddings": 48, "rope_parameters": LONGROPE}
 VARIANTS = {
     "qwen2": {},
     "qwen2-tied": {"tie_word_embeddings": True},
@@ -27,6 +68,35 @@ VARIANTS = {
     "qwen3-biases": {"head_dim": 16, "attention_bias": True},
     "qwen3-padded-heads": {"head_dim": 10, "rms_norm_eps": 0.1},
     "qwen3-window-in-first-layer": QWEN_WINDOW | SLIDING_FIRST | {"head_dim": 16},
+    "qwen3-yarn": {"head_dim": 32, "rope_parameters": YARN},
+    "qwen2-yarn-tuned": {
+        "rope_parameters": YARN
+        | {"beta_fast": 4, "beta_slow": 0.5, "truncate": False, "mscale": 2, "mscale_all_dim": 0.5}
+    },
+    "qwen2-yarn-given-gain": {"rope_parameters": YARN | {"attention_factor": 0.8, "factor": None}},
+    "qwen3_moe": QWEN_EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
+    "qwen3_moe-unnormalized": QWEN_EXPERTS | QWEN_WINDOW | {"attention_bias": True},
+    "qwen3_moe-dense-layers": QWEN_EXPERTS
+    | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "mixtral": EXPERTS | {"sliding_window": 7, "hidden_act": "gelu"},
+    "granite": GRANITE | {"tie_word_embeddings": True},
+    "granite-biases": GRANITE | {"attention_bias": True, "mlp_bias": True},
+    "granitemoe": GRANITE | EXPERTS | {"attention_bias": True},
+    "granitemoehybrid": GRANITE_4 | {"num_local_experts": 0, "num_experts_per_tok": 0},
+    "granitemoehybrid-experts": GRANITE_4 | EXPERTS | {"position_embedding_type": "nope"},
+    "granitemoehybrid-only-experts": GRANITE_4 | EXPERTS | {"shared_intermediate_size": 0},
+    "smollm3": {"pad_token_id": 0, "no_rope_layers": [0, 1], "mlp_bias": True},
+    "smollm3-window": QWEN_WINDOW
+    | {"pad_token_id": 0, "no_rope_layer_interval": 2, "attention_bias": True},
+    "gemma3_text": GEMMA,
+    "gemma3_text-untied": GEMMA
+    | {"tie_word_embeddings": False, "attention_bias": True, "hidden_activation": "silu"},
+    "gemma3": GEMMA,
+    "phi3": PHI | {"sliding_window": 7},
+    "phi3-partial-rotary": PHI | {"partial_rotary_factor": 0.5, "tie_word_embeddings": True},
+    "phi3-longrope": PHI_LONGROPE,
+    "phi3-longrope-given-gain": PHI_LONGROPE
+    | {"rope_parameters": LONGROPE | {"attention_factor": 1.5}},
     "mistral": {"sliding_window": None},
     "mistral-window": {"sliding_window": 7},
     "mistral-window-of-two": {"sliding_window": 2},
@@ -65,7 +135,13 @@ def logits_in_a_batch(model, lengths, steps):
 
 def edit_config(folder, **changes):
     path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    config = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
+
+
+def edit_tensors(folder, change):
+    path = folder / "model.safetensors"
+    save_file(change(load_file(path)), path)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -87,24 +163,23 @@ def test_float32_matches_transformers(tmp_path, variant):
     assert greedy == reference_greedy(reference, IDS[:10], 20)
 
 
+INT8_VARIANTS = ["qwen2", "qwen2-window-in-last-layer", "qwen3", "qwen3-padded-heads"]
+INT8_VARIANTS += ["mistral-window", "gpt2", "gpt2-odd-heads"]
+QUANTIZED_VARIANTS = ["qwen3-yarn", "qwen3_moe", "mixtral", "granite", "granitemoe", "smollm3"]
+QUANTIZED_VARIANTS += ["granitemoehybrid-experts", "gemma3_text", "gemma3", "phi3-longrope"]
+
+
 @pytest.mark.parametrize(
-    "variant",
-    [
-        "qwen2",
-        "qwen2-window-in-last-layer",
-        "qwen3",
-        "qwen3-padded-heads",
-        "mistral-window",
-        "gpt2",
-        "gpt2-odd-heads",
-    ],
+    ("variant", "precision"),
+    [*product(INT8_VARIANTS, ["int8"]), *product(QUANTIZED_VARIANTS, ["int8", "int4"])],
 )
-def test_int8_is_close_and_the_same_however_it_is_run(tmp_path, variant):
+def test_quantized_is_close_and_the_same_however_it_is_run(tmp_path, variant, precision):
     expected = reference_logits(load_reference(save_variant(tmp_path, variant)), IDS)
-    model = load(tmp_path, "int8")
+    model = load(tmp_path, precision)
 
     whole = model.in_chunks(IDS, len(IDS))
-    assert mean_kl(expected, whole) < 0.005
+    print("KL", variant, precision, mean_kl(expected, whole))
+    assert mean_kl(expected, whole) < {"int8": 0.005, "int4": 0.1}[precision]
     for size in (1, 3, 16):
         np.testing.assert_array_equal(model.in_chunks(IDS, size), whole)
     lengths = [30, 1, 12]
@@ -114,12 +189,102 @@ def test_int8_is_close_and_the_same_however_it_is_run(tmp_path, variant):
 
 def test_gpt2_as_first_published_has_bare_names_and_mask_buffers(tmp_path):
     expected = reference_logits(load_reference(save_variant(tmp_path, "gpt2")), IDS)
-    path = tmp_path / "model.safetensors"
-    tensors = {name.removeprefix("transformer."): t for name, t in load_file(path).items()}
-    save_file(tensors | {"h.0.attn.bias": np.tri(256, dtype=np.float32)}, path)
+    edit_tensors(tmp_path, lambda old: {n.removeprefix("transformer."): old[n] for n in old})
+    edit_tensors(tmp_path, lambda old: old | {"h.0.attn.bias": np.tri(256, dtype=np.float32)})
 
     logits = load(tmp_path, "float32").in_chunks(IDS)
     np.testing.assert_allclose(logits, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("variant", "tensor"),
+    [
+        ("granitemoe", "model.layers.0.block_sparse_moe.input_linear.weight"),
+        ("mixtral", "model.layers.0.block_sparse_moe.experts.5.w3.weight"),
+        ("qwen3_moe", "model.layers.0.mlp.experts.5.up_proj.weight"),
+        ("gemma3", "language_model.model.embed_tokens.weight"),
+    ],
+)
+def test_the_tiny_models_have_the_tensor_names_of_published_ones(tmp_path, variant, tensor):
+    assert tensor in load_file(save_variant(tmp_path, variant) / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes"),
+    [
+        (
+            "gemma3_text",
+            {
+                "layer_types": ...,
+                "sliding_window_pattern": 2,
+                "rope_theta": 1e4,
+                "rope_local_base_freq": 100.0,
+                "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            },
+        ),
+        (
+            "phi3-longrope",
+            {
+                "auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"},
+                "partial_rotary_factor": 0.75,
+                "rope_scaling": {"type": "longrope"}
+                | {name: LONGROPE[name] for name in ("short_factor", "long_factor")},
+            },
+        ),
+    ],
+)
+def test_a_config_as_published_checkpoints_spell_it(tmp_path, variant, changes):
+    expected = reference_logits(load_reference(save_variant(tmp_path, variant)), IDS)
+    edit_config(tmp_path, rope_parameters=..., **changes)
+    np.testing.assert_allclose(load(tmp_path, "float32").in_chunks(IDS), expected, atol=2e-4)
+
+
+def test_gemma3_with_the_tensor_names_that_transformers_uses_in_memory(tmp_path):
+    reference = load_reference(save_variant(tmp_path, "gemma3"))
+    edit_tensors(tmp_path, lambda _: {n: t.numpy() for n, t in reference.state_dict().items()})
+    logits = load(tmp_path, "float32").in_chunks(IDS)
+    np.testing.assert_allclose(logits, reference_logits(reference, IDS), atol=2e-4)
+
+
+def test_gemmas_embeddings_and_activations_may_exceed_float16(tmp_path):
+    def enlarged(name, tensor):
+        is_large = "embed_tokens" in name or "post_" in name
+        return tensor * np.float32(1e5) if is_large else tensor
+
+    save_variant(tmp_path, "gemma3_text-untied")
+    edit_tensors(tmp_path, lambda old: {name: enlarged(name, old[name]) for name in old})
+    expected = reference_logits(load_reference(tmp_path), IDS)
+    assert mean_kl(expected, load(tmp_path, "int8").in_chunks(IDS)) < 0.005
+
+
+def test_experts_that_no_calibration_token_chose_are_quantized_as_well(tmp_path):
+    """The calibration's text has no token from 259 on, and only those choose the last experts."""
+
+    def with_rare_experts(tensors):
+        tensors["model.embed_tokens.weight"][:, 0] = np.where(np.arange(VOCAB_SIZE) < 259, -1, 1)
+        tensors["model.layers.0.block_sparse_moe.gate.weight"][3:, 0] = 5
+        return tensors
+
+    save_tiny_model(tmp_path, "mixtral", num_hidden_layers=1, **EXPERTS)
+    edit_tensors(tmp_path, with_rare_experts)
+    rare = list(range(259, VOCAB_SIZE))
+    expected = reference_logits(load_reference(tmp_path), rare)
+    assert mean_kl(expected, load(tmp_path, "int8").in_chunks(rare)) < 0.002
+
+
+def test_longrope_takes_its_long_factors_only_for_a_longer_sequence_length(tmp_path):
+    reference, ids = load_reference(save_variant(tmp_path, "phi3-longrope")), IDS + IDS
+    settings = [GenerationSettings(precision="float32", sequence_length=n) for n in (None, 48, 49)]
+    default, short, long = (each.prepare(str(tmp_path)) for each in settings)
+    assert default == short
+    assert settings[0].limits_for(default).window == 48
+    assert (long.folder, long.graph.max_positions) == (short.folder, 256)
+    assert long.graph.fingerprint != short.graph.fingerprint
+
+    for prepared, tokens in ((short, ids[:48]), (long, ids)):
+        logits = Driver(prepared).in_chunks(tokens, 7)
+        np.testing.assert_allclose(logits, reference_logits(reference, tokens), atol=2e-4)
+        np.testing.assert_array_equal(Driver(prepared).in_chunks(tokens[:20]), logits[:20])
 
 
 @pytest.mark.parametrize(
@@ -131,11 +296,27 @@ def test_gpt2_as_first_published_has_bare_names_and_mask_buffers(tmp_path):
         ("qwen2", {"is_causal": False}, "is_causal"),
         ("qwen2", SLIDING_FIRST, "use_sliding_window"),
         ("qwen3", {"layer_types": ["chunked_attention"] * 2}, "layer_types='chunked_attention'"),
+        ("qwen3", {"rope_parameters": YARN | {"beta_fast": 0.5}}, "beta_fast"),
+        ("qwen3", {"per_layer_config": {"0": {"rms_norm_eps": 1}}}, "per_layer_config"),
+        ("qwen3", {"model_type": "qwen3_next"}, "'qwen3_next' has recurrent layers"),
         (
             "qwen3",
-            {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e6}},
-            "rope_type='yarn'",
+            {"model_type": "new", "layer_types": ["conv"]},
+            "'conv' in layer_types has recur",
         ),
+        ("qwen3_moe", {"num_experts_per_tok": 7}, "num_experts_per_tok=7 .* 6"),
+        ("mixtral", SLIDING_FIRST, "layer_types"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling=0"),
+        ("granitemoehybrid", {"layer_types": ["attention", "mamba"]}, "'mamba' .* recurrent"),
+        ("granitemoehybrid", {"layer_types": ...}, "recurrent layers"),
+        ("granitemoehybrid", {"position_embedding_type": "alibi"}, "position_embedding_type"),
+        ("granitemoehybrid", {"shared_intermediate_size": 0}, "shared_mlp"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("phi3", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
+        ("phi3", {"rope_parameters": {"partial_rotary_factor": 0.2}}, "rotates 3 of"),
         ("qwen3-biases", {"attention_bias": False}, "k_proj.bias"),
         ("mistral", {"sliding_window": 0}, "sliding_window=0"),
     ],

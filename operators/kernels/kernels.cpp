@@ -1,0 +1,6 @@
+// All kernels of one instruction set. As one unit, they compile the tiles that they share once.
+
+#include "add_normed.cpp"
+#include "attention.cpp"
+#include "experts.cpp"
+#include "linear.cpp"

@@ -1,0 +1,154 @@
+// A packed matrix with its bias and activation, which Linear and Experts multiply rows by.
+//
+//   weights    uint8 [panels, blocks, bytes of a block]; see linear_formats.h
+//   bias       float [panels, 32]
+//   scales     float [panels, groups, 32]; only if quantized
+//   transform  float [2, 64 x blocks]; only if quantized: the input's mean, and its gain
+//
+// If it is gated, a panel has 16 gate columns and 16 up columns, for activation(gate) * up.
+#pragma once
+
+#include "linear_formats.h"
+
+namespace {
+
+// A band is the rows of one task. They should stay in the L2 cache while its weights stream past.
+constexpr int64_t kMostBandRows = 128, kLeastBandRows = 32, kBandBytes = 384 << 10;
+
+struct MatrixOptions {
+  int64_t width, outputs, activation;
+  bool gated;
+};
+
+template <class Format>
+struct Matrix : MatrixOptions {
+  static constexpr bool kIsQuantized = Format::kBlockBytes < Float32::kBlockBytes;
+  static constexpr int kGroupBlocks = kGroupWidth / kBlockWidth;
+  using Inputs = typename Format::Inputs;
+
+  const Tensor weights, bias, scales, transform;
+  const int64_t blocks = ceil_div(width, kBlockWidth), groups = ceil_div(width, kGroupWidth);
+  const int64_t panel_outputs = gated ? kLanes : kPanelColumns;
+  const int64_t panels = weights.shape[0];
+
+  Error check() const {
+    if (!weights.has_shape(panels, blocks, Format::kBlockBytes)) {
+      return "weights must be [panels, blocks of the input's width, bytes of a block]";
+    }
+    if (outputs <= (panels - 1) * panel_outputs || outputs > panels * panel_outputs || !panels) {
+      return "out_features must end in the last panel of weights";
+    }
+    if (!bias.has_shape(panels, kPanelColumns)) return "bias must be [panels, 32]";
+    if (kIsQuantized && !scales.has_shape(panels, groups, kPanelColumns)) {
+      return "scales must be [panels, groups, 32]";
+    }
+    if (kIsQuantized && !transform.has_shape(2, blocks * kBlockWidth)) {
+      return "transform must be [2, 64 x blocks]";
+    }
+    bool is_known = activation >= kIdentity && activation <= kRelu;
+    return is_known ? nullptr : "activation must be from 0 to 4";
+  }
+
+  // The size of bands that share these rows evenly.
+  int64_t band_rows(int64_t rows) const {
+    int64_t fitting = kBandBytes / (groups * sizeof(Inputs)) / kTileRows * kTileRows;
+    int64_t bands = ceil_div(rows, lesser(greater(fitting, kLeastBandRows), kMostBandRows));
+    return round_up(ceil_div(rows, bands), kTileRows);
+  }
+
+  // Encodes one row, times `norm`. Its groups lie `stride` apart, so that the rows of a tile are
+  // neighbours.
+  void prepare(const float* from, float norm, Inputs* inputs, int64_t stride) const {
+    const float* means = static_cast<const float*>(transform.data);
+    for (int64_t group = 0; group < groups; ++group) {
+      // With a constant size, the group stays in registers.
+      with_constant<kGroupBlocks>(blocks_of(group), [&]<int Blocks>() {
+        constexpr int kCount = Blocks * kBlockWidth / kLanes;
+        Floats values[kCount];
+        int64_t start = group * kGroupWidth, filled = width - start;
+        if (filled >= kCount * kLanes) {
+          memcpy(values, from + start, sizeof values);
+        } else {
+          float padded[kCount * kLanes] = {};
+          memcpy(values, memcpy(padded, from + start, filled * sizeof(float)), sizeof values);
+        }
+        UNROLL for (int i = 0; i < kCount; ++i) {
+          values[i] *= norm;
+          if constexpr (kIsQuantized) {
+            const float* mean = means + start + i * kLanes;
+            values[i] =
+                (values[i] - load<Floats>(mean)) * load<Floats>(mean + blocks * kBlockWidth);
+          }
+        }
+        Format::prepare(values, inputs[group * stride]);
+      });
+    }
+  }
+
+  // Writes one panel's outputs for a band of `count` rows. `y` is the band's first output row, and
+  // `addend` is null or its first row of a residual that has `addend_width` columns.
+  void apply(const Inputs* inputs, int64_t stride, int64_t count, int64_t panel, float* y,
+             const float* addend = nullptr, int64_t addend_width = 0) const {
+    PanelRow sums[kMostBandRows];
+    multiply(inputs, stride, count, panel, sums);
+    int64_t start = panel * panel_outputs, end = lesser(outputs, start + panel_outputs);
+    for (int64_t r = 0; r < count; ++r) {
+      for (int64_t v = 0, column = start; column < end; ++v, column += kLanes) {
+        Floats value = activate(sums[r][v], activation);
+        if (gated) value *= sums[r][1];
+        if (addend) {
+          value += addend_width == 1 ? splat(addend[r])
+                                     : load_some(addend + r * outputs + column, end - column);
+        }
+        store_some(y + r * outputs + column, value, end - column);
+      }
+    }
+  }
+
+  void multiply(const Inputs* inputs, int64_t stride, int64_t count, int64_t panel,
+                PanelRow* sums) const {
+    for (int64_t r = 0; r < count; ++r) {
+      memcpy(sums[r], static_cast<const float*>(bias.data) + panel * kPanelColumns, sizeof *sums);
+    }
+    int64_t passes = ceil_div(count, kTileRows) * kPanelVectors / kTileVectors;
+    int64_t share = ceil_div(Format::kBlockBytes * kPrefetchWidth / kBlockWidth, passes);
+    auto* data = static_cast<const uint8_t*>(weights.data) + panel * blocks * Format::kBlockBytes;
+    for (int64_t group = 0; group < groups; ++group, inputs += stride) {
+      Weights slab = {data, nullptr, blocks_of(group)};
+      if constexpr (kIsQuantized) {
+        slab.scales = static_cast<float*>(scales.data) + (panel * groups + group) * kPanelColumns;
+        __builtin_prefetch(slab.scales), __builtin_prefetch(slab.scales + kLanes);
+      }
+      Prefetcher ahead = {uintptr_t(data) + kGroupBlocks * Format::kBlockBytes, share};
+      for (int64_t r = 0; r < count; r += kTileRows) {
+        for (int first = 0; first < kPanelVectors; first += kTileVectors) {
+          with_constant(lesser(kTileRows, count - r), [&]<int Rows>() {
+            Format::template multiply<Rows>(inputs + r, slab, first, ahead, sums + r);
+          });
+        }
+      }
+      data += slab.blocks * Format::kBlockBytes;
+    }
+  }
+
+  int64_t blocks_of(int64_t group) const {
+    return lesser(kGroupBlocks, blocks - group * kGroupBlocks);
+  }
+};
+
+// Returns `body.template operator()<Format>()`, for the format with so many bits in a weight.
+template <class Body>
+Error with_format(int64_t bits, Body body) {
+  switch (bits) {
+    case 4:
+      return body.template operator()<Int4>();
+    case 8:
+      return body.template operator()<Int8>();
+    case 32:
+      return body.template operator()<Float32>();
+    default:
+      return "bits must be 4, 8 or 32";
+  }
+}
+
+}  // namespace

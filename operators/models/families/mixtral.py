@@ -1,0 +1,28 @@
+"""Mixtral: Mistral with experts."""
+
+from typing import Any
+
+from operators.models.checkpoint import Checkpoint
+from operators.models.families import _options
+from operators.models.families._llama_like import LlamaLike
+from operators.models.transformer import Experts, Mlp, Transformer
+
+ARCHITECTURE = "MixtralForCausalLM"
+
+
+def read(config: Any, checkpoint: Checkpoint) -> Transformer:
+    return _Mixtral(config, checkpoint, windows=_options.same_windows(config)).read()
+
+
+class _Mixtral(LlamaLike):
+    def mlp(self, index: int) -> None:
+        return None
+
+    def experts(self, index: int) -> Experts:
+        prefix, inner = f"{self.prefix(index)}.block_sparse_moe", self.config.intermediate_size
+        per_token = _options.experts_per_token(self.config)
+
+        def expert(number: int) -> Mlp:
+            return self.gated_mlp(f"{prefix}.experts.{number}", inner, ("w1", "w3", "w2"))
+
+        return Experts(self.router(f"{prefix}.gate"), expert, per_token)

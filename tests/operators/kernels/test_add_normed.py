@@ -1,0 +1,26 @@
+"""The AddNormed operator against numpy."""
+
+import numpy as np
+import pytest
+
+from operators.models.build.eager import run_operator
+
+X, RESIDUAL = np.random.default_rng(0).standard_normal((2, 19, 37), np.float32)
+GAIN = np.linspace(-2, 3, 37, dtype=np.float32)
+
+
+def test_it_equals_numpy_and_has_the_same_bits_on_every_path(run, monkeypatch):
+    actual = run("AddNormed", [X, GAIN, RESIDUAL], epsilon=0.1)
+    normed = X / np.sqrt(np.square(X).mean(axis=1, keepdims=True) + 0.1)
+    np.testing.assert_allclose(actual, RESIDUAL + normed * GAIN, atol=2e-6)
+    monkeypatch.setenv("TOKENLOOM_ISA", "portable")
+    last = run_operator("AddNormed", [X[-1:], GAIN, RESIDUAL[-1:]], 1, epsilon=0.1)
+    np.testing.assert_array_equal(actual[-1:], last)
+
+
+def test_a_wrong_shape_is_an_error(run):
+    assert run("AddNormed", [X[:0], GAIN, RESIDUAL[:0]]).shape == (0, 37)
+    wrong = {"x": [X[0], GAIN, X], "gain": [X, GAIN[1:], X], "residual": [X, GAIN, X[1:]]}
+    for name, inputs in wrong.items():
+        with pytest.raises(ValueError, match=f"{name} must"):
+            run("AddNormed", inputs)

@@ -17,7 +17,7 @@ class Checkpoint:
         import ml_dtypes  # noqa: F401
 
         self._file_of: dict[str, Path] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}  # Of the tensors that a graph must use.
         self._used: set[str] = set()
         for path in _weight_files(folder):
             try:
@@ -51,15 +51,35 @@ class Checkpoint:
             start, stop, _ = rows.indices(shape[0])
             return np.asarray(stored[start:stop], np.float32)
 
-    def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
-        weight = self.tensor(f"{name}.weight", outputs, inputs)
-        return Linear(weight, self.tensor(f"{name}.bias", outputs) if bias else None)
+    def linear(
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        *,
+        bias: bool = False,
+        transposed: bool = False,
+        expert: tuple[int, int] | None = None,
+    ) -> Linear:
+        """`expert` is an index and a count, for a tensor that holds a matrix of each expert."""
+        shape = (inputs, outputs) if transposed else (outputs, inputs)
+        if expert:
+            index, count = expert
+            [weight] = self.tensor(f"{name}.weight", count, *shape, rows=slice(index, index + 1))
+        else:
+            weight = self.tensor(f"{name}.weight", *shape)
+        shift = self.tensor(f"{name}.bias", outputs) if bias else None
+        return Linear(weight.T if transposed else weight, shift)
+
+    def ignore(self, *prefixes: str) -> None:
+        """Declare that these tensors play no part in generating text."""
+        self.shapes = {n: shape for n, shape in self.shapes.items() if not n.startswith(prefixes)}
 
     def refuse_unused(self) -> None:
         """A weight that the graph never read means that it is not the model that was trained."""
         # Older checkpoints also hold rotary tables and attention masks, which are not weights.
         buffer = re.compile(r"\.(inv_freq|attn\.bias|attn\.masked_bias)$")
-        unused = sorted(n for n in self._file_of.keys() - self._used if not buffer.search(n))
+        unused = sorted(n for n in self.shapes.keys() - self._used if not buffer.search(n))
         if unused:
             raise ModelLoadError(
                 f"the checkpoint has {len(unused)} tensors that its config.json does not "

@@ -32,37 +32,47 @@ class Size:
     """A model's numbers of weights, from its checkpoint's shapes. So any family has one."""
 
     layers: int
-    largest_layer: int
+    largest_layer: int  # Without its experts.
+    experts: int  # In one layer.
     widest: int  # The longest side of a matrix in a layer.
     table: int  # The head, and so also the embedding.
 
     @staticmethod
     def of(model: Transformer, shapes: Mapping[str, tuple[int, ...]]) -> "Size":
-        layers, widest = Counter[str](), model.hidden_size
+        dense, experts, widest = Counter[str](), Counter[str](), model.hidden_size
         for name, shape in shapes.items():
             # A layer's tensors share their name up to its number. GPT-2's masks are no weights.
             if (layer := re.match(r".*?\.\d+\.", name)) and len(shape) < 4:
-                layers[layer[0]] += math.prod(shape)
-                widest = max(widest, *shape, 0)
-        table = model.vocab_size * model.hidden_size
-        return Size(layers.total(), max(layers.values(), default=0), widest, table)
+                is_expert = len(shape) == 3 or ".experts." in name
+                (experts if is_expert else dense)[layer[0]] += math.prod(shape)
+                widest = max([widest, *shape])
+        return Size(
+            layers=dense.total() + experts.total(),
+            largest_layer=max(dense.values(), default=0),
+            experts=max(experts.values(), default=0),
+            widest=widest,
+            table=model.vocab_size * model.hidden_size,
+        )
 
 
 def disk_needed(model: Transformer, size: Size, precision: Precision) -> float:
     in_layers, in_tables = _WEIGHT_BYTES[precision]
-    has_rotary = model.rope_frequencies is not None
-    positions = 4 * model.max_positions * (model.head_size if has_rotary else model.hidden_size)
+    positions = 0 if model.position_embedding is None else model.position_embedding.nbytes
     return size.layers * in_layers + size.table * in_tables + positions + _SMALL_FILES_BYTES
 
 
-def memory_needed(model: Transformer, size: Size, calibration: Calibration | None) -> float:
+def memory_needed(
+    model: Transformer, size: Size, precision: Precision, calibration: Calibration | None
+) -> float:
     """Beyond what the process has now. The check also maps the graph, but those pages can go."""
     rows, checked = (len(calibration.ids), len(calibration.check_ids)) if calibration else (0, 0)
     # A layer, and two copies of its largest matrix, which is at most the gate and up together.
-    matrix = min(size.largest_layer, 2 * size.widest * model.hidden_size)
-    for_layers = size.largest_layer + 2 * matrix + 5 * rows * size.widest
+    matrix = min(size.largest_layer + size.experts, 2 * size.widest * model.hidden_size)
+    for_layers = 4 * (size.largest_layer + 2 * matrix + 5 * rows * size.widest)
+    if size.experts:  # They are read one at a time, and kept once they are packed.
+        for_layers += 4 * 2 * matrix + int(size.experts * _WEIGHT_BYTES[precision][0])
     table_slice = min(SLICE_TOKENS, model.vocab_size) * model.hidden_size
-    return 4 * max(for_layers, 6 * table_slice + 6 * checked * model.vocab_size)
+    return max(for_layers, 4 * 6 * (table_slice + checked * model.vocab_size))
 
 
 def require_resources(
@@ -83,7 +93,7 @@ def require_resources(
             f"the {precision} graph needs about {_amount(disk)} of disk, but {folder.parent} has "
             f"{_amount(free_disk)} free. {fix}."
         )
-    memory, free_memory = memory_needed(model, size, calibration), available_memory()
+    memory, free_memory = memory_needed(model, size, precision, calibration), available_memory()
     if memory > free_memory:
         raise ModelLoadError(
             f"building the {precision} graph needs about {_amount(memory)} of memory, but only "

@@ -79,7 +79,8 @@ class Checkpoint:
         """A weight that the graph never read means that it is not the model that was trained."""
         # Older checkpoints also hold rotary tables and attention masks, which are not weights.
         buffer = re.compile(r"\.(inv_freq|attn\.bias|attn\.masked_bias)$")
-        unused = sorted(n for n in self.shapes.keys() - self._used if not buffer.search(n))
+        filled = {name for name, shape in self.shapes.items() if all(shape)}
+        unused = sorted(name for name in filled - self._used if not buffer.search(name))
         if unused:
             raise ModelLoadError(
                 f"the checkpoint has {len(unused)} tensors that its config.json does not "

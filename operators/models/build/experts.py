@@ -9,6 +9,7 @@ import numpy as np
 from operators.kernels import layout
 from operators.models.build.calibration import Calibration
 from operators.models.build.eager import run_operator
+from operators.models.build.matrices import normed
 from operators.models.build.quantization import PackedMatrix, pack_float32, quantize
 from operators.models.build.writer import DOMAIN, GraphWriter, Value
 from operators.models.transformer import Experts, Floats, Linear, Mlp, Transformer
@@ -55,10 +56,9 @@ class ExpertWriter:
 
     def _routes(self, x: Floats, experts: Experts) -> Iterator["_Route"]:
         assert self.calibration
-        squares = np.square(x).mean(axis=1, keepdims=True)
-        normed = x / np.sqrt(squares + float(self.model.norm_epsilon))
+        x = normed(x, self.model)
         # In float64, all CPUs agree on the exponentials.
-        scores = _product(normed, experts.router).astype(np.float64)
+        scores = _product(x, experts.router).astype(np.float64)
         chosen = np.argsort(-scores, axis=1, kind="stable")[:, : experts.per_token]
         is_chosen = np.zeros(scores.shape, bool)
         np.put_along_axis(is_chosen, chosen, True, axis=1)
@@ -67,12 +67,14 @@ class ExpertWriter:
         weights = (odds * is_chosen / total).astype(np.float32)
         shortfalls = np.take_along_axis(scores, chosen[:, -1:], axis=1) - scores
 
-        typical = self.calibration.typical(np.arange(len(x)))
+        every = np.arange(len(x))
+        typical, first = self.calibration.typical(every), self.calibration.first(every)
         for expert in range(scores.shape[1]):
             count = max(is_chosen[typical, expert].sum(), _LEAST_SAMPLES)
             seen = typical[np.argsort(shortfalls[typical, expert], kind="stable")[:count]]
             rows = np.union1d(seen, np.flatnonzero(is_chosen[:, expert]))
-            yield _Route(rows, normed[rows], weights[rows, expert], np.isin(rows, seen))
+            is_sample, is_first = np.isin(rows, seen), np.isin(rows, first)
+            yield _Route(rows, x[rows], weights[rows, expert], is_sample, is_first)
 
     def _quantized(self, gated: Linear, down: Linear, route: "_Route", sums: Any) -> _Packed:
         """It also adds the expert's share of the layer's float32 output to `sums`."""
@@ -81,8 +83,8 @@ class ExpertWriter:
         inner = _product(route.inputs, gated, **options)
         sums[route.rows] += _product(inner, down) * route.weights[:, None]
         return (
-            quantize(gated, route.inputs[route.is_sample], self.bits),
-            quantize(down, inner[route.is_sample], self.bits),
+            quantize(gated, route.inputs[route.is_sample], self.bits, route.inputs[route.is_first]),
+            quantize(down, inner[route.is_sample], self.bits, inner[route.is_first]),
         )
 
 
@@ -94,6 +96,7 @@ class _Route:
     inputs: Floats
     weights: Floats  # 0 for a row that is only a sample.
     is_sample: np.ndarray
+    is_first: np.ndarray  # In its sequence.
 
 
 def _gated(mlp: Mlp) -> Linear:

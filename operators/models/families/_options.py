@@ -64,7 +64,7 @@ def windows(config: Any) -> list[int | None]:
 
 
 def same_windows(config: Any) -> list[int | None]:
-    """For the families in which transformers gives all layers `sliding_window`, whatever their type."""
+    """For families in which transformers gives every layer `sliding_window`, whatever its type."""
     each = windows(config)
     if set(each) != {config.sliding_window}:
         raise unsupported("layer_types", config.layer_types, None)

@@ -23,6 +23,9 @@ def read(config: Any, rope: Parameters, head_size: int, *, may_be_partial: bool 
             f"config option partial_rotary_factor={share} rotates {channels} of a head's "
             f"{head_size} channels; that must be an even number, from 2 to the head's size"
         )
+    for option in ("rope_theta", "factor", "original_max_position_embeddings"):
+        if rope.get(option) is not None and not rope[option] > 0:
+            raise ModelLoadError(f"config option {option}={rope[option]} must be more than 0")
     frequencies = float(rope["rope_theta"]) ** -(np.arange(0, channels, 2) / channels)
     gain, long_frequencies = 1.0, None
     match rope["rope_type"]:
@@ -57,6 +60,8 @@ def positions(config: Any) -> tuple[int, int | None]:
     rope, most = config.rope_parameters, config.max_position_embeddings
     if rope.get("rope_type") == "longrope" and rope["original_max_position_embeddings"] < most:
         return rope["original_max_position_embeddings"], most
+    if rope.get("rope_type") == "yarn":  # Qwen's model cards add it and leave `most` as it was.
+        most = max(most, int(rope["original_max_position_embeddings"] * _factor(config, rope)))
     return most, None
 
 

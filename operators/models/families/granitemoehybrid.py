@@ -27,10 +27,6 @@ class _GraniteMoeHybrid(GraniteMoe):
     def mlp(self, index: int) -> Mlp | None:
         prefix, inner = f"{self.prefix(index)}.shared_mlp", self.config.shared_intermediate_size
         if not inner:
-            # transformers saves it even so, as empty tensors.
-            for name, shape in (("input", (0, self.hidden)), ("output", (self.hidden, 0))):
-                if f"{prefix}.{name}_linear.weight" in self.checkpoint:
-                    self.checkpoint.linear(f"{prefix}.{name}_linear", *shape)
             return None
         return self.fused_mlp(f"{prefix}.input_linear", f"{prefix}.output_linear", inner)
 

@@ -163,6 +163,7 @@ def test_float32_matches_transformers(tmp_path, variant):
     assert greedy == reference_greedy(reference, IDS[:10], 20)
 
 
+KL_LIMITS = {"int8": 0.002, "int4": 0.05}
 INT8_VARIANTS = ["qwen2", "qwen2-window-in-last-layer", "qwen3", "qwen3-padded-heads"]
 INT8_VARIANTS += ["mistral-window", "gpt2", "gpt2-odd-heads"]
 QUANTIZED_VARIANTS = ["qwen3-yarn", "qwen3_moe", "mixtral", "granite", "granitemoe", "smollm3"]
@@ -178,8 +179,7 @@ def test_quantized_is_close_and_the_same_however_it_is_run(tmp_path, variant, pr
     model = load(tmp_path, precision)
 
     whole = model.in_chunks(IDS, len(IDS))
-    print("KL", variant, precision, mean_kl(expected, whole))
-    assert mean_kl(expected, whole) < {"int8": 0.005, "int4": 0.1}[precision]
+    assert mean_kl(expected, whole) < KL_LIMITS[precision]
     for size in (1, 3, 16):
         np.testing.assert_array_equal(model.in_chunks(IDS, size), whole)
     lengths = [30, 1, 12]
@@ -257,7 +257,8 @@ def test_gemmas_embeddings_and_activations_may_exceed_float16(tmp_path):
     assert mean_kl(expected, load(tmp_path, "int8").in_chunks(IDS)) < 0.005
 
 
-def test_experts_that_no_calibration_token_chose_are_quantized_as_well(tmp_path):
+@pytest.mark.parametrize("precision", KL_LIMITS)
+def test_experts_that_no_calibration_token_chose_are_quantized_as_well(tmp_path, precision):
     """The calibration's text has no token from 259 on, and only those choose the last experts."""
 
     def with_rare_experts(tensors):
@@ -269,7 +270,16 @@ def test_experts_that_no_calibration_token_chose_are_quantized_as_well(tmp_path)
     edit_tensors(tmp_path, with_rare_experts)
     rare = list(range(259, VOCAB_SIZE))
     expected = reference_logits(load_reference(tmp_path), rare)
-    assert mean_kl(expected, load(tmp_path, "int8").in_chunks(rare)) < 0.002
+    assert mean_kl(expected, load(tmp_path, precision).in_chunks(rare)) < KL_LIMITS[precision]
+
+
+def test_yarn_lengthens_a_model_whose_config_keeps_its_trained_length(tmp_path):
+    options = {"max_position_embeddings": 64, "rope_parameters": YARN}
+    reference, ids = load_reference(save_tiny_model(tmp_path, "qwen2", **options)), IDS * 3
+    prepared = prepare_model(str(tmp_path), "float32")
+    assert prepared.graph.max_positions == 256
+    logits = Driver(prepared).in_chunks(ids, 50)
+    np.testing.assert_allclose(logits, reference_logits(reference, ids), atol=2e-4)
 
 
 def test_longrope_takes_its_long_factors_only_for_a_longer_sequence_length(tmp_path):
@@ -297,6 +307,7 @@ def test_longrope_takes_its_long_factors_only_for_a_longer_sequence_length(tmp_p
         ("qwen2", SLIDING_FIRST, "use_sliding_window"),
         ("qwen3", {"layer_types": ["chunked_attention"] * 2}, "layer_types='chunked_attention'"),
         ("qwen3", {"rope_parameters": YARN | {"beta_fast": 0.5}}, "beta_fast"),
+        ("qwen3", {"rope_parameters": YARN | {"factor": 0.0}}, "factor=0.0 must"),
         ("qwen3", {"per_layer_config": {"0": {"rms_norm_eps": 1}}}, "per_layer_config"),
         ("qwen3", {"model_type": "qwen3_next"}, "'qwen3_next' has recurrent layers"),
         (

@@ -21,7 +21,7 @@ logger = logging.getLogger("tokenloom")
 # Bytes for each weight of a layer, and for each weight of the head with its twin in the embedding.
 _WEIGHT_BYTES: dict[Precision, tuple[float, float]] = {
     "float32": (4, 8),
-    "int8": (1.02, 3.02),
+    "int8": (1.025, 3.025),
     "int4": (0.59, 2.04),
 }
 _SMALL_FILES_BYTES = 32e6  # The tokenizer, the graph and padding.

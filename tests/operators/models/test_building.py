@@ -62,7 +62,7 @@ def test_the_stated_needs_are_near_what_a_build_takes(
     tmp_path, monkeypatch, family, options, precision
 ):
     model = save_tiny_model(tmp_path, family, initializer_range=0.02, **LARGER, **options)
-    monkeypatch.setattr(resources, "_SMALL_FILES_BYTES", 200_000)
+    monkeypatch.setattr(resources, "_SMALL_FILES_BYTES", 500_000)
     with monkeypatch.context() as patch:
         patch.setattr(resources, "available_memory", lambda: 0)
         memory = stated_need(model, precision, "memory")

@@ -61,14 +61,22 @@ def work(model: PreparedModel, context: int, rows: int) -> tuple[float, float]:
     """For each token: the bytes of weights and KV that are read, and the matrices' products."""
     graph = onnx.load(model.graph_path, load_external_data=False).graph
     tensors = {tensor.name: tensor for tensor in graph.initializer}
-    linears = [
-        [tensors.get(n) for n in node.input] for node in graph.node if node.op_type == "Linear"
-    ]
-    sizes = [int(t.external_data[-1].value) for inputs in linears for t in inputs if t]
-    products = [weights.dims[0] * 32 * weights.dims[1] * 64 for _, weights, *_ in linears]
-    if rows == PREFILL:  # The head and all but the first matrix of the last layer run only once.
-        return sum(sizes) / CHUNK, sum(products[:-5])
-    return sum(sizes) / rows + context * model.graph.kv_bytes_per_token, sum(products)
+    tokens, read, products, before_last_attention = rows or CHUNK, 0.0, 0, 0
+    for node in graph.node:
+        constants = [tensors[name] for name in node.input if name in tensors]
+        if node.op_type == "PagedAttention":
+            before_last_attention = products
+        if node.op_type not in ("Linear", "Experts"):
+            continue
+        chosen = next((a.i for a in node.attribute if a.name == "experts_per_token"), 1)
+        experts = constants[0].dims[0] if node.op_type == "Experts" else 1
+        share = 1 - (1 - chosen / experts) ** tokens  # If tokens choose their experts evenly.
+        read += share * sum(int(t.external_data[-1].value) for t in constants)
+        weights = [t for t in constants if t.data_type == onnx.TensorProto.UINT8]
+        products += chosen * sum(t.dims[-3] * 32 * t.dims[-2] * 64 for t in weights)
+    if rows == PREFILL:  # What follows the last attention runs for one token only.
+        return read / CHUNK, before_last_attention
+    return read / rows + context * model.graph.kv_bytes_per_token, products
 
 
 def main() -> None:

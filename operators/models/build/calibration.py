@@ -10,7 +10,7 @@ import numpy as np
 
 from operators.errors import ModelLoadError
 from operators.models.info import Precision
-from operators.models.transformer import Floats, Transformer
+from operators.models.transformer import Transformer
 
 _SEQUENCE_TOKENS = 256
 _MOST_TOKENS = 3072
@@ -36,10 +36,10 @@ class Calibration:
         # A sequence's first token has huge values of its own, which would skew all statistics.
         self._typical_rows = np.flatnonzero(self.positions[: len(text)] > 0)
 
-    def typical(self, samples: Floats) -> Floats:
+    def typical(self, samples: np.ndarray) -> np.ndarray:
         return samples[self._typical_rows]
 
-    def first(self, samples: Floats) -> Floats:
+    def first(self, samples: np.ndarray) -> np.ndarray:
         """The rows of each sequence's first token, on which most heads rest their attention."""
         return samples[self.starts[:-2]]
 

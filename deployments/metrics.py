@@ -8,7 +8,8 @@ from typing import Any
 
 from ray.serve import metrics
 
-from scheduler.messages import Frame, Update
+from scheduler.messages import Update
+from scheduler.stats import Stats
 
 _SECONDS = [0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 300]
 # Gauges, each with the same name as in the router's stats.
@@ -43,17 +44,22 @@ class RouterMetrics:
         self._rows = _counter(endpoint, "decode_rows", "Rows in those steps.", "batch_size")
         self._cached = _counter(endpoint, "cached_tokens", "Prompt tokens whose KV was kept.")
         self._levels = {n: _metric(metrics.Gauge, endpoint, n, t) for n, t in _LEVELS.items()}
+        self._published: Counter[object] = Counter()
 
-    def count(self, frame: Frame) -> None:
-        for size, steps in frame.steps_by_batch_size.items():
-            self._steps.inc(steps, {"batch_size": str(size)})
-            self._rows.inc(frame.rows_by_batch_size[size], {"batch_size": str(size)})
-        if frame.tokens_reused:
-            self._cached.inc(frame.tokens_reused)
+    def publish(self, stats: Stats) -> None:
+        """Call it now and then: for each frame, Ray's metrics would cost as much as the frame."""
+        for size in stats.steps:
+            self._raise_to(self._steps, stats.steps[size], batch_size=str(size))
+            self._raise_to(self._rows, stats.rows[size], batch_size=str(size))
+        self._raise_to(self._cached, stats.tokens_reused)
+        for name, level in stats.levels().items():
+            self._levels[name].set(level)
 
-    def set_levels(self, stats: dict[str, Any]) -> None:
-        for name, gauge in self._levels.items():
-            gauge.set(stats[name])
+    def _raise_to(self, counter: Any, total: int, **tags: str) -> None:
+        key = counter, *tags.values()
+        if total > self._published[key]:
+            counter.inc(total - self._published[key], tags)
+            self._published[key] = total
 
 
 class IngressMetrics:

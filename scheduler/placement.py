@@ -38,8 +38,9 @@ class Placement:
             or self._kv_of_request(group, running) > limits.kv_tokens * replicas * _SHARE_OF_KV
         ):
             return Answer.NOT_NOW
+        need = self.kv_need(group[0])
         for replica in open_replicas:
-            size -= self._room(replica, group[0])
+            size -= self._room(replica, group[0], need)
             if size <= 0:
                 return None
         return Answer.NO_ROOM
@@ -57,7 +58,8 @@ class Placement:
             busy = replica.count - min(bonus, _MOST_SEQUENCES_AHEAD)
             return session not in replica.parked, busy, replica.load
 
-        return min((r for r in self.decode if self._room(r, sequence) > 0), key=cost, default=None)
+        need, best_first = self.kv_need(sequence), sorted(self.decode, key=cost)
+        return next((r for r in best_first if self._room(r, sequence, need) > 0), None)
 
     def first_stop(self, group: Group, decode: Replica) -> Replica:
         """A prefill replica for a cold prompt. A warm one is extended where it will be decoded."""
@@ -75,9 +77,9 @@ class Placement:
         decode = self.decode_for(first)
         return decode is not None and _is_warm(first, decode)
 
-    def _room(self, replica: Replica, sequence: ScheduledSequence) -> int:
+    def _room(self, replica: Replica, sequence: ScheduledSequence, need: KvNeed) -> int:
         """For how many more copies of the sequence."""
-        limits, need = self._limits, self.kv_need(sequence)
+        limits = self._limits
         free = limits.kv_tokens - replica.load
         free -= 0 if sequence.prompt_id in replica.copies else need.shared
         return max(0, min(limits.sequences - replica.count, free // need.own))

@@ -85,13 +85,9 @@ class Replica:
 
     def cached_tokens(self, digests: Sequence[bytes]) -> int:
         """How much of a prompt it has, or is about to have. Only a hint: the engine looks again."""
-
-        def lacks(digest: bytes) -> bool:
-            return digest not in self.prefixes and digest not in self.coming
-
-        if not digests or lacks(digests[0]):
+        if not digests or self._lacks(digests[0]):
             return 0
-        return bisect_left(digests, True, key=lacks) * PAGE_TOKENS
+        return bisect_left(digests, True, key=self._lacks) * PAGE_TOKENS
 
     def evict(self, session: str) -> None:
         if self.parked.pop(session, None) is not None:
@@ -125,6 +121,9 @@ class Replica:
         self._changed = False
         plan = Plan(tuple(jobs), drops, self.batches, evictions)
         return None if plan == Plan(batches=previous) else plan
+
+    def _lacks(self, digest: bytes) -> bool:
+        return digest not in self.prefixes and digest not in self.coming
 
     def _count(self, job: _RunningJob, sign: int) -> None:
         for digest in job.digests:

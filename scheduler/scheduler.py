@@ -124,28 +124,28 @@ class Scheduler:
         replica = self.replicas[replica_id]
         replica.observe(frame)
         deliveries = defaultdict(list)
-        advanced: dict[ScheduledSequence, None] = {}
+        grown: dict[Replica, None] = {}
         made_room = bool(frame.handoffs or self._running_suspects)
         for update in frame.updates:
-            if sequence := self._running_on(replica, update.sequence):
-                deliveries[sequence.client].append(update)
-                advanced[sequence] = None
-                if update.token is not None:
-                    sequence.generated.append(update.token)
-                if update.is_last:
-                    self._finish(sequence)
-                    made_room = True
-        for sequence in advanced:
-            if sequence.decode:
-                self._grow_reservation(sequence, sequence.decode)
-            if replica.stage == "decode":
+            if not (sequence := self._running_on(replica, update.sequence)):
+                continue
+            deliveries[sequence.client].append(update)
+            if sequence.is_suspect and replica.stage == "decode":
                 sequence.crashes_in_a_row = 0
                 self._running_suspects.discard(sequence)
+            if update.token is not None:
+                sequence.generated.append(update.token)
+            if update.is_last:
+                self._finish(sequence)
+                made_room = True
+            elif sequence.length % PAGE_TOKENS == 1 and sequence.decode:  # It has begun a page.
+                self._grow_reservation(sequence, sequence.decode)
+                grown[sequence.decode] = None
         for handoff in frame.handoffs:
             for sequence_id in handoff.sequences:
                 if sequence := self._running_on(replica, sequence_id):
                     self._hand_off(sequence, handoff)
-        for decode in dict.fromkeys(s.decode for s in advanced if s.decode):
+        for decode in grown:
             made_room |= self._keep_to_budget(decode)
         if made_room:
             self._admit()

@@ -13,14 +13,16 @@ Demand = dict[str, float]
 class Stats:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._steps: Counter[int] = Counter()
+        self.steps: Counter[int] = Counter()  # By batch size, as are the rows.
+        self.rows: Counter[int] = Counter()
+        self.tokens_reused = 0
         self._drafts: Counter[str] = Counter()
-        self._tokens_reused = 0
 
     def count(self, frame: Frame) -> None:
-        self._steps.update(frame.steps_by_batch_size)
+        self.steps.update(frame.steps_by_batch_size)
+        self.rows.update(frame.rows_by_batch_size)
         self._drafts.update(frame.drafts)
-        self._tokens_reused += frame.tokens_reused
+        self.tokens_reused += frame.tokens_reused
 
     def levels(self) -> dict[str, int]:
         scheduler, decodes = self._scheduler, self._scheduler.placement.decode
@@ -53,10 +55,10 @@ class Stats:
         scheduler = self._scheduler
         sizes = sorted({1, *scheduler.limits.batch_sizes})
         return {
-            "steps_by_batch_size": {size: self._steps[size] for size in sizes},
+            "steps_by_batch_size": {size: self.steps[size] for size in sizes},
             **self.levels(),
             "preemptions": scheduler.preemptions,
-            "cached_tokens": self._tokens_reused,
+            "cached_tokens": self.tokens_reused,
             "draft_tokens": {kind: self._drafts[kind] for kind in ("proposed", "accepted")},
             "replicas": [
                 {

@@ -69,7 +69,6 @@ class Router:
         if isinstance(message, Frame):
             self._messages["frames"] += 1
             self._core.report(peer, message)
-            self._metrics.count(message)
         else:
             self._messages["commands"] += 1
             for command in message:
@@ -106,7 +105,7 @@ class Router:
             self._flush_soon()
             self._listener.drop_silent_peers()
             self._sessions.expire()
-            self._metrics.set_levels(self._core.stats.levels())
+            self._metrics.publish(self._core.stats)
             demand = self._core.stats.demand()
             for peer, replica in self._scheduler.replicas.items():
                 self._listener.peers[peer].send(demand[replica.stage])

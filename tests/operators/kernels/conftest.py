@@ -49,8 +49,11 @@ def driver_command(tmp_path_factory):
 @pytest.fixture(params=BACKENDS)
 def run(request, monkeypatch, driver_command):
     way, isa = request.param.split("-")
-    monkeypatch.setenv("TOKENLOOM_ISA", isa)
-    return in_onnxruntime if way == "onnxruntime" else partial(in_driver, driver_command(way))
+    if way == "onnxruntime":
+        monkeypatch.setenv("TOKENLOOM_ISA", isa)
+        return in_onnxruntime
+    # Only for the driver: this process runs kernels too when it quantizes, and may not be on Arm.
+    return partial(in_driver, ["env", f"TOKENLOOM_ISA={isa}", *driver_command(way)])
 
 
 def in_onnxruntime(kind, inputs, **attributes):

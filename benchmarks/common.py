@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from operators.cpus import available_cpus
+from operators.cpus import Threads, available_cpus
 from operators.generation.engine.loading import load_models
 from operators.generation.text.tokenizer import PromptTokenizer
 from operators.models.info import PreparedModel
@@ -21,7 +21,7 @@ def held_out_tokens(model: PreparedModel, file: Path = HELD_OUT) -> list[int]:
 
 
 def open_model(model: PreparedModel, kv_tokens: int) -> LanguageModel:
-    return load_models(model, pages_for(kv_tokens), available_cpus())()
+    return load_models(model, pages_for(kv_tokens), Threads(available_cpus()))()
 
 
 def spread(values: Sequence[float], digits: int = 0) -> str:

@@ -3,9 +3,27 @@
 import math
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from operators.cgroups import cgroup_folders, read_or_empty
+
+
+@dataclass
+class Threads:
+    """How many threads a model runs on. An engine's host may halve them between steps."""
+
+    most: int
+    can_halve: bool = False
+    is_halved: bool = False
+
+    @property
+    def count(self) -> int:
+        return self.most // 2 if self.is_halved else self.most
+
+    @property
+    def possible_counts(self) -> list[int]:
+        return [self.most, self.most // 2] if self.can_halve else [self.most]
 
 
 def available_cpus(at_most: int | None = None, root: Path = Path("/")) -> int:

@@ -3,7 +3,7 @@
 import math
 
 # Inter-token latency may grow to this many times a plain decode step while a prompt is computed,
-_GAP_IN_STEPS = 4
+_GAP_IN_STEPS = 3
 _UNNOTICED_GAP_SECONDS = 0.1  # and always to this.
 _LEAST_CHUNK = 16  # A smaller one would wait for the weights as long.
 _LEARNING_RATE = 0.2

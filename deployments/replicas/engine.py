@@ -6,7 +6,8 @@ import os
 import queue
 import threading
 import time
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +15,11 @@ import ray
 from ray.serve.handle import DeploymentHandle
 
 from deployments.logs import show_logs
-from deployments.replicas.cores import CoreLock, core_share
+from deployments.replicas.cores import CoreLock, Split, core_share, split_for
 from deployments.replicas.run_folder import run_file
 from deployments.transport.kv_transfer import with_kv, with_ticket
 from deployments.transport.router_connection import RouterConnection
-from operators.cpus import available_cpus
+from operators.cpus import Threads, available_cpus
 from operators.generation.engine.loading import load_engines
 from operators.generation.settings import GenerationSettings
 from scheduler.messages import Frame, Plan, Stage
@@ -41,24 +42,21 @@ class EngineReplica:
             context.get_assigned_resources().get("CPU", 0),
         )
         prepared = settings.prepare(model)
-        self._engine = load_engines(prepared, settings, share.threads)(stage)
-        self._core_lock: AbstractContextManager[float] = (
-            CoreLock(run_file(f"{node}-{share.lock_name}")) if share.lock_name else nullcontext(0.0)
-        )
-        logger.info(
-            "%s runs %s on %d threads%s",
-            *(
-                stage,
-                prepared.graph.form,
-                share.threads,
-                ", taking turns" if share.lock_name else "",
-            ),
-        )
+        self._core_lock = None
+        if share.lock_name:
+            self._core_lock = CoreLock(run_file(f"{node}-{share.lock_name}"))
+        # In a user's graph, the logits may depend on the number of threads.
+        can_halve = bool(self._core_lock) and share.threads > 1 and prepared.is_exact
+        self._stage, self._threads = stage, Threads(share.threads, can_halve)
+        self._engine = load_engines(prepared, settings, self._threads)(stage)
+        shared = ", shared with other engines" if share.lock_name else ""
+        logger.info("%s runs %s on %d threads%s", stage, prepared.graph.form, share.threads, shared)
 
         self._loop = asyncio.get_running_loop()
         # Each connection has its own outbox, so frames from an earlier one are never sent.
         self._outbox = FrameOutbox()
         self._plans: queue.SimpleQueue[tuple[FrameOutbox, Plan]] = queue.SimpleQueue()
+        self._stepping_for = self._outbox  # That of the last plan that the engine has taken.
         self._demand: Demand = {}  # On its stage, as the router last sent it.
         self._step_timeout = settings.step_timeout
         self._step_began: float | None = None
@@ -109,20 +107,43 @@ class EngineReplica:
             os._exit(1)  # The router counts a crash against the requests here, but not a stop.
 
     def _run(self) -> None:
-        outbox = self._outbox
         while True:
-            plans = [self._plans.get()] if self._engine.idle else []
-            with self._core_lock as others_seconds:
-                self._step_began = time.monotonic()
-                while not self._plans.empty():
-                    plans.append(self._plans.get())
-                for its_outbox, plan in plans:
-                    if its_outbox is not outbox:
-                        self._engine.clear()
-                        outbox = its_outbox
-                    self._engine.apply(plan)
-                frame = self._engine.step(others_seconds)
-                self._step_began = None
+            if self._engine.idle:
+                self._apply(*self._plans.get())
+            self._apply_waiting_plans()
+            with self._turn() as others_seconds:
+                self._apply_waiting_plans()  # Those that came while it waited.
+                with self._watched():
+                    frame = self._engine.step(others_seconds)
             # Waking the loop takes a core from the next step, so only do it to send sooner.
-            if outbox.add(frame, time.monotonic()):
+            if self._stepping_for.add(frame, time.monotonic()):
                 self._loop.call_soon_threadsafe(self._connection.notify)
+
+    def _apply_waiting_plans(self) -> None:
+        while not self._plans.empty():
+            self._apply(*self._plans.get())
+
+    def _apply(self, outbox: FrameOutbox, plan: Plan) -> None:
+        with self._watched():
+            if outbox is not self._stepping_for:
+                self._engine.clear()
+                self._stepping_for = outbox
+            self._engine.apply(plan)
+
+    @contextmanager
+    def _turn(self) -> Iterator[float]:
+        """Takes cores for a step. Gives the seconds of other engines' steps that it holds up."""
+        if not self._core_lock:
+            yield 0.0
+            return
+        split = split_for(self._stage, self._engine.backlog_tokens)
+        with self._core_lock.turn(split if self._threads.can_halve else Split.NEVER) as turn:
+            self._threads.is_halved = turn.is_half
+            yield turn.others_seconds
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        """For work that `check_health` holds to the step timeout."""
+        self._step_began = time.monotonic()
+        yield
+        self._step_began = None

@@ -1,9 +1,11 @@
 """The one place that imports ONNX Runtime, so that its telemetry is always off."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from operators.cpus import Threads
 from operators.errors import ModelLoadError
 from operators.kernels.library import chosen_isa, library_path
 
@@ -40,6 +42,17 @@ def open_built_session(graph: Path | bytes, threads: int) -> Any:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_pattern = False  # It would keep a plan for each shape of step ever seen.
     return _open(graph, options, graph if isinstance(graph, Path) else "an operator")
+
+
+class ResizableSession:
+    """A session's thread pool is fixed, so this opens one for each number of threads."""
+
+    def __init__(self, open_with: Callable[[int], Any], threads: Threads) -> None:
+        self._sessions = {count: open_with(count) for count in threads.possible_counts}
+        self._threads = threads
+
+    def run(self, outputs: list[str] | None, feeds: dict[str, Any]) -> Any:
+        return self._sessions[self._threads.count].run(outputs, feeds)
 
 
 def _options(threads: int) -> Any:

@@ -30,11 +30,11 @@ def test_an_idle_server_takes_large_chunks():
 
 
 @pytest.mark.parametrize("rows", [1, 4, 16])
-def test_a_chunk_keeps_running_streams_within_four_times_their_pace(rows):
+def test_a_chunk_keeps_running_streams_within_three_times_their_pace(rows):
     pace = LARGE.seconds(rows)
     riding = LARGE.seconds(rows + paced_budget(LARGE, rows, 0, 128))
     between = pace + LARGE.seconds(paced_budget(LARGE, 0, pace, 128))
-    assert 3.7 * pace < min(riding, between) <= max(riding, between) <= 4 * pace
+    assert 2.7 * pace < min(riding, between) <= max(riding, between) <= 3 * pace
 
 
 def test_a_fast_model_is_not_cut_finer_than_a_reader_notices_or_memory_allows():

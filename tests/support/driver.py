@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from operators.cpus import Threads
 from operators.generation.engine.loading import load_models
 from operators.models.model import Segment
 from scheduler.pages import PageTable, pages_for
@@ -11,7 +12,7 @@ from scheduler.pages import PageTable, pages_for
 
 class Driver:
     def __init__(self, prepared, threads=2):
-        self.model = load_models(prepared, 2048, threads)()
+        self.model = load_models(prepared, 2048, Threads(threads))()
         self._pages = itertools.count()
 
     def forward(self, tables, tokens):

@@ -2,8 +2,10 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 
+from operators.cpus import Threads
 from operators.generation.engine.kv_cache_manager import KvCacheManager
 from operators.generation.engine.row import Row
 from operators.generation.engine.scores import Scores
@@ -25,6 +27,7 @@ class Engine:
         model: LanguageModel,
         context: SequenceContext,
         limits: Limits,
+        threads: Threads,
         *,
         speculator: Speculator | None = None,
         paces_chunks: bool = False,
@@ -32,7 +35,8 @@ class Engine:
         """`paces_chunks` sizes chunks by time, so the logits must not depend on the chunks."""
         self._model, self._context = model, context
         self._budget, self._paces_chunks = limits.chunk_tokens, paces_chunks
-        self._speculator, self._cost = speculator, StepCost()
+        self._speculator, self._threads = speculator, threads
+        self._costs: defaultdict[int, StepCost] = defaultdict(StepCost)  # By number of threads.
         self._kv = KvCacheManager(model, limits)
         self._rows: dict[SequenceId, Row] = {}
         self._batches: tuple[Batch, ...] = ()
@@ -41,6 +45,14 @@ class Engine:
     @property
     def idle(self) -> bool:
         return not self._rows
+
+    @property
+    def backlog_tokens(self) -> int:
+        return sum(row.behind for row in set(self._rows.values()) if row.needs_prefill)
+
+    @property
+    def _cost(self) -> StepCost:
+        return self._costs[self._threads.count]
 
     def apply(self, plan: Plan) -> None:
         for sequence_id in plan.drop:
@@ -97,7 +109,7 @@ class Engine:
             sequences = [row.sequences[0] for row in batch]
             drafts = self._speculator.propose(sequences, self._cost, with_prefill=bool(prompts))
         budget = self._budget
-        if self._paces_chunks:
+        if prompts and self._paces_chunks:
             budget = paced_budget(self._cost, len(batch), others, budget)
         waiting = [WaitingPrompt(row.behind, self._kv.next_digest(row)) for row in prompts]
         step = plan_step(list(map(len, drafts)), waiting, budget, self._prefill_steps)

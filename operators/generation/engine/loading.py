@@ -1,7 +1,9 @@
 """Loads a prepared model into engines."""
 
 from collections.abc import Callable
+from functools import partial
 
+from operators.cpus import Threads
 from operators.errors import ModelLoadError
 from operators.generation.engine.draft_model import DraftModel
 from operators.generation.engine.engine import Engine
@@ -22,7 +24,7 @@ from scheduler.pages import pages_for
 
 
 def load_engines(
-    prepared: PreparedModel, settings: GenerationSettings, threads: int
+    prepared: PreparedModel, settings: GenerationSettings, threads: Threads
 ) -> Callable[[Stage], Engine]:
     """Returns a maker of engines that share one copy of the weights, and so one thread."""
     limits = settings.limits_for(prepared)
@@ -38,8 +40,8 @@ def load_engines(
         if stage == "decode" and settings.speculation and prepared.is_exact:
             small = _load_draft_model(draft, prepared, limits, threads) if draft else None
             speculator = Speculator(small)
-        paces = prepared.is_exact
-        return Engine(new_model(), context, limits, speculator=speculator, paces_chunks=paces)
+        model, paces = new_model(), prepared.is_exact
+        return Engine(model, context, limits, threads, speculator=speculator, paces_chunks=paces)
 
     return new_engine
 
@@ -63,23 +65,25 @@ def prepare_draft_model(model: PreparedModel, settings: GenerationSettings) -> P
 
 
 def _load_draft_model(
-    draft: PreparedModel, model: PreparedModel, limits: Limits, threads: int
+    draft: PreparedModel, model: PreparedModel, limits: Limits, threads: Threads
 ) -> DraftModel:
     small = load_models(draft, pages_for(limits.kv_tokens), threads)()
     vocab_sizes = draft.graph.vocab_size, model.graph.vocab_size
     return DraftModel(small, limits, vocab_sizes, draft.graph.max_positions)
 
 
-def load_models(prepared: PreparedModel, pages: int, threads: int) -> Callable[[], LanguageModel]:
+def load_models(
+    prepared: PreparedModel, pages: int, threads: Threads
+) -> Callable[[], LanguageModel]:
     """Returns a maker of models that share their weights, and each have their own KV pages."""
     # Only processes that run the model should pay for importing ONNX Runtime.
     from operators.models.onnx.decoders import load_decoder
     from operators.models.onnx.paged import PagedDecoder
-    from operators.models.session import open_built_session
+    from operators.models.session import ResizableSession, open_built_session
 
     graph = prepared.graph
     if isinstance(graph, UserGraph):
-        decoder = load_decoder(graph, threads)
+        decoder = load_decoder(graph, threads.count)
         return lambda: PagedDecoder(decoder)
-    session = open_built_session(prepared.graph_path, threads)
+    session = ResizableSession(partial(open_built_session, prepared.graph_path), threads)
     return lambda: BuiltModel(session, graph, pages)

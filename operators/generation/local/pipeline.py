@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
-from operators.cpus import available_cpus
+from operators.cpus import Threads, available_cpus
 from operators.errors import FieldError, GenerationError
 from operators.generation.engine.loading import load_engines
 from operators.generation.local.channels import AsyncChannel, BlockingChannel
@@ -51,7 +51,7 @@ class TextGenerationPipeline(Pipeline):
             self._model, self._settings, MAX_SCORE_VALUES, one_token=one_token
         )
         self._tokenizer = PromptTokenizer(self._model)
-        threads = available_cpus(self._settings.num_cores)
+        threads = Threads(available_cpus(self._settings.num_cores))
         new_engine = load_engines(self._model, self._settings, threads)
         core = RouterCore(
             Scheduler(self._validator.limits), self._settings.session_limits, self._open_store()

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from operators.cpus import Threads
 from operators.generation.engine.engine import Engine
 from operators.generation.engine.speculation import Speculator
 from scheduler.limits import Limits
@@ -18,9 +19,8 @@ def model():
 
 def new_engine(model, *, kv_tokens=10_000, prefix_tokens=0, speculates=False):
     limits = Limits((1, 2, 4), 4096, kv_tokens, prefix_tokens=prefix_tokens, chunk_tokens=100)
-    return Engine(
-        model, scripted_context(), limits, speculator=Speculator() if speculates else None
-    )
+    speculator = Speculator() if speculates else None
+    return Engine(model, scripted_context(), limits, Threads(1), speculator=speculator)
 
 
 @pytest.fixture

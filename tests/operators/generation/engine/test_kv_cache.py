@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import pytest
 
+from operators.cpus import Threads
 from operators.generation.engine.draft_model import DraftModel
 from operators.generation.engine.engine import Engine
 from operators.generation.engine.speculation import Speculator
@@ -41,7 +42,9 @@ class Cluster:
         context, self.engines, self.handoffs = scripted_context(), {}, []
         for name, model in self.models.items():
             draft = DraftModel(PoorDrafter(limits.sliding_window), limits, (VOCAB_SIZE,) * 2, 120)
-            self.engines[name] = Engine(model, context, limits, speculator=Speculator(draft))
+            self.engines[name] = Engine(
+                model, context, limits, Threads(1), speculator=Speculator(draft)
+            )
             self.scheduler.add_replica(name, "prefill" if name == "p" else "decode", "node")
 
     def submit(self, name, tokens, new, copies=1, session=None):

@@ -71,7 +71,9 @@ def save_checkpoint(folder: Path, layers: int) -> None:
 
     for number, shapes in enumerate(shards(layers)):
         file = f"model-{number:05}.safetensors"
-        save_file({f"{name}.weight": tensor(shape) for name, shape in shapes.items()}, folder / file)
+        save_file(
+            {f"{name}.weight": tensor(shape) for name, shape in shapes.items()}, folder / file
+        )
         weight_map |= {f"{name}.weight": file for name in shapes}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     (folder / "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": layers}))

@@ -11,6 +11,9 @@ from operators.models.build.quantization import pack_float32, quantize
 from operators.models.build.writer import DOMAIN, GraphWriter, Value
 from operators.models.transformer import Activation, Floats, Linear, Transformer
 
+_MASSIVE = 100  # A first token's sum of squares, over a typical token's.
+_LARGE_SHARE = 1 / 3  # Of the residual stream's sum of squares, written by one matrix.
+
 
 class MatrixWriter:
     def __init__(
@@ -27,7 +30,6 @@ class MatrixWriter:
         activation: Activation | None = None,
         gate: Linear | None = None,
         residual: Value | None = None,
-        bits: int | None = None,
     ) -> Value:
         attributes: dict[str, Any] = {
             "out_features": len(linear.weight),
@@ -39,11 +41,11 @@ class MatrixWriter:
         if gate:
             weight = layout.interleave(gate.weight, linear.weight)
             linear = Linear(weight, layout.interleave(gate.bias_or_zeros(), linear.bias_or_zeros()))
-        matrix, samples, bits = pack_float32(linear), None, bits or self._bits
+        matrix, samples, bits = pack_float32(linear), None, self._bits
         if self._calibration:
             inputs = [x.samples, *matrix, residual.samples if residual else None]
             samples = run_operator("Linear", inputs, bits=32, **attributes)
-            if bits == 4 and self._is_sensitive(self._calibration, samples, residual, linear):
+            if bits == 4 and _needs_8_bits(self._calibration, x, samples, residual):
                 bits = 8
             if bits < 32:
                 seen = normed(x.samples, self._model) if norm else x.samples
@@ -54,12 +56,26 @@ class MatrixWriter:
         name = self._graph.op("Linear", *names, domain=DOMAIN, bits=bits, **attributes)
         return Value(name, samples)
 
-    def _is_sensitive(self, calibration, samples, residual, linear):
-        energy = np.square(samples - residual.samples if residual else samples).sum(axis=1)
-        return calibration.first(energy).max() > _RATIO * calibration.typical(energy).mean()
+
+def _needs_8_bits(calibration: Calibration, x: Value, y: Floats, residual: Value | None) -> bool:
+    """Whether the errors of the matrix that made `y` from `x` would harm all that follows."""
+
+    def is_massive(energy: Floats) -> bool:
+        return bool(calibration.first(energy).max() > _MASSIVE * calibration.typical(energy).mean())
+
+    own = _energy(y - residual.samples if residual else y)
+    # It creates the huge values by which later layers know the first token.
+    if is_massive(own) and not is_massive(_energy((residual or x).samples)):
+        return True
+    if not residual:
+        return False
+    return bool(
+        calibration.typical(own).mean() > _LARGE_SHARE * calibration.typical(_energy(y)).mean()
+    )
 
 
-_RATIO = 100
+def _energy(rows: Floats) -> Floats:
+    return np.array([np.square(row).sum() for row in rows])
 
 
 def normed(rows: Floats, model: Transformer) -> Floats:

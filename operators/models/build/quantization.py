@@ -22,7 +22,7 @@ _SLICE_OUTPUTS = 512  # A slice of one group then stays in the CPU's cache.
 # the calibration text may be loud in another.
 _VARIANCE_FLOOR = 0.05
 # Errors are fed back within this many inputs. The time for each weight grows with it.
-_SPAN_WIDTH = 2048
+_SPAN_WIDTH = 1024
 # How far the samples' correlations are doubted, for as many samples as inputs.
 _DAMPING = 0.5
 _VITAL_WEIGHT = 8  # A vital row counts as this many typical ones, whatever its length.

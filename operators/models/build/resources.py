@@ -22,7 +22,7 @@ logger = logging.getLogger("tokenloom")
 _WEIGHT_BYTES: dict[Precision, tuple[float, float]] = {
     "float32": (4, 8),
     "int8": (1.025, 3.025),
-    "int4": (0.59, 2.04),
+    "int4": (0.555, 2.04),
 }
 _SMALL_FILES_BYTES = 32e6  # The tokenizer, the graph and padding.
 
@@ -58,7 +58,9 @@ class Size:
 def disk_needed(model: Transformer, size: Size, precision: Precision) -> float:
     in_layers, in_tables = _WEIGHT_BYTES[precision]
     positions = 0 if model.position_embedding is None else model.position_embedding.nbytes
-    return size.layers * in_layers + size.table * in_tables + positions + _SMALL_FILES_BYTES
+    # int4 keeps a few matrices at 8 bits, which together are about a layer and a half.
+    layers = size.layers * in_layers + (0.7 * size.largest_layer if precision == "int4" else 0)
+    return layers + size.table * in_tables + positions + _SMALL_FILES_BYTES
 
 
 def memory_needed(

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from operators.kernels.library import supported_isas
+from operators.models.build import eager
 from operators.models.build.builder import KL_LIMIT
 from operators.models.prepare import prepare_model
 from scheduler.pages import PageTable
@@ -56,12 +57,14 @@ def test_logits_are_the_same_with_more_threads_than_heads(built):
     np.testing.assert_array_equal(stepped, Driver(built, threads=1).in_chunks(text))
 
 
-def test_unlike_cpus_build_the_same_graph(tiny_llama, tmp_path, monkeypatch):
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_unlike_cpus_build_the_same_graph(tiny_llama, tmp_path, monkeypatch, precision):
     fingerprints = set()
     for isa in supported_isas()[:-1] or ["portable"]:  # The portable float32 has no fused add.
         monkeypatch.setenv("TOKENLOOM_ISA", isa)
         monkeypatch.setenv("TOKENLOOM_CACHE", str(tmp_path / isa))
-        fingerprints.add(prepare_model(str(tiny_llama)).graph.fingerprint)
+        eager._matmul_session.cache_clear()
+        fingerprints.add(prepare_model(str(tiny_llama), precision).graph.fingerprint)
     assert len(fingerprints) == 1
 
 

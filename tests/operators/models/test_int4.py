@@ -1,12 +1,18 @@
+from types import SimpleNamespace
+
 import numpy as np
+import onnx
 import pytest
+from onnx import helper
 from safetensors.numpy import load_file, save_file
 
 from operators.kernels.layout import BLOCK_WIDTH
 from operators.models.build import quantization
 from operators.models.build.eager import run_operator
 from operators.models.build.feedback import covariance, feedback_matrix
+from operators.models.build.matrices import _needs_8_bits
 from operators.models.build.quantization import quantize
+from operators.models.build.writer import Value
 from operators.models.info import WEIGHTS_FILE
 from operators.models.prepare import prepare_model
 from operators.models.quality import mean_kl
@@ -39,7 +45,7 @@ def test_the_feedback_matrix_is_a_block_ldl_factor_of_the_covariance():
     np.testing.assert_array_equal(np.tril(upper), np.eye(320))
 
 
-@pytest.mark.parametrize("span", [2048, 256])
+@pytest.mark.parametrize("span", [1024, 256])
 def test_feedback_more_than_halves_the_error_on_unseen_inputs(monkeypatch, span):
     monkeypatch.setattr(quantization, "_SPAN_WIDTH", span)
     linear, samples = Linear(normal(40, 520, seed=9)), correlated(2000, 520, seed=1)
@@ -84,3 +90,28 @@ def test_a_tied_embedding_keeps_channels_that_the_final_norm_mutes(tmp_path):
     save_file(tensors, folder / "model.safetensors")
     logits = Driver(prepare_model(str(folder), "int4")).in_chunks(ids)
     assert mean_kl(reference_logits(load_reference(folder), ids), logits) < 0.05
+
+
+def bits_of_matrices(folder):
+    """Of each layer's QKV, attention output, gate and up, and down."""
+    graph = onnx.load(prepare_model(str(folder), "int4").graph_path, load_external_data=False).graph
+    linears = [node for node in graph.node if node.op_type == "Linear"]
+    bits = [helper.get_node_attr_value(node, "bits") for node in linears]
+    return [each for each in bits if each < 32][:-1]  # The last is the head.
+
+
+def test_a_matrix_that_writes_much_of_the_residual_stream_keeps_8_bits(tmp_path):
+    tensors = load_file(path := save_tiny_model(tmp_path) / "model.safetensors")
+    tensors["model.embed_tokens.weight"] *= 100
+    tensors["model.layers.1.mlp.down_proj.weight"] *= 100
+    save_file(tensors, path)
+    assert bits_of_matrices(tmp_path) == [4, 4, 4, 4, 4, 4, 4, 8]
+
+
+def test_a_matrix_that_creates_a_first_tokens_huge_values_keeps_8_bits():
+    calibration = SimpleNamespace(first=lambda rows: rows[:1], typical=lambda rows: rows[1:])
+    plain, massive = normal(9, 64), normal(9, 64)
+    massive[0, 3] = 1000
+    assert _needs_8_bits(calibration, Value("x", plain), massive, None)
+    assert not _needs_8_bits(calibration, Value("x", massive), massive, None)
+    assert not _needs_8_bits(calibration, Value("x", plain), plain, None)

@@ -27,7 +27,7 @@ def run_operator(
 
 
 def matmul(a: Floats, b: Floats) -> Floats:
-    """`a @ b` on the caller's thread, summed in the same order on every CPU. `b` has whole panels."""
+    """`a @ b` on the caller's thread, in one order on every CPU. `b` has whole panels."""
     weights = layout.pack_float32(layout.padded(b, layout.BLOCK_WIDTH, 1))
     bias = layout.pack_bias(np.zeros(b.shape[1], np.float32))
     feeds = {"x": np.ascontiguousarray(a), "weights": weights, "bias": bias}

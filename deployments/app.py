@@ -17,6 +17,7 @@ from deployments.keys import DIGEST_PREFIX, KEYS_VARIABLE
 from deployments.logs import show_logs
 from deployments.options import deployment_options
 from operators.errors import FieldError, InvalidRequestError
+from operators.models.revisions import resolving_once
 from operators.tasks.registry import BUILT_IN, find_task
 from operators.validation import parse, without_ignored
 from scheduler.session_store import StoreError
@@ -35,7 +36,8 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     except InvalidRequestError as error:
         raise StartError(f"tokenloom cannot start: {error}") from None
     _warn_if_keys_were_logged(args)
-    plans = [_plan(endpoint, config) for endpoint in config.endpoints]
+    with resolving_once():
+        plans = [_plan(endpoint, config) for endpoint in config.endpoints]
     if all(find_task(endpoint.task).generates for endpoint in config.endpoints):
         without_ignored({"num_workers": config.num_workers}, ["num_workers"])
     # It holds the state of open requests, so it must not go down with a worker node.

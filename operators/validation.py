@@ -114,6 +114,7 @@ def check_encodable(text: str) -> str:
 JsonObject = Annotated[dict[str, Any], AfterValidator(check_json)]
 Utf8 = Annotated[str, AfterValidator(check_encodable)]
 Text = Annotated[str, Field(min_length=1), AfterValidator(check_encodable)]
+Revision = Annotated[Text | None, Field(description="A hub model's branch, tag or commit.")]
 
 
 def without_ignored(fields: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:

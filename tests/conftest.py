@@ -51,3 +51,24 @@ def tiny_pipeline(tiny_llama):
         "text_generation", tiny_llama, continuous_batch_sizes=[2, 4], force_max_tokens=True
     ) as pipeline:
         yield pipeline
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A mock hub and empty caches, for this process and for those that it starts."""
+    from huggingface_hub import constants, hf_api
+
+    from tests.support.hub import MockHub
+
+    with MockHub() as mock:
+        cache = str(tmp_path / "hub-cache")
+        monkeypatch.setenv("TOKENLOOM_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("HF_ENDPOINT", mock.url)
+        monkeypatch.setenv("HF_HUB_CACHE", cache)
+        # The hub's library has read those already.
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, mock.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", mock.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", cache)
+        monkeypatch.setattr(hf_api.api, "endpoint", mock.url)
+        yield mock

@@ -42,9 +42,10 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
         "batch_size": config.batch_size,
         "session_store": server.session_store,
     }
-    settings = parse(GenerationSettings, defaults | (config.kwargs or {}))
+    given = parse(GenerationSettings, defaults | (config.kwargs or {}))
+    pinned, settings = given.pinned(config.model)
     # Preparing it here gives one error if it fails, not one from every replica's every try.
-    model = settings.prepare(config.model)
+    model = settings.prepare(pinned)
     prepare_draft_model(model, settings)
     is_chat = find_task(config.task).name == "chat"
     store = _store_address(str(config.name), model, settings) if is_chat else None
@@ -58,10 +59,10 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
     # Its streams never end by themselves, so waiting for them to drain is no use.
     router = bind(Router, "router", config.name, *limits, store, graceful_shutdown_timeout_s=1)
     engines = [
-        bind(EngineReplica, stage, stage, config.model, settings, router)
+        bind(EngineReplica, stage, stage, pinned, settings, router)
         for stage in ("prefill", "decode")
     ]
-    tokenizer = bind(TokenizerReplica, "tokenizer", config.model, settings, is_chat)
+    tokenizer = bind(TokenizerReplica, "tokenizer", pinned, settings, is_chat)
     handles = {"tokenizer": tokenizer, "router": router, "engines": engines}
     endpoint = ChatEndpoint if is_chat else GenerationEndpoint
     facts = {"model": model, "settings": settings, "tokenizer_info": describe_tokenizer(model)}

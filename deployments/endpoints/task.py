@@ -17,9 +17,12 @@ from deployments.options import deployment_options
 from deployments.replicas.task import TaskReplica
 from operators.errors import InvalidRequestError, UnavailableError
 from operators.graph.remote import OWNER
+from operators.models.source import pin
 from operators.pipeline import Pipeline
 from operators.tasks.pipelines.base import TaskPipeline
 from operators.tasks.registry import find_task, registered_tasks
+from operators.tasks.settings import EngineSettings
+from operators.validation import parse
 
 
 def plan_task(config: EndpointConfig, server: ServerConfig) -> EndpointPlan:
@@ -42,9 +45,14 @@ def _arguments(config: EndpointConfig, server: ServerConfig) -> dict[str, Any]:
     arguments: dict[str, Any] = {"model_path": config.model} if config.model else {}
     if config.batch_size != 1:
         arguments["batch_size"] = config.batch_size
-    if issubclass(find_task(config.task).load(), TaskPipeline):
-        arguments |= {"num_cores": server.num_cores, "num_streams": server.num_workers}
-    return arguments | (config.kwargs or {})
+    kwargs = config.kwargs or {}
+    if not issubclass(find_task(config.task).load(), TaskPipeline):
+        return arguments | kwargs
+    arguments |= {"num_cores": server.num_cores, "num_streams": server.num_workers} | kwargs
+    if model := arguments.get("model_path"):
+        revision = parse(EngineSettings, {"revision": arguments.pop("revision", None)}).revision
+        arguments["model_path"] = pin(model, revision)
+    return arguments
 
 
 class TaskEndpoint:

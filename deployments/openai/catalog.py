@@ -35,7 +35,7 @@ class ModelCatalog:
         else:
             plain = model.removeprefix("hf:")
             named = [name for name in self._model_of if name == model]
-            named += [name for name, own in self._model_of.items() if own == plain]
+            named += [name for name, own in self._model_of.items() if plain in _names(own)]
         for name in named:
             if name in suitable:
                 return name
@@ -47,3 +47,8 @@ class ModelCatalog:
             )
         known = [*suitable, *(self._model_of[name] for name in suitable)]
         raise UnknownModelError("model", unknown_name("model", model, set(known)))
+
+
+def _names(model: str) -> tuple[str, str]:
+    """A client may leave out the revision."""
+    return model, model.partition("@")[0]

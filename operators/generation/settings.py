@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt
 
@@ -10,8 +10,15 @@ from operators.errors import ModelLoadError
 from operators.generation.options import GenerationConfig
 from operators.models.info import Precision, PreparedModel
 from operators.models.prepare import DEFAULT_PRECISION, prepare_model
+from operators.models.source import pin
 from operators.stores.address import is_url
-from operators.validation import IGNORED_PIPELINE_OPTIONS, Schema, without_ignored, without_nulls
+from operators.validation import (
+    IGNORED_PIPELINE_OPTIONS,
+    Revision,
+    Schema,
+    without_ignored,
+    without_nulls,
+)
 from scheduler.limits import Limits
 from scheduler.pages import PAGE_TOKENS, pages_for
 from scheduler.sessions import SessionLimits
@@ -37,6 +44,7 @@ StorePlace = Annotated[str, BeforeValidator(_check_store_place)]
 
 class GenerationSettings(Schema):
     precision: Precision = Field(DEFAULT_PRECISION, description="The weights' quantization.")
+    revision: Revision = None
     onnx_model_name: str | None = Field(None, description="Which ONNX file of the model to run.")
     sequence_length: int | None = Field(
         None, ge=2, description="The context window. Default: the model's, within the KV budget."
@@ -82,9 +90,14 @@ class GenerationSettings(Schema):
     def session_limits(self) -> SessionLimits:
         return SessionLimits(self.session_lifetime, int(self.session_memory))
 
+    def pinned(self, model: str) -> tuple[str, Self]:
+        """The model and these settings, in a form that means the same on every node."""
+        fixed = {"revision": None, "draft_model": self.draft_model and pin(self.draft_model)}
+        return pin(model, self.revision), self.model_copy(update=fixed)
+
     def prepare(self, model: str) -> PreparedModel:
         asked_for = self.precision if "precision" in self.model_fields_set else None
-        return prepare_model(model, asked_for, self.onnx_model_name)
+        return prepare_model(pin(model, self.revision), asked_for, self.onnx_model_name)
 
     def limits_for(self, model: PreparedModel) -> Limits:
         per_token, longest = model.graph.kv_bytes_per_token, model.graph.max_positions

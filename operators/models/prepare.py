@@ -19,7 +19,7 @@ from operators.models.info import (
 )
 from operators.models.onnx.facts import UserGraph
 from operators.models.onnx.files import ModelFiles, find_decoder
-from operators.models.source import locate, read_json
+from operators.models.source import locate, pin, read_json
 from operators.models.tokenizer import load_tokenizer
 
 logger = logging.getLogger("tokenloom")
@@ -32,6 +32,7 @@ def prepare_model(
     model: str, precision: Precision | None = None, onnx_model_name: str | None = None
 ) -> PreparedModel:
     """`precision` is for a built graph, where it defaults to int8."""
+    model = pin(model)
     if files := find_decoder(model, onnx_model_name):
         return _prepare_user_graph(files, precision)
     return _prepare_built_graph(model, precision or DEFAULT_PRECISION)

@@ -1,19 +1,20 @@
 """Turns a model name into a folder on this machine."""
 
+import contextlib
 import json
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, snapshot_download
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub import constants
+from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from operators.errors import ModelLoadError
-from operators.models.cache import cache_root
-
-logger = logging.getLogger("tokenloom")
+from operators.models.hub import fetch
+from operators.models.revisions import resolve
+from operators.models.tokenizer import TEMPLATES_FOLDER
 
 # Picks the weight files to download from the names of all files in a repository.
 ChooseWeights = Callable[[list[str]], list[str]]
@@ -25,32 +26,50 @@ def safetensors_files(names: list[str]) -> list[str]:
     return [name for name in names if name.startswith("model") and name.endswith(".safetensors")]
 
 
-def locate(model: str, choose_weights: ChooseWeights = safetensors_files) -> Path:
-    """The folder or file that `model` names, downloaded first if it is on the hub."""
-    if model.startswith("zoo:"):
+def pin(model: str, revision: str | None = None) -> str:
+    """A name that means the same files on every node and at any time: `hf:org/name@commit`.
+
+    A path, and a name that is pinned already, stay as they are and need no network.
+    """
+    # A missing .onnx file is reported by what looks for it.
+    if _local_path(model) or (model.endswith(".onnx") and not model.startswith(("hf:", "zoo:"))):
+        if revision is not None:
+            raise ModelLoadError(
+                f"revision is for hub models, but {model!r} is a path here; leave it out, "
+                "or name the model as 'hf:org/name'"
+            )
+        return model
+    repo, own = _hub_name(model)
+    if revision and own and revision != own:
         raise ModelLoadError(
-            f"{model!r} is a SparseZoo stub, and SparseZoo is discontinued. Give the folder of a "
-            "model that you downloaded earlier, or a Hugging Face model as 'hf:org/name'."
+            f"revision is {revision!r}, but the model's name says {own!r}; give only one of them"
         )
-    path = Path(model).expanduser()
-    if model and not model.startswith("hf:") and path.exists():
+    with _hub_errors(model, revision or own):
+        return f"hf:{repo}@{resolve(repo, revision or own)}"
+
+
+def locate(model: str, choose_weights: ChooseWeights = safetensors_files) -> Path:
+    """The folder or file that `model` names, downloaded first if it is on the hub.
+
+    To call it more than once for a model, `pin` the name first.
+    """
+    if path := _local_path(model):
+        refuse_gguf(model, [file.name for file in path.glob("*")] or [path.name])
         # In the hub's cache a file is a link, and its config lies beside the link.
         return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-    repo = model.removeprefix("hf:")
-    try:
-        validate_repo_id(repo)
-    except HFValidationError:
+    repo, revision = _hub_name(model)
+    with _hub_errors(model, revision):
+        return fetch(repo, resolve(repo, revision), partial(_wanted, repo, choose_weights))
+
+
+def refuse_gguf(model: str, names: list[str]) -> None:
+    """Refuses a model whose files have weights in no other format."""
+    suffixes = {Path(name).suffix.lower() for name in names}
+    if ".gguf" in suffixes and not suffixes & {".safetensors", ".onnx"}:
         raise ModelLoadError(
-            f"model {model!r} is neither an existing path nor a hub name such as 'hf:org/name'"
-        ) from None
-    try:
-        return _downloaded_copy(repo, choose_weights) or _download(repo, choose_weights)
-    except Exception as error:  # The hub's client passes on its HTTP library's errors too.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ModelLoadError(
-            f"model {model!r} is not a path here, and the Hugging Face hub did not give it "
-            f"({cause}). Check the name and the network; a gated model needs HF_TOKEN."
-        ) from None
+            f"{model} is in llama.cpp's GGUF format, which tokenloom does not read. Give the "
+            "original repository that it was made from, as 'hf:org/name', and choose a precision."
+        )
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -69,32 +88,57 @@ def optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def _wanted(names: list[str], choose_weights: ChooseWeights) -> list[str]:
-    small = [name for name in names if "/" not in name and name.endswith(SMALL_FILES)]
-    return small + choose_weights(names)
+def _local_path(model: str) -> Path | None:
+    path = Path(model).expanduser()
+    return path if model and not model.startswith(("hf:", "zoo:")) and path.exists() else None
 
 
-def _listing_path(repo: str) -> Path:
-    return cache_root() / "hub" / f"{repo.replace('/', '--')}.json"
-
-
-def _download(repo: str, choose_weights: ChooseWeights) -> Path:
-    info = HfApi().model_info(repo, timeout=30)
-    names = [file.rfilename for file in info.siblings or []]
-    logger.info("Downloading %s from the Hugging Face hub", repo)
-    folder = snapshot_download(repo, allow_patterns=_wanted(names, choose_weights))
-    listing = _listing_path(repo)
-    listing.parent.mkdir(parents=True, exist_ok=True)
-    listing.write_text(json.dumps({"folder": folder, "files": names}))
-    return Path(folder)
-
-
-def _downloaded_copy(repo: str, choose_weights: ChooseWeights) -> Path | None:
-    """A whole earlier download. Later starts then need no network, and keep their revision."""
+def _hub_name(model: str) -> tuple[str, str | None]:
+    """The repository, and the revision if the name has one."""
+    if model.startswith("zoo:"):
+        raise ModelLoadError(
+            f"{model!r} is a SparseZoo stub, and SparseZoo is discontinued. Give the folder of a "
+            "model that you downloaded earlier, or a Hugging Face model as 'hf:org/name'."
+        )
+    refuse_gguf(model, [model])
+    repo, at, revision = model.removeprefix("hf:").partition("@")
     try:
-        listing = read_json(_listing_path(repo))
+        validate_repo_id(repo)
+    except HFValidationError:
+        raise ModelLoadError(
+            f"model {model!r} is neither an existing path nor a hub name such as 'hf:org/name'"
+        ) from None
+    if at and not revision:
+        raise ModelLoadError(f"model {model!r} needs a branch, a tag or a commit after its '@'")
+    return repo, revision or None
+
+
+@contextlib.contextmanager
+def _hub_errors(model: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
     except ModelLoadError:
-        return None
-    folder = Path(listing["folder"])
-    whole = all((folder / name).exists() for name in _wanted(listing["files"], choose_weights))
-    return folder if whole else None
+        raise
+    except RevisionNotFoundError:
+        raise ModelLoadError(
+            f"model {model!r} has no revision {revision or 'main'!r}; "
+            "give one of its branches, tags or commits"
+        ) from None
+    except Exception as error:  # The hub's client passes on its HTTP library's errors too.
+        if constants.HF_HUB_OFFLINE:
+            raise ModelLoadError(
+                f"model {model!r} is not a path here, nor in Hugging Face's cache, and "
+                "HF_HUB_OFFLINE is set. Unset it, or run `tokenloom build` with a network first."
+            ) from None
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ModelLoadError(
+            f"model {model!r} is not a path here, and the Hugging Face hub did not give it "
+            f"({cause}). Check the name and the network; a gated model needs HF_TOKEN, and "
+            "HF_HUB_OFFLINE=1 uses only what is downloaded."
+        ) from None
+
+
+def _wanted(repo: str, choose_weights: ChooseWeights, names: list[str]) -> list[str]:
+    refuse_gguf(repo, names)
+    near = [name for name in names if name.rpartition("/")[0] in ("", TEMPLATES_FOLDER)]
+    return [name for name in near if name.endswith(SMALL_FILES)] + choose_weights(names)

@@ -5,6 +5,7 @@ from typing import Any
 
 from operators.errors import ModelLoadError
 
+TEMPLATES_FOLDER = "additional_chat_templates"  # Where transformers keeps all but the default.
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 

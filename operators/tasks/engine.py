@@ -14,6 +14,7 @@ from operators.cpus import available_cpus
 from operators.errors import FieldError
 from operators.graph.operator import Operator, parse_call
 from operators.graph.remote import is_remote
+from operators.models.source import pin
 from operators.tasks.loading.model import find_files
 from operators.tasks.runtime.batcher import Batcher, Row
 from operators.tasks.runtime.onnx_model import OnnxModel
@@ -87,7 +88,7 @@ class EngineOperator(Operator):
 
     def __init__(self, model_path: str | os.PathLike[str], **kwargs: Any) -> None:
         settings = parse(EngineSettings, kwargs)
-        files = find_files(os.fspath(model_path), settings.onnx_model_name)
+        files = find_files(pin(os.fspath(model_path), settings.revision), settings.onnx_model_name)
         self._batched = BatchedModel(files.graph, settings)
 
     def run(self, inp: EngineInputs) -> EngineOutputs:

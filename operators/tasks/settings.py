@@ -4,12 +4,19 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
-from operators.validation import IGNORED_PIPELINE_OPTIONS, Schema, without_ignored, without_nulls
+from operators.validation import (
+    IGNORED_PIPELINE_OPTIONS,
+    Revision,
+    Schema,
+    without_ignored,
+    without_nulls,
+)
 
 
 class EngineSettings(Schema):
     ignored: ClassVar[tuple[str, ...]] = IGNORED_PIPELINE_OPTIONS
 
+    revision: Revision = None
     onnx_model_name: str | None = Field(None, description="The ONNX file. Default: `model.onnx`.")
     max_batch_size: int = Field(16, ge=1, le=1024, description="The most rows in a batch.")
     num_cores: PositiveInt | None = Field(None, description="Threads for the model. Default: all.")

@@ -6,6 +6,7 @@ import click
 
 from deployments.logs import show_logs
 from operators.errors import GenerationError, InvalidRequestError, ModelLoadError
+from operators.models.revisions import resolving_once
 from tokenloom._cli.generate import chat, generate
 from tokenloom._cli.perplexity import perplexity
 from tokenloom._cli.serve import config, serve
@@ -14,7 +15,8 @@ from tokenloom._cli.serve import config, serve
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with resolving_once():
+                return super().invoke(ctx)
         except (InvalidRequestError, ModelLoadError, GenerationError) as error:
             raise click.ClickException(str(error)) from None
 
@@ -33,6 +35,6 @@ class _Commands(click.Group):
 def main() -> None:
     """Serve language models on CPUs.
 
-    A MODEL is hf:org/name, org/name, a folder or an .onnx file.
+    A MODEL is hf:org/name[@revision], org/name, a folder or an .onnx file.
     """
     show_logs()

@@ -13,6 +13,7 @@ from deployments import standalone
 from deployments.config import ServerConfig
 from deployments.keys import as_digests
 from operators.errors import InvalidRequestError
+from operators.models.source import pin
 from operators.tasks.loading.detect import task_for_model
 from operators.text_files import read_text
 from operators.validation import parse
@@ -125,7 +126,7 @@ def _config_from_flags(flags: dict[str, Any], integration: str | None) -> dict[s
         raise click.UsageError("Give one MODEL, or --config_file.")
     model = models.pop()
     task = flags.pop("task", "text_generation" if integration == "openai" else None)
-    task = (task or task_for_model(model)).replace("-", "_")
+    task = (task or task_for_model(pin(model, flags.get("revision")))).replace("-", "_")
     endpoint = {
         "name": task,
         "task": task,

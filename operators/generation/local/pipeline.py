@@ -38,8 +38,8 @@ class TextGenerationPipeline(Pipeline):
     output_schema: ClassVar[type[TextGenerationOutput]] = TextGenerationOutput
 
     def __init__(self, model_path: str | os.PathLike[str], **kwargs: Any) -> None:
-        self._settings = parse(GenerationSettings, kwargs)
-        self._model = self._settings.prepare(os.fspath(model_path))
+        pinned, self._settings = parse(GenerationSettings, kwargs).pinned(os.fspath(model_path))
+        self._model = self._settings.prepare(pinned)
         if not self._model.has_cache and type(self) in (
             TextGenerationPipeline,
             TextGenerationPipelineNoCache,

@@ -8,7 +8,13 @@ from typing import Any
 
 from operators.errors import ModelLoadError
 from operators.models.families import model_types
-from operators.models.source import SMALL_FILES, locate, optional_json, safetensors_files
+from operators.models.source import (
+    SMALL_FILES,
+    locate,
+    optional_json,
+    refuse_gguf,
+    safetensors_files,
+)
 
 GRAPH_NAME = "model.onnx"
 _DECODER_NAMES = (
@@ -97,6 +103,7 @@ def onnx_files(names: list[str]) -> list[str]:
 
 
 def _named_file(path: Path, onnx_model_name: str | None) -> ModelFiles:
+    refuse_gguf(str(path), [path.name])
     if path.suffix != ".onnx":
         raise ModelLoadError(f"{path} is not an .onnx file; give one, or a model's folder")
     # Only the folder is resolved: in the hub's cache, the file is a link to a lone blob.

@@ -9,7 +9,7 @@ from typing import Any
 from operators.errors import ModelLoadError
 from operators.models.cache import cached_build
 from operators.models.onnx.files import GRAPH_NAME, ModelFiles, find_graph, onnx_files
-from operators.models.source import locate, optional_json, safetensors_files
+from operators.models.source import locate, optional_json, pin, safetensors_files
 from operators.tasks.registry import BUILT_IN
 
 logger = logging.getLogger("tokenloom")
@@ -22,6 +22,7 @@ _POOLING = "_Pooling/config.json"  # sentence-transformers keeps it in a subfold
 
 def find_files(model: str, onnx_name: str | None, head: str | None = None) -> ModelFiles:
     """With a `head`, such as 'ForQuestionAnswering', a model without a graph is exported."""
+    model = pin(model)
     source = locate(model, lambda names: [])
     if head:
         _check_head(config_folder(source), head)

@@ -9,6 +9,7 @@ import numpy as np
 from operators.errors import ModelLoadError
 from operators.graph.routers import LinearRouter
 from operators.models.onnx.files import ModelFiles
+from operators.models.source import pin
 from operators.models.tokenizer import load_tokenizer
 from operators.pipeline import Pipeline
 from operators.tasks.engine import BatchedModel
@@ -77,7 +78,7 @@ class TaskPipeline(Pipeline):
 
     @classmethod
     def find(cls, model: str, settings: Any) -> ModelFiles:
-        return find_files(model, settings.onnx_model_name, cls.head)
+        return find_files(pin(model, settings.revision), settings.onnx_model_name, cls.head)
 
     @property
     def sequence_length(self) -> int | None:

@@ -2,14 +2,13 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
 import onnx
 import pytest
 
 from operators.errors import ModelLoadError
 from operators.generation.settings import GenerationSettings
-from operators.models import source
+from operators.models.hub import snapshot_folder
 from operators.models.onnx.files import ModelFiles
 from operators.models.prepare import prepare_model
 from operators.tasks.loading.model import find_files
@@ -34,31 +33,6 @@ def both(gpt2, folder, tmp_path):
     root = shutil.copytree(gpt2, tmp_path / "both")
     shutil.copytree(folder, root / "onnx", ignore=shutil.ignore_patterns("*.json"))
     return root
-
-
-@pytest.fixture
-def publish(monkeypatch, tmp_path):
-    """Offers a folder as the hub's org/name. Downloads are links to blobs, as in its cache."""
-    snapshot, blobs = tmp_path / "hub" / "snapshot", tmp_path / "hub" / "blobs"
-    blobs.mkdir(parents=True)
-    monkeypatch.setenv("TOKENLOOM_CACHE", str(tmp_path / "cache"))
-
-    def publish(repository):
-        names = [str(p.relative_to(repository)) for p in repository.rglob("*") if p.is_file()]
-        info = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in names])
-
-        def download(repo, allow_patterns):
-            for name in allow_patterns:
-                if not (link := snapshot / name).exists():
-                    link.parent.mkdir(parents=True, exist_ok=True)
-                    link.symlink_to(shutil.copy(repository / name, blobs / str(names.index(name))))
-            return str(snapshot)
-
-        monkeypatch.setattr(source.HfApi, "model_info", lambda *args, **kwargs: info)
-        monkeypatch.setattr(source, "snapshot_download", download)
-        return snapshot
-
-    return publish
 
 
 def change_model_type(folder, model_type):
@@ -106,29 +80,30 @@ def test_a_family_that_cannot_be_built_uses_its_export(both):
     assert prepare_model(str(both)).graph_path == both / "onnx" / "model.onnx"
 
 
-def test_a_hub_checkpoint_downloads_no_onnx(both, publish):
-    snapshot = publish(both)
+def test_a_hub_checkpoint_downloads_no_onnx(both, hub):
+    snapshot = snapshot_folder("org/name", hub.publish(both))
     assert prepare_model("hf:org/name", "float32").graph.form == "float32"
     assert not (snapshot / "onnx").exists()
 
 
-def test_a_hub_graph_downloads_only_its_own_weights_and_only_once(gpt2, both, publish, monkeypatch):
+def test_a_hub_graph_downloads_only_its_own_weights_and_only_once(gpt2, both, hub):
     (both / "onnx" / "model_fp16.onnx").write_text("another export")
-    snapshot = publish(both)
+    snapshot = snapshot_folder("org/name", hub.publish(both))
     prepared = prepare_model("hf:org/name", onnx_model_name="onnx/model.onnx")
 
     assert {path.name for path in (snapshot / "onnx").iterdir()} == {"model.onnx", "model.data"}
     assert not (snapshot / "model.safetensors").exists()
     check_logits(prepared, gpt2)
-    monkeypatch.delattr(source, "snapshot_download")
+    hub.requests.clear()
     assert prepare_model("hf:org/name", onnx_model_name="onnx/model.onnx") == prepared
     assert prepare_model(str(prepared.graph_path)) == prepared
+    assert hub.requests == []
 
 
-def test_a_task_downloads_a_graphs_weights_and_the_pooling_config(both, publish):
+def test_a_task_downloads_a_graphs_weights_and_the_pooling_config(both, hub):
     (both / "1_Pooling").mkdir()
     (both / "1_Pooling" / "config.json").write_text("{}")
-    snapshot = publish(both)
+    snapshot = snapshot_folder("org/name", hub.publish(both))
 
     assert find_files("hf:org/name", None) == ModelFiles(snapshot / "onnx/model.onnx", snapshot)
     inner = {path.relative_to(snapshot).as_posix() for path in snapshot.glob("*/*")}

@@ -1,0 +1,90 @@
+"""Lists and downloads the files of one commit of a Hugging Face repository."""
+
+import glob
+import logging
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from huggingface_hub import (
+    HfApi,
+    RepoFile,
+    constants,
+    get_cached_repo_tree,
+    hf_hub_download,
+    snapshot_download,
+)
+from huggingface_hub.errors import CachedRepoTreeNotFoundError
+from huggingface_hub.file_download import repo_folder_name
+from tqdm import tqdm
+
+from operators.errors import ModelLoadError
+
+logger = logging.getLogger("tokenloom")
+
+
+def snapshot_folder(repo: str, commit: str) -> Path:
+    cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+    return cache / repo_folder_name(repo_id=repo, repo_type="model") / "snapshots" / commit
+
+
+def fetch(repo: str, commit: str, choose: Callable[[list[str]], list[str]]) -> Path:
+    """A folder with the files that `choose` picks. Once they are here, it needs no network."""
+    folder, listed = snapshot_folder(repo, commit), _cached_listing(repo, commit)
+    if constants.HF_HUB_OFFLINE:
+        _check_offline_copy(repo, folder, listed or [], choose)
+        return folder
+    wanted = choose(listed or _listing(repo, commit))
+    missing = [name for name in wanted if not (folder / name).exists()]
+    if missing:
+        size = _size_to_download(repo, commit, missing)
+        _check_disk(repo, folder, size)
+        logger.info("Downloading %s of %s from the Hugging Face hub", _bytes(size), repo)
+    if missing or not listed:  # It caches the listing too.
+        snapshot_download(repo, revision=commit, allow_patterns=list(map(glob.escape, wanted)))
+    return folder
+
+
+def _cached_listing(repo: str, commit: str) -> list[str] | None:
+    try:
+        return [file.path for file in get_cached_repo_tree(repo, revision=commit)]
+    except CachedRepoTreeNotFoundError:
+        return None
+
+
+def _listing(repo: str, commit: str) -> list[str]:
+    tree = HfApi().list_repo_tree(repo, revision=commit, recursive=True)
+    return [entry.path for entry in tree if isinstance(entry, RepoFile)]
+
+
+def _check_offline_copy(
+    repo: str, folder: Path, listed: list[str], choose: Callable[[list[str]], list[str]]
+) -> None:
+    """Another program may have downloaded other files than tokenloom would, so they must do."""
+    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    if not names:
+        raise ConnectionError(f"{folder} has no files")
+    # Without these a model still loads, but may stop or chat in another way.
+    telling = [name for name in listed if name.endswith(("generation_config.json", ".jinja"))]
+    if absent := sorted(set(telling) - set(names)):
+        logger.warning("HF_HUB_OFFLINE is set, so %s runs without %s", repo, ", ".join(absent))
+    choose(sorted(names))
+
+
+def _size_to_download(repo: str, commit: str, names: list[str]) -> int:
+    """A file that another commit shares is here already."""
+    files = (hf_hub_download(repo, name, revision=commit, dry_run=True) for name in names)
+    return sum(file.file_size or 0 for file in files if file.will_download)
+
+
+def _check_disk(repo: str, folder: Path, size: int) -> None:
+    existing = next(parent for parent in folder.parents if parent.exists())
+    if size > (free := shutil.disk_usage(existing).free):
+        raise ModelLoadError(
+            f"downloading {repo} needs {_bytes(size)}, but {existing} has {_bytes(free)} free. "
+            "Free some space, or set HF_HUB_CACHE to a folder on another disk."
+        )
+
+
+def _bytes(count: int) -> str:
+    return tqdm.format_sizeof(count, "B")

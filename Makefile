@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PACKAGE := pyproject.toml constraints.txt $(wildcard $(addprefix operators/kernels/,*.cpp *.h build.py))
 PACKAGE += $(if $(wildcard operators/kernels/kernels-*.so),,missing-kernels)
 
-.PHONY: missing-kernels install serve docs lint test
+.PHONY: missing-kernels install serve docs lint test test-lowest
 
 install: .venv/installed-test
 
@@ -24,6 +24,12 @@ lint: .venv/installed-test
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+
+test-lowest:
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(PYTHON) scripts/lowest_versions.py > .venv-lowest/constraints.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/constraints.txt --editable '.[test]'
+	.venv-lowest/bin/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

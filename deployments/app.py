@@ -31,10 +31,7 @@ class StartError(RayServeException, ValueError):
 
 def build_app(args: Mapping[str, Any]) -> serve.Application:
     show_logs()
-    try:
-        config = parse(ServerConfig, args)
-    except InvalidRequestError as error:
-        raise StartError(f"tokenloom cannot start: {error}") from None
+    config = _parse(args)
     _warn_if_keys_were_logged(args)
     with resolving_once():
         plans = [_plan(endpoint, config) for endpoint in config.endpoints]
@@ -45,6 +42,22 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     ingress: Any = serve.deployment(**options)(serve.ingress()(Ingress))
     application: serve.Application = ingress.bind(config, plans)
     return application
+
+
+def prepare_models(args: Mapping[str, Any]) -> None:
+    """Downloads and builds all that `build_app` would, but opens no session store."""
+    config = _parse(args).model_copy(update={"session_store": None})
+    with resolving_once():
+        for endpoint in config.endpoints:
+            kwargs = {k: v for k, v in (endpoint.kwargs or {}).items() if k != "session_store"}
+            _plan(endpoint.model_copy(update={"kwargs": kwargs}), config)
+
+
+def _parse(args: Mapping[str, Any]) -> ServerConfig:
+    try:
+        return parse(ServerConfig, args)
+    except InvalidRequestError as error:
+        raise StartError(f"tokenloom cannot start: {error}") from None
 
 
 def _warn_if_keys_were_logged(args: Mapping[str, Any]) -> None:

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, ByteSize, Field, PositiveFloat, PositiveIn
 
 from operators.errors import ModelLoadError
 from operators.generation.options import GenerationConfig
+from operators.generation.text.template_choice import read_template, with_template
 from operators.models.info import Precision, PreparedModel
 from operators.models.prepare import DEFAULT_PRECISION, prepare_model
 from operators.models.source import pin
@@ -16,6 +17,7 @@ from operators.validation import (
     IGNORED_PIPELINE_OPTIONS,
     Revision,
     Schema,
+    Text,
     without_ignored,
     without_nulls,
 )
@@ -39,6 +41,7 @@ def _check_store_place(place: Any) -> str:
 
 
 ModelName = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+TemplateChoice = Annotated[Text, BeforeValidator(_path_as_text)]
 StorePlace = Annotated[str, BeforeValidator(_check_store_place)]
 
 
@@ -46,6 +49,9 @@ class GenerationSettings(Schema):
     precision: Precision = Field(DEFAULT_PRECISION, description="The weights' quantization.")
     revision: Revision = None
     onnx_model_name: str | None = Field(None, description="Which ONNX file of the model to run.")
+    chat_template: TemplateChoice | None = Field(
+        None, description="A Jinja file, its text, or the name of one of the model's own templates."
+    )
     sequence_length: int | None = Field(
         None, ge=2, description="The context window. Default: the model's, within the KV budget."
     )
@@ -92,12 +98,18 @@ class GenerationSettings(Schema):
 
     def pinned(self, model: str) -> tuple[str, Self]:
         """The model and these settings, in a form that means the same on every node."""
-        fixed = {"revision": None, "draft_model": self.draft_model and pin(self.draft_model)}
+        fixed = {
+            "chat_template": read_template(self.chat_template),
+            "revision": None,
+            "draft_model": self.draft_model and pin(self.draft_model),
+        }
         return pin(model, self.revision), self.model_copy(update=fixed)
 
     def prepare(self, model: str) -> PreparedModel:
         asked_for = self.precision if "precision" in self.model_fields_set else None
-        return prepare_model(pin(model, self.revision), asked_for, self.onnx_model_name)
+        template = read_template(self.chat_template)  # A mistake in it need not wait for a build.
+        prepared = prepare_model(pin(model, self.revision), asked_for, self.onnx_model_name)
+        return with_template(prepared, template)
 
     def limits_for(self, model: PreparedModel) -> Limits:
         per_token, longest = model.graph.kv_bytes_per_token, model.graph.max_positions

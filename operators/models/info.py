@@ -46,6 +46,7 @@ class PreparedModel:
     graph: BuiltGraph | UserGraph
     end_ids: Sequence[int]
     pad_id: int
+    chat_template: str | None = None  # It replaces all of the tokenizer's own.
 
     @property
     def graph_path(self) -> Path:

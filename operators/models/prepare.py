@@ -20,7 +20,7 @@ from operators.models.info import (
 from operators.models.onnx.facts import UserGraph
 from operators.models.onnx.files import ModelFiles, find_decoder
 from operators.models.source import locate, pin, read_json
-from operators.models.tokenizer import load_tokenizer
+from operators.models.tokenizer import load_tokenizer, tokenizer_size, warn_of_extra_tokens
 
 logger = logging.getLogger("tokenloom")
 
@@ -53,9 +53,10 @@ def _prepare_built_graph(model: str, precision: Precision) -> PreparedModel:
         checkpoint.refuse_unused()
         _save(folder, graph, tokenizer, _end_ids(source, config, tokenizer))
 
-    folder = cached_build(source, [BUILDER_VERSION, precision], build)
+    folder = cached_build(source, [precision], build, precision, BUILDER_VERSION)
     facts = read_json(folder / _FACTS_FILE)
     graph = BuiltGraph(**facts["graph"])
+    warn_of_extra_tokens(source, facts["tokenizer_size"], graph.vocab_size)
     return PreparedModel(folder, source, graph, facts["end_ids"], facts["pad_id"])
 
 
@@ -69,11 +70,12 @@ def _prepare_user_graph(files: ModelFiles, precision: Precision | None) -> Prepa
         _save(folder, graph, tokenizer, _end_ids(files.folder, config, tokenizer))
 
     # What a graph can do also depends on the runtime's kernels.
-    key = [BUILDER_VERSION, version("onnxruntime"), files.graph.name, stamps(files.folder)]
-    folder = cached_build(files.graph.parent, key, build)
+    key = [version("onnxruntime"), files.graph.name, stamps(files.folder)]
+    folder = cached_build(files.graph.parent, key, build, "probe", BUILDER_VERSION)
     facts = read_json(folder / _FACTS_FILE)
     graph = TypeAdapter(UserGraph).validate_python(facts["graph"])
     _warn_about(graph, precision)
+    warn_of_extra_tokens(files.folder, facts["tokenizer_size"], graph.vocab_size)
     return PreparedModel(folder, files.folder, graph, facts["end_ids"], facts["pad_id"])
 
 
@@ -103,6 +105,7 @@ def _save(folder: Path, graph: BuiltGraph | UserGraph, tokenizer: Any, end_ids: 
     facts = {
         "graph": asdict(graph),
         "end_ids": end_ids,
+        "tokenizer_size": tokenizer_size(tokenizer),
         "pad_id": next(
             t for t in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if t is not None
         ),

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -35,6 +36,28 @@ def test_a_model_that_fails_to_load_gives_one_readable_error(tmp_path):
         server.stop()
         assert server.log.count("model_type 'mamba'") == 1
         assert "Traceback" not in server.log
+
+
+def test_replicas_are_given_the_one_commit_that_the_server_resolved(hub, tiny_llama, monkeypatch):
+    # The task's model is never loaded, since only its name matters here.
+    monkeypatch.setattr("deployments.endpoints.task.Pipeline", MagicMock())
+    pinned = f"hf:org/name@{hub.publish(tiny_llama, branch='dev')}"
+    kwargs = {"revision": "dev", "draft_model": "org/name@dev"}
+    endpoints = [
+        {"task": "chat", "model": "org/name", "kwargs": kwargs},
+        {"task": "embeddings", "model": "org/name", "kwargs": {"revision": "dev"}},
+    ]
+
+    def arguments(application):
+        return application._bound_deployment.init_args
+
+    _, [(*_, chat), (*_, embeddings)] = arguments(build_app({"endpoints": endpoints}))
+    assert hub.asked("revision") == ["dev"]
+    assert arguments(chat["tokenizer"])[0] == pinned
+    for _, model, settings, _ in map(arguments, chat["engines"]):
+        assert (model, settings.draft_model, settings.revision) == (pinned, pinned, None)
+    _, given, _ = arguments(embeddings["replicas"])
+    assert (given["model_path"], given.get("revision")) == (pinned, None)
 
 
 def test_the_config_that_is_shown_has_no_secrets():

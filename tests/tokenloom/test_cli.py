@@ -3,15 +3,17 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import httpx
 import pytest
 import yaml
 from click.testing import CliRunner
 
+from deployments.keys import digest_of
 from deployments.standalone import SERVE_SWITCHES
 from tests.support.models import SMOL
-from tests.support.server import READY, ROOT, free_port, launch, shipped_config
+from tests.support.server import READY, ROOT, config_for_model, free_port, launch, shipped_config
 from tokenloom import Pipeline, perplexity
 from tokenloom._cli import main
 
@@ -110,6 +112,12 @@ def test_serve_takes_deepsparses_flags(configs, tiny_llama):
         (["serve", "--config_file", "absent.yaml"], "cannot read absent.yaml"),
         (["serve", "--config_file", ROOT / "configs/textgen.yaml"], "serve run"),
         (["serve", "zoo:a/b"], "SparseZoo"),
+        (["serve", "m", "--task", "chat", "--api-key", ""], "api_keys"),
+        (["build"], "Give one MODEL"),
+        (["build", "model.gguf"], "GGUF"),
+        (["build", "--config-file", ROOT / "configs/textgen.yaml", "--revision", "a"], "one MODEL"),
+        (["cache", "--unused-days", 3], "needs --prune"),
+        (["cache", "--remove", "absent"], "--remove"),
         (["generate", "/no/such/model", "a"], "existing path"),
         (["generate", SMOL, "a", "--top-p", 2], "top_p"),
         (["perplexity", SMOL, "absent.txt"], "cannot read absent.txt"),
@@ -135,28 +143,60 @@ def test_serve_exits_with_the_cause_if_it_cannot_start(tmp_path, port_taken, nam
             assert "Traceback" not in server.log
 
 
-def test_serve_runs_a_deepsparse_config_and_stops_on_sigterm(tiny_llama, tmp_path):
+def test_after_a_build_a_deepsparse_config_is_served_without_the_hub(hub, tiny_llama, tmp_path):
+    hub.publish(tiny_llama, branch="v1")
+    (tmp_path / "t.jinja").write_text("<{{ messages[0].content }}>")
     (tmp_path / "c.yaml").write_text(f"""
 num_cores: 1
 num_workers: 1
 loggers: {{python: }}
 endpoints:
   - task: text-generation
-    model: {tiny_llama}
+    model: hf:org/name@v1
     route: /my/model
-    kwargs: {{engine_type: deepsparse, sequence_length: 128}}
+    kwargs: {{engine_type: deepsparse, sequence_length: 128, chat_template: {tmp_path}/t.jinja}}
 """)
+    assert run("build", "--config-file", tmp_path / "c.yaml").exit_code == 0
+    hub.stop()
     port = free_port()
     command = ["tokenloom", "serve", "--config-file", f"{tmp_path}/c.yaml", "--port", str(port)]
-    with launch(command, port) as server:
+    with launch([*command, "--api-key", "secret"], port) as server:
         server.wait_for(READY)
+        post = partial(httpx.post, headers={"Authorization": "Bearer secret"}, timeout=60)
         body = {"sequences": "a", "generation_kwargs": {"max_length": 3}}
-        reply = httpx.post(f"{server.url}/v2/models/my/model/infer", json=body, timeout=60)
-        assert reply.json()["generations"][0]["finished_reason"] == "length"
+        infer = f"{server.url}/v2/models/my/model/infer"
+        assert post(infer, json=body).json()["generations"][0]["finished_reason"] == "length"
+        assert post(infer, json=body, headers={}).status_code == 401
+
+        (tmp_path / "t.jinja").unlink()  # As on another node.
+        body = {"model": "org/name", "messages": [{"role": "user", "content": "ab"}]}
+        reply = post(f"{server.url}/v1/chat/completions", json=body | {"max_tokens": 1})
+        assert reply.json()["usage"]["prompt_tokens"] == len("<ab>")
         assert "have no effect: loggers" in server.log
+        assert "Building" not in server.log
         server.wait_for("on 1 threads")
         assert server.stop(signal.SIGTERM) == []
         assert server.process.returncode == 0
+
+
+def test_build_takes_a_ray_serve_config_and_opens_no_store(hub, tiny_llama, tmp_path):
+    config = config_for_model(str(tiny_llama), precision="float32")
+    args = config["applications"][0]["args"]
+    args["endpoints"][0]["task"], args["session_store"] = "chat", str(tmp_path / "sessions")
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
+    assert run("build", "--config-file", tmp_path / "c.yaml").exit_code == 0
+    assert [entry["kind"] for entry in json.loads(run("cache", "--json").stdout)] == ["float32"]
+    assert not (tmp_path / "sessions").exists()
+
+
+def test_a_name_a_key_a_revision_and_a_template_reach_the_config(configs, hub, tiny_llama):
+    hub.publish(tiny_llama, branch="v1")  # The task is detected there too.
+    flags = ["--name", "mine", "--revision", "v1", "--chat-template", "rag"]
+    run("serve", "org/name", *flags, "--api-key", "a", "--api-key", "b")
+    [endpoint] = configs[0]["endpoints"]
+    assert (endpoint["name"], endpoint["task"]) == ("mine", "text_generation")
+    assert endpoint["kwargs"] == {"revision": "v1", "chat_template": "rag"}
+    assert configs[0]["api_keys"] == [digest_of(b"a"), digest_of(b"b")]
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "configs").iterdir()))

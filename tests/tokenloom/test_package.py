@@ -3,11 +3,15 @@
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import requires, version
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from operators.kernels.build import MACHINE, library_name
+from scripts.lowest_versions import lower_bounds
 from tests.support.server import ROOT
 
 
@@ -24,6 +28,16 @@ def test_the_wheel_has_the_kernels_and_is_tagged_for_their_platform(wheel):
     assert wheel.name.endswith(f"-py3-none-manylinux_2_28_{MACHINE}.whl")
     libraries = [name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".so")]
     assert libraries == [f"operators/kernels/{library_name()}"]
+
+
+def test_every_dependency_has_a_lower_bound_that_the_others_allow():
+    """A bound that cannot be installed with the rest is one that `make test-lowest` never ran."""
+    bounds = lower_bounds()
+    for requirement in map(Requirement, requires("transformers")):
+        if (name := canonicalize_name(requirement.name)) in bounds and not requirement.marker:
+            assert bounds[name] in requirement.specifier, name
+    # Config classes, tokenizers and the exporter change between its minor releases.
+    assert version("transformers").startswith(f"{bounds['transformers']}.")
 
 
 def test_serve_inside_another_copy_runs_that_copy(wheel, tmp_path):

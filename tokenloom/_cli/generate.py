@@ -16,7 +16,7 @@ from operators.generation.request.schemas import TextGenerationOutput
 from operators.pipeline import Pipeline
 from operators.text_files import as_text, read_prompts
 from operators.validation import parse
-from tokenloom._cli.options import given, model_options, stacked
+from tokenloom._cli.options import chat_template_option, given, model_options, stacked
 
 _generation_options = stacked(
     click.option("--max-new-tokens", default=256, help="The most tokens to generate."),
@@ -27,6 +27,7 @@ _generation_options = stacked(
     click.option("--seed", type=int, help="Makes sampling reproducible."),
     click.option("--stop", multiple=True, help="A string that ends the text. May be repeated."),
     model_options,
+    chat_template_option,
 )
 _LIMIT_NAMES = {"max_new_tokens": "--max-new-tokens", "capacity": "the end of the window"}
 

@@ -26,6 +26,9 @@ model_options = stacked(
     click.option("--onnx-model-name", help="Which ONNX file of the model to run."),
     click.option("--num-cores", type=int, help="The most cores to use. Default: all."),
 )
+chat_template_option = click.option(
+    "--chat-template", help="A Jinja file, or the name of one of the model's own templates."
+)
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:

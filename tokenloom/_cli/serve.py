@@ -1,6 +1,5 @@
 """`tokenloom serve` and `tokenloom config`, with DeepSparse's flags and config file."""
 
-import logging
 import os
 import sys
 from pathlib import Path
@@ -12,15 +11,16 @@ import yaml
 from deployments import standalone
 from deployments.config import ServerConfig
 from deployments.keys import as_digests
-from operators.errors import InvalidRequestError
-from operators.models.source import pin
-from operators.tasks.loading.detect import task_for_model
-from operators.text_files import read_text
+from operators.errors import FieldError, InvalidRequestError
 from operators.validation import parse
-from tokenloom._cli.options import given, model_options, stacked
+from tokenloom._cli.options import stacked
+from tokenloom._cli.server_config import (
+    endpoint_options,
+    read_config,
+    server_config,
+    warn_of_ignored,
+)
 from tokenloom._shadowing import is_another_copy, refuse_shadowing
-
-logger = logging.getLogger("tokenloom")
 
 _LOG_LEVELS = click.Choice(
     ["debug", "info", "warn", "warning", "error", "critical", "fatal"], case_sensitive=False
@@ -29,16 +29,18 @@ _INTEGRATIONS = click.Choice(["local", "sagemaker", "openai"])
 
 
 _server_options = stacked(
-    click.argument("model", required=False),
-    click.option("--config-file", type=click.Path(path_type=Path), help="YAML with `endpoints`."),
-    click.option("--model-path", help="The same as MODEL."),
-    click.option("--task", help="Default: detected from the model's architecture."),
+    endpoint_options,
+    click.option(
+        "--name", help="The endpoint's name, and its `model` in requests. Default: the task."
+    ),
+    click.option(
+        "--api-key", "api_keys", multiple=True, help="A key for clients. May be repeated."
+    ),
     click.option("--host", default="127.0.0.1", help="The address to listen on."),
     click.option("--port", type=click.IntRange(1, 65535), default=5543, help="The HTTP port."),
     click.option("--batch-size", type=int, help="The endpoint's `batch_size`."),
     click.option("--num-workers", type=int, help="Concurrent batches, except in generation."),
     click.option("--integration", type=_INTEGRATIONS, help="The route layout."),
-    model_options,
 )
 
 
@@ -61,7 +63,7 @@ def serve(
         os.environ.pop("PYTHONSAFEPATH", None)
         os.execv(sys.executable, [sys.executable, "-m", "tokenloom", *sys.argv[1:]])
     if hot_reload_config:
-        _warn_of_ignored(["hot_reload_config"])
+        warn_of_ignored(["hot_reload_config"])
     args = _server_config(**flags)
     try:
         refuse_shadowing([str(Path.cwd())])  # Ray's workers look there first.
@@ -91,49 +93,17 @@ def config(host: str, port: int, **flags: Any) -> None:
 
 
 def _server_config(
-    config_file: Path | None, integration: str | None, **flags: Any
+    config_file: Path | None, api_keys: tuple[str, ...], **flags: Any
 ) -> dict[str, Any]:
-    flags = given(flags)
-    if config_file:
-        _warn_of_ignored(list(flags))
-    args = _read_config(config_file) if config_file else _config_from_flags(flags, integration)
-    return args if integration in (None, "local") else args | {"integration": integration}
-
-
-def _warn_of_ignored(flags: list[str]) -> None:
-    if flags:
-        logger.warning("Ignoring flags that have no effect here: %s", ", ".join(flags))
-
-
-def _read_config(path: Path) -> dict[str, Any]:
+    stored = read_config(config_file) if config_file else None
+    if stored and "applications" in stored:
+        raise InvalidRequestError(
+            f"{config_file} is a Ray Serve config; start it with: serve run {config_file}"
+        )
+    args = server_config(stored, **flags)
+    if not api_keys:
+        return args
     try:
-        config = yaml.safe_load(read_text(path))
-    except yaml.YAMLError as error:
-        # Its own text quotes the line, which may hold a key.
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
-        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise InvalidRequestError(f"{path} is not valid YAML{where}: {problem}") from None
-    if not isinstance(config, dict):
-        raise InvalidRequestError(f"{path} must be a mapping with the key `endpoints`")
-    if "applications" in config:
-        raise InvalidRequestError(f"{path} is a Ray Serve config; start it with: serve run {path}")
-    return config
-
-
-def _config_from_flags(flags: dict[str, Any], integration: str | None) -> dict[str, Any]:
-    models = {flags.pop(name) for name in ("model", "model_path") if name in flags}
-    if len(models) != 1:
-        raise click.UsageError("Give one MODEL, or --config_file.")
-    model = models.pop()
-    task = flags.pop("task", "text_generation" if integration == "openai" else None)
-    task = (task or task_for_model(pin(model, flags.get("revision")))).replace("-", "_")
-    endpoint = {
-        "name": task,
-        "task": task,
-        "model": model,
-        "batch_size": flags.pop("batch_size", 1),
-    }
-    server: dict[str, Any] = {
-        name: flags.pop(name) for name in ("num_cores", "num_workers") if name in flags
-    }
-    return {"endpoints": [endpoint | {"kwargs": flags}], **server}
+        return args | {"api_keys": as_digests(args.get("api_keys")) + as_digests(api_keys)}
+    except ValueError as error:
+        raise FieldError("api_keys", str(error)) from None

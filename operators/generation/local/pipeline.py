@@ -67,7 +67,7 @@ class TextGenerationPipeline(Pipeline):
     @cached_property
     def tokenizer(self) -> Any:
         """The model's transformers tokenizer."""
-        return load_tokenizer(self._model.tokenizer_folder)
+        return load_tokenizer(self._model.tokenizer_folder, self._model.chat_template)
 
     @cached_property
     def config(self) -> Any:

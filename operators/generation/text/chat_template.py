@@ -22,8 +22,8 @@ class Conversation:
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, folder: Path) -> None:
-        self._tokenizer, self._folder = tokenizer, folder
+    def __init__(self, tokenizer: Tokenizer, folder: Path, template: str | None) -> None:
+        self._tokenizer, self._folder, self._template = tokenizer, folder, template
         added = tokenizer.get_added_tokens_decoder()
         self._controls = {id: token for id, token in added.items() if token.special}
         self._id_of = {token.content: id for id, token in self._controls.items()}
@@ -38,7 +38,7 @@ class ChatEncoder:
         """Takes seconds the first time, so a server that expects chat calls it at its start."""
         with self._lock:  # Two threads that import transformers at once trip over each other.
             if self._templated is None:
-                self._templated = load_tokenizer(self._folder)
+                self._templated = load_tokenizer(self._folder, self._template)
         return self._templated
 
     def encode(self, conversation: Conversation) -> list[int]:
@@ -55,7 +55,9 @@ class ChatEncoder:
     def _render(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None) -> str:
         templated = self.load_template()
         if not templated.chat_template:
-            raise FieldError("messages", "this model has no chat template; send a prompt")
+            raise FieldError(
+                "messages", "this model has no chat template; send a prompt, or set chat_template"
+            )
         try:
             return str(
                 templated.apply_chat_template(

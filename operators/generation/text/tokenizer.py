@@ -14,6 +14,7 @@ from operators.generation.text.detokenizer import Vocabulary
 from operators.generation.text.grammar import Grammars
 from operators.models.info import PreparedModel
 from operators.models.source import read_json
+from operators.models.tokenizer import saved_templates
 
 
 @dataclass(frozen=True)
@@ -49,17 +50,17 @@ def describe_tokenizer(model: PreparedModel) -> dict[str, str | None]:
     """Its special tokens and its chat template, read without loading it."""
     folder = model.tokenizer_folder
     config = read_json(folder / "tokenizer_config.json")
+    own = saved_templates(folder)
     # A model with several templates is given the one for tools whenever there are tools.
-    names = ("additional_chat_templates/tool_use.jinja", "chat_template.jinja")
-    templates = ((folder / n).read_text("utf-8") for n in names if (folder / n).exists())
+    template = model.chat_template or own.get("tool_use") or own.get("default")
     specials = {name: config.get(name) for name in ("bos_token", "eos_token", "pad_token")}
-    return specials | {"chat_template": next(templates, None)}
+    return specials | {"chat_template": template}
 
 
 class PromptTokenizer:
     def __init__(self, model: PreparedModel) -> None:
         self._tokenizer = open_tokenizer(model)
-        self.chat = ChatEncoder(self._tokenizer, model.tokenizer_folder)
+        self.chat = ChatEncoder(self._tokenizer, model.tokenizer_folder, model.chat_template)
         self._grammars = Grammars(self._tokenizer, model.graph.vocab_size, model.end_ids)
         self.vocabulary = Vocabulary(self._tokenizer)
 

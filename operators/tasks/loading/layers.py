@@ -76,7 +76,7 @@ def _cut(files: ModelFiles, tensor: str) -> ModelFiles:
             raise ModelLoadError(f"the weights of {files.graph} cannot be read: {error}") from None
         onnx.save(model, folder / GRAPH_NAME, save_as_external_data=True, location="weights")
 
-    folder = cached_build(files.graph.parent, ["cut", 1, files.graph.name, tensor], build)
+    folder = cached_build(files.graph.parent, ["cut", 1, files.graph.name, tensor], build, "layer")
     return ModelFiles(folder / GRAPH_NAME, files.folder)
 
 

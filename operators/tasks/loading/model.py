@@ -31,7 +31,7 @@ def find_files(model: str, onnx_name: str | None, head: str | None = None) -> Mo
         return ModelFiles(files.graph, config_folder(files.folder))
     source = locate(model, _checkpoint_files)
     build = partial(_export, source, head or NO_HEAD)
-    exported = cached_build(source, ["export", EXPORT_VERSION, head], build)
+    exported = cached_build(source, ["export", EXPORT_VERSION, head], build, "export")
     return ModelFiles(exported / GRAPH_NAME, config_folder(source))
 
 

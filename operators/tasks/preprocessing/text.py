@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +15,7 @@ from operators.errors import ModelLoadError
 from operators.models.cache import cached_build
 from operators.models.onnx.files import ModelFiles
 from operators.models.source import read_json
-from operators.models.tokenizer import load_tokenizer
+from operators.models.tokenizer import load_tokenizer, tokenizer_size, warn_of_extra_tokens
 from operators.tasks.runtime.batcher import Row
 from operators.tasks.runtime.onnx_model import OnnxModel
 from operators.validation import Utf8, as_list
@@ -50,8 +51,12 @@ class TextEncoder:
                 f"{model.path} takes {list(model.inputs)}, but a text model for this task takes "
                 f"input_ids, and may take {', '.join(_INPUTS[1:])}"
             )
-        folder = cached_build(files.folder, ["tokenizer", 1], lambda to: _save(files.folder, to))
+        folder = cached_build(
+            files.folder, ["tokenizer", 2], partial(_save, files.folder), "tokenizer"
+        )
         metadata = read_json(folder / "facts.json")
+        if rows := files.config.get("vocab_size"):
+            warn_of_extra_tokens(files.folder, metadata["size"], rows)
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._pad_id: int = metadata["pad_id"]
         self.unknown_id: int | None = metadata["unknown_id"]
@@ -176,6 +181,7 @@ def _save(source: Path, folder: Path) -> None:
     tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
     metadata = {
         "pad_id": tokenizer.pad_token_id or 0,
+        "size": tokenizer_size(tokenizer),
         "unknown_id": tokenizer.unk_token_id,
         "max_length": int(tokenizer.model_max_length),
     }

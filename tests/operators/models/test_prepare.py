@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,8 +8,8 @@ import pytest
 
 from operators.models.cache import cached_build
 from operators.models.prepare import prepare_model
-from tests.support.models import save_tiny_model
-from tokenloom import ModelLoadError
+from tests.support.models import VOCAB_SIZE, byte_level_tokenizer, save_tiny_model
+from tokenloom import InvalidRequestError, ModelLoadError, Pipeline
 
 
 def test_a_build_is_reused_until_the_model_changes(tmp_path, capsys):
@@ -20,6 +21,29 @@ def test_a_build_is_reused_until_the_model_changes(tmp_path, capsys):
 
     save_tiny_model(tmp_path, initializer_range=0.05)
     assert prepare_model(str(tmp_path), "float32").graph.fingerprint != first.graph.fingerprint
+
+
+def test_an_entry_outlives_times_cut_to_seconds_but_not_a_quick_edit(tmp_path):
+    def entry(text, nanoseconds):
+        (tmp_path / "config.json").write_text(text)
+        os.utime(tmp_path / "config.json", ns=(nanoseconds, nanoseconds))
+        return cached_build(tmp_path, [], lambda _: None)
+
+    assert entry("a", 5_123_456_789) == entry("a", 5_000_000_000) != entry("b", 5_000_000_000)
+
+
+def test_more_tokens_than_embedding_rows_is_said_at_every_load(tiny_llama, tmp_path, caplog):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    prepare_model(str(folder), "float32")
+    assert "embedding" not in caplog.text
+
+    byte_level_tokenizer(f"<word{n}>" for n in range(41)).save_pretrained(folder)
+    prepare_model(str(folder), "float32")
+    with Pipeline.create("text_generation", folder, precision="float32") as pipeline:
+        with pytest.raises(InvalidRequestError, match="token id 299 is outside"):
+            pipeline("<word40>")
+        assert pipeline("<word0>", max_new_tokens=1).generations[0].token_ids
+    assert caplog.text.count(f"has 300 tokens, but its embedding has only {VOCAB_SIZE} rows") == 2
 
 
 def test_simultaneous_starts_build_once(tmp_path):

@@ -1,0 +1,78 @@
+"""A server's config, from DeepSparse's flags or its config file."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import click
+import yaml
+
+from operators.errors import InvalidRequestError
+from operators.models.source import pin
+from operators.tasks.loading.detect import task_for_model
+from operators.text_files import read_text
+from tokenloom._cli.options import chat_template_option, given, model_options, stacked
+
+logger = logging.getLogger("tokenloom")
+
+endpoint_options = stacked(
+    click.argument("model", required=False),
+    click.option("--config-file", type=click.Path(path_type=Path), help="YAML with `endpoints`."),
+    click.option("--model-path", help="The same as MODEL."),
+    click.option("--task", help="Default: detected from the model's architecture."),
+    model_options,
+    chat_template_option,
+)
+
+
+def server_config(
+    stored: dict[str, Any] | None, integration: str | None = None, **flags: Any
+) -> dict[str, Any]:
+    """`stored` is a config file's content, which takes the place of the flags."""
+    flags = given(flags)
+    if stored is None:
+        args = _config_from_flags(flags, integration)
+    else:
+        for name in sorted(flags.keys() & {"chat_template", "name", "revision"}):
+            flag = name.replace("_", "-")
+            raise click.UsageError(f"--{flag} is for one MODEL; set it in the config's endpoint.")
+        warn_of_ignored(list(flags))
+        args = stored
+    return args if integration in (None, "local") else args | {"integration": integration}
+
+
+def warn_of_ignored(flags: list[str]) -> None:
+    if flags:
+        logger.warning("Ignoring flags that have no effect here: %s", ", ".join(flags))
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        config = yaml.safe_load(read_text(path))
+    except yaml.YAMLError as error:
+        # Its own text quotes the line, which may hold a key.
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise InvalidRequestError(f"{path} is not valid YAML{where}: {problem}") from None
+    if not isinstance(config, dict):
+        raise InvalidRequestError(f"{path} must be a mapping with the key `endpoints`")
+    return config
+
+
+def _config_from_flags(flags: dict[str, Any], integration: str | None) -> dict[str, Any]:
+    models = {flags.pop(name) for name in ("model", "model_path") if name in flags}
+    if len(models) != 1:
+        raise click.UsageError("Give one MODEL, or --config_file.")
+    model = models.pop()
+    task = flags.pop("task", "text_generation" if integration == "openai" else None)
+    task = (task or task_for_model(pin(model, flags.get("revision")))).replace("-", "_")
+    endpoint = {
+        "name": flags.pop("name", task),
+        "task": task,
+        "model": model,
+        "batch_size": flags.pop("batch_size", 1),
+    }
+    server: dict[str, Any] = {
+        name: flags.pop(name) for name in ("num_cores", "num_workers") if name in flags
+    }
+    return {"endpoints": [endpoint | {"kwargs": flags}], **server}

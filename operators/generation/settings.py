@@ -109,7 +109,7 @@ class GenerationSettings(Schema):
         asked_for = self.precision if "precision" in self.model_fields_set else None
         template = read_template(self.chat_template)  # A mistake in it need not wait for a build.
         prepared = prepare_model(pin(model, self.revision), asked_for, self.onnx_model_name)
-        return with_template(prepared, template)
+        return with_template(prepared.for_length(self.sequence_length), template)
 
     def limits_for(self, model: PreparedModel) -> Limits:
         per_token, longest = model.graph.kv_bytes_per_token, model.graph.max_positions

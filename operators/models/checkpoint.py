@@ -17,11 +17,14 @@ class Checkpoint:
         import ml_dtypes  # noqa: F401
 
         self._file_of: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}  # Of the tensors that a graph must use.
         self._used: set[str] = set()
         for path in _weight_files(folder):
             try:
                 with safe_open(path, "numpy") as file:
-                    self._file_of.update(dict.fromkeys(file.keys(), path))
+                    names = file.keys()
+                    self._file_of |= dict.fromkeys(names, path)
+                    self.shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in names}
             except (SafetensorError, OSError) as error:
                 raise ModelLoadError(
                     f"{path} is missing, cut short or damaged ({error}); download it again"
@@ -48,15 +51,36 @@ class Checkpoint:
             start, stop, _ = rows.indices(shape[0])
             return np.asarray(stored[start:stop], np.float32)
 
-    def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
-        weight = self.tensor(f"{name}.weight", outputs, inputs)
-        return Linear(weight, self.tensor(f"{name}.bias", outputs) if bias else None)
+    def linear(
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        *,
+        bias: bool = False,
+        transposed: bool = False,
+        expert: tuple[int, int] | None = None,
+    ) -> Linear:
+        """`expert` is an index and a count, for a tensor that holds a matrix of each expert."""
+        shape = (inputs, outputs) if transposed else (outputs, inputs)
+        if expert:
+            index, count = expert
+            [weight] = self.tensor(f"{name}.weight", count, *shape, rows=slice(index, index + 1))
+        else:
+            weight = self.tensor(f"{name}.weight", *shape)
+        shift = self.tensor(f"{name}.bias", outputs) if bias else None
+        return Linear(weight.T if transposed else weight, shift)
+
+    def ignore(self, *prefixes: str) -> None:
+        """Declare that these tensors play no part in generating text."""
+        self.shapes = {n: shape for n, shape in self.shapes.items() if not n.startswith(prefixes)}
 
     def refuse_unused(self) -> None:
         """A weight that the graph never read means that it is not the model that was trained."""
         # Older checkpoints also hold rotary tables and attention masks, which are not weights.
         buffer = re.compile(r"\.(inv_freq|attn\.bias|attn\.masked_bias)$")
-        unused = sorted(n for n in self._file_of.keys() - self._used if not buffer.search(n))
+        filled = {name for name, shape in self.shapes.items() if all(shape)}
+        unused = sorted(name for name in filled - self._used if not buffer.search(name))
         if unused:
             raise ModelLoadError(
                 f"the checkpoint has {len(unused)} tensors that its config.json does not "

@@ -32,7 +32,8 @@ def fetch(repo: str, commit: str, choose: Callable[[list[str]], list[str]]) -> P
     """A folder with the files that `choose` picks. Once they are here, it needs no network."""
     folder, listed = snapshot_folder(repo, commit), _cached_listing(repo, commit)
     if constants.HF_HUB_OFFLINE:
-        _check_offline_copy(repo, folder, listed or [], choose)
+        # Another program may have downloaded other files than tokenloom would. They must do.
+        choose(_offline_listing(repo, folder, listed or []))
         return folder
     wanted = choose(listed or _listing(repo, commit))
     missing = [name for name in wanted if not (folder / name).exists()]
@@ -57,10 +58,7 @@ def _listing(repo: str, commit: str) -> list[str]:
     return [entry.path for entry in tree if isinstance(entry, RepoFile)]
 
 
-def _check_offline_copy(
-    repo: str, folder: Path, listed: list[str], choose: Callable[[list[str]], list[str]]
-) -> None:
-    """Another program may have downloaded other files than tokenloom would, so they must do."""
+def _offline_listing(repo: str, folder: Path, listed: list[str]) -> list[str]:
     names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
     if not names:
         raise ConnectionError(f"{folder} has no files")
@@ -68,7 +66,7 @@ def _check_offline_copy(
     telling = [name for name in listed if name.endswith(("generation_config.json", ".jinja"))]
     if absent := sorted(set(telling) - set(names)):
         logger.warning("HF_HUB_OFFLINE is set, so %s runs without %s", repo, ", ".join(absent))
-    choose(sorted(names))
+    return sorted(names)
 
 
 def _size_to_download(repo: str, commit: str, names: list[str]) -> int:

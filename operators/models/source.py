@@ -54,7 +54,8 @@ def locate(model: str, choose_weights: ChooseWeights = safetensors_files) -> Pat
     To call it more than once for a model, `pin` the name first.
     """
     if path := _local_path(model):
-        refuse_gguf(model, [file.name for file in path.glob("*")] or [path.name])
+        files = [*path.glob("*"), *path.glob("*/*.onnx")] if path.is_dir() else [path]
+        refuse_gguf(model, [file.name for file in files])
         # In the hub's cache a file is a link, and its config lies beside the link.
         return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
     repo, revision = _hub_name(model)

@@ -17,6 +17,7 @@ from deployments.keys import DIGEST_PREFIX, KEYS_VARIABLE
 from deployments.logs import show_logs
 from deployments.options import deployment_options
 from operators.errors import FieldError, InvalidRequestError
+from operators.models.revisions import resolving_once
 from operators.tasks.registry import BUILT_IN, find_task
 from operators.validation import parse, without_ignored
 from scheduler.session_store import StoreError
@@ -30,12 +31,10 @@ class StartError(RayServeException, ValueError):
 
 def build_app(args: Mapping[str, Any]) -> serve.Application:
     show_logs()
-    try:
-        config = parse(ServerConfig, args)
-    except InvalidRequestError as error:
-        raise StartError(f"tokenloom cannot start: {error}") from None
+    config = _parse(args)
     _warn_if_keys_were_logged(args)
-    plans = [_plan(endpoint, config) for endpoint in config.endpoints]
+    with resolving_once():
+        plans = [_plan(endpoint, config) for endpoint in config.endpoints]
     if all(find_task(endpoint.task).generates for endpoint in config.endpoints):
         without_ignored({"num_workers": config.num_workers}, ["num_workers"])
     # It holds the state of open requests, so it must not go down with a worker node.
@@ -43,6 +42,22 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     ingress: Any = serve.deployment(**options)(serve.ingress()(Ingress))
     application: serve.Application = ingress.bind(config, plans)
     return application
+
+
+def prepare_models(args: Mapping[str, Any]) -> None:
+    """Downloads and builds all that `build_app` would, but opens no session store."""
+    config = _parse(args).model_copy(update={"session_store": None})
+    with resolving_once():
+        for endpoint in config.endpoints:
+            kwargs = {k: v for k, v in (endpoint.kwargs or {}).items() if k != "session_store"}
+            _plan(endpoint.model_copy(update={"kwargs": kwargs}), config)
+
+
+def _parse(args: Mapping[str, Any]) -> ServerConfig:
+    try:
+        return parse(ServerConfig, args)
+    except InvalidRequestError as error:
+        raise StartError(f"tokenloom cannot start: {error}") from None
 
 
 def _warn_if_keys_were_logged(args: Mapping[str, Any]) -> None:

@@ -47,6 +47,7 @@ class PreparedModel:
     graph: BuiltGraph | UserGraph
     end_ids: Sequence[int]
     pad_id: int
+    chat_template: str | None = None  # It replaces all of the tokenizer's own.
 
     def for_length(self, sequence_length: int | None) -> "PreparedModel":
         """longrope's factors are chosen here, once, so that no token's KV depends on later ones."""

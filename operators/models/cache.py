@@ -87,9 +87,17 @@ def _build_once(entry: Path, build: Callable[[Path], None], label: object) -> No
             entry.with_suffix(".json").write_text(json.dumps(label))
             partial.mkdir()
             build(partial)
+            _sync(partial)
             partial.rename(entry)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
         if not entry.is_dir():
             entry.with_suffix(".json").unlink(missing_ok=True)
         lock.release()
+
+
+def _sync(folder: Path) -> None:
+    """Otherwise a power cut could leave a finished entry whose weights are zeros."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())

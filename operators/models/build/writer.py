@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import math
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -99,8 +98,6 @@ class GraphWriter:
 
     def save(self, path: Path) -> str:
         """Write the graph. Returns a fingerprint that covers every node and weight."""
-        self._weights.flush()
-        os.fsync(self._weights.fileno())  # After a power cut, weights of zeros would still load.
         self._graph.node.extend(self._nodes)
         serialized = model_of(self._graph).SerializeToString()
         path.write_bytes(serialized)

@@ -43,11 +43,12 @@ def build_graph(
 
     # Work is counted in layers. The rest is the embedding, the head and the check.
     rest = model.num_layers * (_TABLE_WORK[precision] * size.table / max(size.layers, 1) + 0.05)
-    with progress_bar(f"Building {precision}", model.num_layers + rest) as bar:
+    work = model.num_layers + rest
+    with progress_bar(f"Building {precision}", work) as bar:
         graph, expected = write_graph(model, precision, calibration, folder, bar.update)
         if calibration and expected is not None:
             graph = replace(graph, checked_kl=_kl(graph, folder, calibration.check_ids, expected))
-        bar.n = bar.total
+        bar.n = work
     if calibration:
         _judge(precision, graph.checked_kl)
     return graph

@@ -114,8 +114,10 @@ struct Experts {
     }
     call.parallel_for(count * shape.panels, [&](int64_t task) {
       auto [expert, slot, band_rows] = bands[task / shape.panels];
-      stack[expert].apply(inputs_of(expert, slot), routing.rows_of(expert), band_rows,
-                          task % shape.panels, y + slot * shape.outputs);
+      int64_t panel = task % shape.panels, stride = routing.rows_of(expert);
+      PanelRow sums[kMostBandRows];
+      stack[expert].multiply(inputs_of(expert, slot), stride, band_rows, panel, sums);
+      shape.write(sums, band_rows, panel, y + slot * shape.outputs);
     });
     return nullptr;
   }

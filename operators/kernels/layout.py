@@ -54,6 +54,29 @@ def pack_int4(levels: NDArray[np.int8], part_scales: NDArray[np.int8]) -> NDArra
     return np.concatenate(parts, axis=2)
 
 
+def pack_update(
+    down: np.ndarray, up: np.ndarray, bias: np.ndarray
+) -> tuple[list[int], NDArray[np.float32]]:
+    """An adapter's row of the table without its offset, and its weights; see adapters.h.
+
+    `down` is [rank, inputs], and `up` is [outputs, rank]. The rank is at least 1.
+    """
+    down, up = padded(down, LANES, 1), padded(up, PANEL_COLUMNS, LANES)
+    rank = len(down)
+    vectors = up.reshape(-1, LANES, rank).swapaxes(1, 2)
+    is_used = vectors.any(axis=2)
+    first, end = is_used.argmax(axis=1), rank - is_used[:, ::-1].argmax(axis=1)
+    depth = int(((end - first) * is_used.any(axis=1)).max())
+    first = np.minimum(first, rank - depth)
+    spans = np.take_along_axis(vectors, (first[:, None] + np.arange(depth))[..., None], axis=1)
+    parts = (
+        down.reshape(-1, LANES, down.shape[1]).swapaxes(1, 2),
+        np.concatenate([pack_bias(bias).reshape(-1, 1, LANES), spans], axis=1),
+    )
+    weights = np.concatenate([part.reshape(-1, LANES) for part in parts], dtype=np.float32)
+    return [rank // LANES, depth, *first.tolist()], weights
+
+
 def page_head_bytes(head_size: int, bits: int) -> int:
     """One KV head's share of a page in one layer: keys, values and a float scale for each."""
     return 2 * PAGE_TOKENS * (padded_head_size(head_size) * bits // 8 + 4)

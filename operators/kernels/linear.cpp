@@ -3,7 +3,9 @@
 //   x          float [rows, width]
 //   weights, bias, scales, transform: see matrix.h
 //   residual   float [rows, outputs] or [rows, 1]; optional
+//   row_adapters, table, weights: see adapters.h; optional
 
+#include "adapters.h"
 #include "isa.h"
 #include "matrix.h"
 
@@ -34,21 +36,30 @@ struct Linear {
 
   Error run() const {
     if (Error error = check()) return error;
+    const Adapters adapters(call, matrix.panels);
+    int64_t rank_vectors = 0;
+    if (Error error = call.inputs[6].present() ? adapters.check(rank_vectors) : nullptr)
+      return error;
     float* y = call.make_output(call.host, rows, outputs);
     if (rows == 0) return nullptr;
     Scratch<typename Format::Inputs> inputs(matrix.groups * rows);
-    if (!y || !inputs.data) return kOutOfMemory;
+    Scratch<Floats> reduced(rank_vectors * rows);
+    if (!y || !inputs.data || !reduced.data) return kOutOfMemory;
 
+    if (rank_vectors) adapters.reduce(reduced.data, rank_vectors);
     call.for_each(rows, ceil_div(kInputsWorthATask, width), [&](int64_t row) {
       float norm = options.norm ? inverse_rms(x.row(row), width, options.epsilon) : 1;
       matrix.prepare(x.row(row), norm, &inputs[row], rows);
     });
     int64_t band_rows = matrix.band_rows(rows), panels = matrix.panels;
     call.parallel_for(ceil_div(rows, band_rows) * panels, [&](int64_t task) {
-      int64_t first = task / panels * band_rows;
-      matrix.apply(&inputs[first], rows, lesser(band_rows, rows - first), task % panels,
-                   y + first * outputs, residual.present() ? residual.row(first) : nullptr,
-                   residual.shape[1]);
+      int64_t first = task / panels * band_rows, count = lesser(band_rows, rows - first);
+      PanelRow sums[kMostBandRows];
+      matrix.multiply(&inputs[first], rows, count, task % panels, sums);
+      if (rank_vectors)
+        adapters.expand(reduced.data, rank_vectors, first, count, task % panels, sums);
+      matrix.write(sums, count, task % panels, y + first * outputs,
+                   residual.present() ? residual.row(first) : nullptr, residual.shape[1]);
     });
     return nullptr;
   }

@@ -87,10 +87,8 @@ struct Matrix : MatrixOptions {
 
   // Writes one panel's outputs for a band of `count` rows. `y` is the band's first output row, and
   // `addend` is null or its first row of a residual that has `addend_width` columns.
-  void apply(const Inputs* inputs, int64_t stride, int64_t count, int64_t panel, float* y,
+  void write(const PanelRow* sums, int64_t count, int64_t panel, float* y,
              const float* addend = nullptr, int64_t addend_width = 0) const {
-    PanelRow sums[kMostBandRows];
-    multiply(inputs, stride, count, panel, sums);
     int64_t start = panel * panel_outputs, end = lesser(outputs, start + panel_outputs);
     for (int64_t r = 0; r < count; ++r) {
       for (int64_t v = 0, column = start; column < end; ++v, column += kLanes) {

@@ -118,8 +118,8 @@ constexpr CustomOp callbacks() {
 
 // clang-format off
 constexpr Operator kOperators[] = {
-    {callbacks(), "Linear", &Isa::linear, 3, 6,
-     {kFloat, kUint8, kFloat, kFloat, kFloat, kFloat}},
+    {callbacks(), "Linear", &Isa::linear, 3, 9,
+     {kFloat, kUint8, kFloat, kFloat, kFloat, kFloat, kInt32, kInt32, kFloat}},
     {callbacks(), "PagedAttention", &Isa::attention, 5, 7,
      {kFloat, kUint8, kInt32, kInt32, kInt32, kFloat, kFloat}},
     {callbacks(), "Experts", &Isa::experts, 3, 11,

@@ -46,6 +46,12 @@ class EndpointConfig(Schema):
         return kwargs and {name: v for name, v in kwargs.items() if name != "session_store"}
 
     @property
+    def adapters(self) -> dict[str, Any]:
+        """As given. The task's settings check them."""
+        adapters = (self.kwargs or {}).get("adapters")
+        return adapters if isinstance(adapters, dict) else {}
+
+    @property
     def base_path(self) -> str:
         return f"{self._prefix}/{self.route.strip('/') if self.route else self.name}"
 
@@ -100,4 +106,17 @@ class ServerConfig(Schema):
             value, count = Counter(values).most_common(1)[0]
             if count > 1:
                 raise ValueError(f"{count} endpoints have the {field} {value!r}; give each its own")
+        return self
+
+    @model_validator(mode="after")
+    def _distinct_adapter_names(self) -> Self:
+        """A request's `model` may be any of these names, so it must mean one thing."""
+        taken = {name for e in self.endpoints for name in (e.name, e.model.removeprefix("hf:"))}
+        for name in (name for endpoint in self.endpoints for name in endpoint.adapters):
+            if name in taken:
+                raise ValueError(
+                    f"adapters: {name!r} already names an endpoint, a model or another adapter; "
+                    "choose another name"
+                )
+            taken.add(name)
         return self

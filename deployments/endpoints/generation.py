@@ -1,8 +1,9 @@
 """A text generation endpoint: its four deployments, and its part of the ingress."""
 
+import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from ray import serve
 
@@ -26,7 +27,7 @@ from operators.generation.request.validator import RequestValidator
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.tokenizer import Encodable, describe_tokenizer, vocabulary_digest
 from operators.graph.remote import owned
-from operators.models.info import PreparedModel
+from operators.models.info import OWN_ADAPTER, PreparedModel
 from operators.stores.address import StoreAddress
 from operators.tasks.registry import find_task
 from operators.validation import parse
@@ -42,9 +43,10 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
         "batch_size": config.batch_size,
         "session_store": server.session_store,
     }
-    settings = parse(GenerationSettings, defaults | (config.kwargs or {}))
+    given = parse(GenerationSettings, defaults | (config.kwargs or {}))
+    pinned, settings = given.pinned(config.model)
     # Preparing it here gives one error if it fails, not one from every replica's every try.
-    model = settings.prepare(config.model)
+    model = settings.prepare(pinned)
     prepare_draft_model(model, settings)
     is_chat = find_task(config.task).name == "chat"
     store = _store_address(str(config.name), model, settings) if is_chat else None
@@ -58,10 +60,10 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
     # Its streams never end by themselves, so waiting for them to drain is no use.
     router = bind(Router, "router", config.name, *limits, store, graceful_shutdown_timeout_s=1)
     engines = [
-        bind(EngineReplica, stage, stage, config.model, settings, router)
+        bind(EngineReplica, stage, stage, pinned, settings, router)
         for stage in ("prefill", "decode")
     ]
-    tokenizer = bind(TokenizerReplica, "tokenizer", config.model, settings, is_chat)
+    tokenizer = bind(TokenizerReplica, "tokenizer", pinned, settings, is_chat)
     handles = {"tokenizer": tokenizer, "router": router, "engines": engines}
     endpoint = ChatEndpoint if is_chat else GenerationEndpoint
     facts = {"model": model, "settings": settings, "tokenizer_info": describe_tokenizer(model)}
@@ -100,11 +102,21 @@ class GenerationEndpoint:
         self._spellings: list[bytes] = []
         self.tokenizer_info = tokenizer_info
         self.window, self.end_ids = self._validator.limits.window, model.end_ids
+        self.adapters = [name for name in settings.adapters if name != OWN_ADAPTER]
+        self._adapter: str | None = None
+
+    def with_adapter(self, name: str) -> Self:
+        """The same endpoint, for an API that finds it by an adapter's name."""
+        view = copy.copy(self)
+        view._adapter = name
+        return view
 
     def generate(
         self, request: GenerationRequest, repeated_bytes: int | None = None
     ) -> EventStream:
         """Every API calls this. `repeated_bytes` is the prompts' size, if every chunk has them."""
+        if self._adapter:
+            request = replace(request, adapter=self._adapter)
         channel = RemoteChannel(self._client, self._tokenizer, self._admission, self._metrics)
         limits = self._validator.limits
         check = partial(self._admission.check_reply, request, limits, repeated_bytes)
@@ -144,6 +156,7 @@ class GenerationEndpoint:
             "model_path": str(self._model.graph_path),
             "form": self._model.graph.form,
             "isa": ", ".join(sorted({e["isa"] for e in engines if e["isa"]})) or None,
+            "adapters": self.adapters,
             "has_chat_template": self.tokenizer_info["chat_template"] is not None,
             "sequence_length": limits.window,
             "continuous_batch_sizes": limits.batch_sizes,

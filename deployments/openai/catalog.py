@@ -15,6 +15,13 @@ class ModelCatalog:
     def __init__(self, config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> None:
         self._model_of = {str(e.name): e.model.removeprefix("hf:") for e in config.endpoints}
         self.generators = {n: e for n, e in endpoints.items() if isinstance(e, GenerationEndpoint)}
+        self._parent_of: dict[str, str] = {}  # An adapter is a model of its own to a client.
+        for endpoint in config.endpoints:
+            if parent := self.generators.get(str(endpoint.name)):
+                for name in parent.adapters:
+                    self.generators[name] = parent.with_adapter(name)
+                    self._model_of[name] = str(endpoint.adapters[name]).removeprefix("hf:")
+                    self._parent_of[name] = str(endpoint.name)
         self.embedders = {n: e for n, e in endpoints.items() if e.input_schema is EmbeddingInput}
         self._created = int(time.time())
 
@@ -22,7 +29,10 @@ class ModelCatalog:
         """Generating models come first, since load generators take the first one."""
         card = {"object": "model", "created": self._created, "owned_by": "tokenloom"}
         names = (*self.generators, *self.embedders)
-        return [{"id": name, **card, "root": self._model_of[name]} for name in names]
+        return [
+            {"id": name, **card, "root": self._model_of[name], "parent": self._parent_of.get(name)}
+            for name in names
+        ]
 
     def card(self, model: str) -> dict[str, Any]:
         cards = {card["id"]: card for card in self.cards()}
@@ -35,7 +45,7 @@ class ModelCatalog:
         else:
             plain = model.removeprefix("hf:")
             named = [name for name in self._model_of if name == model]
-            named += [name for name, own in self._model_of.items() if own == plain]
+            named += [name for name, own in self._model_of.items() if plain in _names(own)]
         for name in named:
             if name in suitable:
                 return name
@@ -47,3 +57,8 @@ class ModelCatalog:
             )
         known = [*suitable, *(self._model_of[name] for name in suitable)]
         raise UnknownModelError("model", unknown_name("model", model, set(known)))
+
+
+def _names(model: str) -> tuple[str, str]:
+    """A client may leave out the revision."""
+    return model, model.partition("@")[0]

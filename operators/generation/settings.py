@@ -2,16 +2,24 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt
 
 from operators.errors import ModelLoadError
 from operators.generation.options import GenerationConfig
-from operators.models.info import Precision, PreparedModel
+from operators.models.adapters.prepare import base_of, locate_adapters, pin_adapter, with_adapters
+from operators.models.info import OWN_ADAPTER, Precision, PreparedModel
 from operators.models.prepare import DEFAULT_PRECISION, prepare_model
+from operators.models.source import pin
 from operators.stores.address import is_url
-from operators.validation import IGNORED_PIPELINE_OPTIONS, Schema, without_ignored, without_nulls
+from operators.validation import (
+    IGNORED_PIPELINE_OPTIONS,
+    Revision,
+    Schema,
+    without_ignored,
+    without_nulls,
+)
 from scheduler.limits import Limits
 from scheduler.pages import PAGE_TOKENS, pages_for
 from scheduler.sessions import SessionLimits
@@ -32,12 +40,17 @@ def _check_store_place(place: Any) -> str:
 
 
 ModelName = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+AdapterName = Annotated[str, Field(pattern=r"^\w[\w./-]*$")]
 StorePlace = Annotated[str, BeforeValidator(_check_store_place)]
 
 
 class GenerationSettings(Schema):
     precision: Precision = Field(DEFAULT_PRECISION, description="The weights' quantization.")
+    revision: Revision = None
     onnx_model_name: str | None = Field(None, description="Which ONNX file of the model to run.")
+    adapters: dict[AdapterName, ModelName] = Field(
+        {}, description="LoRA adapters by name, each a folder or a hub name."
+    )
     sequence_length: int | None = Field(
         None, ge=2, description="The context window. Default: the model's, within the KV budget."
     )
@@ -82,11 +95,21 @@ class GenerationSettings(Schema):
     def session_limits(self) -> SessionLimits:
         return SessionLimits(self.session_lifetime, int(self.session_memory))
 
+    def pinned(self, model: str) -> tuple[str, Self]:
+        """The model and these settings, in a form that means the same on every node."""
+        model = pin(model, self.revision)
+        adapters = {name: pin_adapter(name, source) for name, source in self.adapters.items()}
+        if base := base_of(model):
+            model, adapters[OWN_ADAPTER] = base, model
+        fixed = {"revision": None, "draft_model": self.draft_model and pin(self.draft_model)}
+        return model, self.model_copy(update=fixed | {"adapters": adapters})
+
     def prepare(self, model: str) -> PreparedModel:
+        model, settings = self.pinned(model)
         asked_for = self.precision if "precision" in self.model_fields_set else None
-        return prepare_model(model, asked_for, self.onnx_model_name).for_length(
-            self.sequence_length
-        )
+        adapters = locate_adapters(settings.adapters)
+        base = prepare_model(model, asked_for, self.onnx_model_name)
+        return with_adapters(base, adapters).for_length(self.sequence_length)
 
     def limits_for(self, model: PreparedModel) -> Limits:
         per_token, longest = model.graph.kv_bytes_per_token, model.graph.max_positions

@@ -59,10 +59,11 @@ def pack_update(
 ) -> tuple[list[int], NDArray[np.float32]]:
     """An adapter's row of the table without its offset, and its weights; see adapters.h.
 
-    `down` is [rank, inputs], and `up` is [outputs, rank]. The rank is at least 1.
+    `down` is [rank, inputs], and `up` is [outputs, rank].
     """
-    down, up = padded(down, LANES, 1), padded(up, PANEL_COLUMNS, LANES)
-    rank = len(down)
+    extra = -len(down) % LANES if len(down) else LANES  # A bias alone has no ranks.
+    down = np.pad(down, [(0, extra), (0, 0)])
+    up, rank = np.pad(up, [(0, -len(up) % PANEL_COLUMNS), (0, extra)]), len(down)
     vectors = up.reshape(-1, LANES, rank).swapaxes(1, 2)
     is_used = vectors.any(axis=2)
     first, end = is_used.argmax(axis=1), rank - is_used[:, ::-1].argmax(axis=1)

@@ -24,6 +24,7 @@ struct Linear {
                                  call.inputs[2],
                                  call.inputs[3],
                                  call.inputs[4]};
+  const Adapters adapters = {call, matrix.panels};
 
   Error check() const {
     if (x.rank != 2 || width < 1) return "Linear: x must be [rows, width]";
@@ -36,29 +37,36 @@ struct Linear {
 
   Error run() const {
     if (Error error = check()) return error;
-    const Adapters adapters(call, matrix.panels);
     int64_t rank_vectors = 0;
-    if (Error error = call.inputs[6].present() ? adapters.check(rank_vectors) : nullptr)
-      return error;
+    if (call.inputs[6].present()) {
+      if (Error error = adapters.check(rank_vectors)) return error;
+    }
+    if (rank_vectors == 0) return multiply(nullptr, 0);
+    Scratch<Floats> reduced(rows * rank_vectors);
+    if (!reduced.data) return kOutOfMemory;
+    adapters.reduce(reduced.data, rank_vectors);
+    return multiply(reduced.data, rank_vectors);
+  }
+
+  // `reduced` is null if no row has an update.
+  Error multiply(const Floats* reduced, int64_t rank_vectors) const {
     float* y = call.make_output(call.host, rows, outputs);
     if (rows == 0) return nullptr;
     Scratch<typename Format::Inputs> inputs(matrix.groups * rows);
-    Scratch<Floats> reduced(rank_vectors * rows);
-    if (!y || !inputs.data || !reduced.data) return kOutOfMemory;
+    if (!y || !inputs.data) return kOutOfMemory;
 
-    if (rank_vectors) adapters.reduce(reduced.data, rank_vectors);
     call.for_each(rows, ceil_div(kInputsWorthATask, width), [&](int64_t row) {
       float norm = options.norm ? inverse_rms(x.row(row), width, options.epsilon) : 1;
       matrix.prepare(x.row(row), norm, &inputs[row], rows);
     });
     int64_t band_rows = matrix.band_rows(rows), panels = matrix.panels;
     call.parallel_for(ceil_div(rows, band_rows) * panels, [&](int64_t task) {
-      int64_t first = task / panels * band_rows, count = lesser(band_rows, rows - first);
+      int64_t first = task / panels * band_rows, panel = task % panels;
+      int64_t count = lesser(band_rows, rows - first);
       PanelRow sums[kMostBandRows];
-      matrix.multiply(&inputs[first], rows, count, task % panels, sums);
-      if (rank_vectors)
-        adapters.expand(reduced.data, rank_vectors, first, count, task % panels, sums);
-      matrix.write(sums, count, task % panels, y + first * outputs,
+      matrix.multiply(&inputs[first], rows, count, panel, sums);
+      if (reduced) adapters.expand(reduced, rank_vectors, first, count, panel, sums);
+      matrix.write(sums, count, panel, y + first * outputs,
                    residual.present() ? residual.row(first) : nullptr, residual.shape[1]);
     });
     return nullptr;

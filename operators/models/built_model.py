@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from operators.errors import ModelLoadError
-from operators.kernels.layout import page_head_bytes
-from operators.models.info import BuiltGraph
+from operators.kernels.layout import LANES, page_head_bytes
+from operators.models.info import ADAPTERS_FILE, Adapters, BuiltGraph
 from operators.models.model import Segment
 from operators.models.transformer import Floats
 
@@ -21,7 +21,9 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" e
 
 
 class BuiltModel:
-    def __init__(self, session: Any, graph: BuiltGraph, num_pages: int) -> None:
+    def __init__(
+        self, session: Any, graph: BuiltGraph, num_pages: int, adapters: Adapters | None = None
+    ) -> None:
         """The pages are address space, which takes memory only where it is written."""
         self.fingerprint = graph.fingerprint
         self._session = session
@@ -42,14 +44,20 @@ class BuiltModel:
         if graph.long_positions:
             is_long = graph.max_positions == graph.long_positions
             self._fixed_feeds["is_long"] = np.array(is_long, np.int32)
+        self._adapters = list(adapters.digests.values()) if adapters else []
+        if adapters:
+            weights = np.memmap(adapters.folder / ADAPTERS_FILE, np.float32, "r")
+            self._fixed_feeds["adapter_weights"] = np.asarray(weights).reshape(-1, LANES)
 
     def forward(self, segments: Sequence[Segment]) -> list[Floats]:
         starts = [0, *accumulate(len(segment.tokens) for segment in segments)]
         page_table = np.zeros((len(segments), max(len(s.table.pages) for s in segments)), np.int32)
         positions, logit_rows = list[int](), list[int]()
-        for (table, tokens, num_logits), row, end in zip(
+        adapters = list[int]()
+        for (table, tokens, num_logits, adapter), row, end in zip(
             segments, page_table, starts[1:], strict=True
         ):
+            adapters += [self._index_of(adapter) if adapter else -1] * len(tokens)
             row[: len(table.pages)] = table.pages
             positions += range(table.length, table.length + len(tokens))
             logit_rows += range(end - num_logits, end)
@@ -60,6 +68,8 @@ class BuiltModel:
             "past": [segment.table.length for segment in segments],
             "logit_rows": logit_rows,
         }
+        if self._adapters:
+            lists["token_adapters"] = adapters
         feeds = {name: np.array(values, np.int32) for name, values in lists.items()}
         [logits] = self._session.run(None, feeds | {"page_table": page_table} | self._fixed_feeds)
         ends = accumulate(segment.num_logits for segment in segments)
@@ -70,3 +80,11 @@ class BuiltModel:
 
     def write_pages(self, pages: Sequence[int], contents: np.ndarray) -> None:
         self._pages[list(pages)] = contents
+
+    def _index_of(self, adapter: str) -> int:
+        if adapter not in self._adapters:
+            raise LookupError(
+                "this replica does not have the request's adapter; "
+                "give every node the same adapter files, and start the server again"
+            )
+        return self._adapters.index(adapter)

@@ -13,6 +13,7 @@ class Segment(NamedTuple):
     table: PageTable  # It has pages for the new tokens, but its length does not count them.
     tokens: Sequence[int]
     num_logits: int = 1  # For this many of the last tokens.
+    adapter: str | None = None  # The digest of its content.
 
 
 class LanguageModel(Protocol):

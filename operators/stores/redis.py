@@ -13,7 +13,7 @@ from redis import Redis, RedisError
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from operators.stores.format import FORMAT_VERSION, check_version, decode, encode
+from operators.stores.format import ADAPTER_VERSION, FORMAT_VERSION, check_version, decode, encode
 from scheduler.messages import History
 from scheduler.session_store import SessionSummary, StoreError
 
@@ -62,6 +62,8 @@ class RedisStore:
                 batch.hset(self._tokens, session, len(history.tokens))
                 batch.zadd(self._live, {session: now})
                 batch.hincrby(self._about, "size", len(stored))
+                if history.adapter:
+                    batch.hset(self._about, "version", ADAPTER_VERSION)
 
     def end(self, session: str, reason: str) -> None:
         with self._replacing(session) as batch:

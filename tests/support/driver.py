@@ -12,25 +12,28 @@ from scheduler.pages import PageTable, pages_for
 class Driver:
     def __init__(self, prepared, threads=2):
         self.model = load_models(prepared, 2048, threads)()
+        self._adapters = prepared.adapters
         self._pages = itertools.count()
 
-    def forward(self, tables, tokens):
+    def forward(self, tables, tokens, adapters=None):
         """Appends each table's tokens in one pass, and returns all of their logits."""
+        digests = [name and self._adapters.digests[name] for name in adapters or [None] * len(tables)]
         segments = [
-            Segment(table, new, len(new)) for table, new in zip(tables, tokens, strict=True)
+            Segment(table, new, len(new), digest)
+            for table, new, digest in zip(tables, tokens, digests, strict=True)
         ]
-        for table, new, _ in segments:
+        for table, new, *_ in segments:
             missing = pages_for(table.length + len(new)) - len(table.pages)
             table.pages += itertools.islice(self._pages, max(0, missing))
         logits = self.model.forward(segments)
-        for table, new, _ in segments:
+        for table, new, *_ in segments:
             table.length += len(new)
         return logits
 
-    def in_chunks(self, tokens, size=None):
+    def in_chunks(self, tokens, size=None, adapter=None):
         table, size = PageTable(), size or len(tokens)
         chunks = [tokens[start : start + size] for start in range(0, len(tokens), size)]
-        return np.concatenate([self.forward([table], [chunk])[0] for chunk in chunks])
+        return np.concatenate([self.forward([table], [chunk], [adapter])[0] for chunk in chunks])
 
     def moved(self, table, transport=lambda contents: contents):
         """The same KV in other pages, as after a handoff."""

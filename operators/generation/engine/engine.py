@@ -105,13 +105,14 @@ class Engine:
         self._prefill_steps += bool(prompts)
         segments = {}
         for row, draft, count in zip(batch, drafts, step.drafts, strict=True):
-            segments[row] = Segment(row.table, [row.tokens[-1], *draft[:count]], 1 + count)
+            tokens = [row.tokens[-1], *draft[:count]]
+            segments[row] = Segment(row.table, tokens, 1 + count, row.job.prompt.adapter)
         for index, count in step.chunks.items():
             row = prompts[index]
             chunk = row.tokens[row.table.length : row.table.length + count]
             samples = row.samples and count == row.behind
             num_logits = int(samples) if row.prompt_scores is None else count
-            segments[row] = Segment(row.table, chunk, num_logits)
+            segments[row] = Segment(row.table, chunk, num_logits, row.job.prompt.adapter)
         return segments
 
     def _run(self, segments: dict[Row, Segment], frame: Frame) -> None:

@@ -18,8 +18,8 @@ class KvCacheManager:
             budget=pages_for(limits.kv_tokens),
             most_idle=limits.prefix_tokens // PAGE_TOKENS,
         )
-        # The KV of each chat session between its turns, with the tokens that it was made from.
-        self._parked: dict[str, tuple[PageTable, list[int]]] = {}
+        # The KV of each chat session between its turns, with the tokens and adapter that made it.
+        self._parked: dict[str, tuple[PageTable, list[int], str | None]] = {}
         self._tokens_reused = 0
 
     def open(self, row: Row) -> None:
@@ -81,7 +81,8 @@ class KvCacheManager:
             self.evict(session)
             self._truncate(table, table.length)
             # A new table, since a model may keep more than pages for one that is running.
-            self._parked[session] = PageTable(table.pages, table.length), row.tokens[: table.length]
+            kept = PageTable(table.pages, table.length)
+            self._parked[session] = kept, row.tokens[: table.length], row.job.prompt.adapter
         else:
             self._pool.release(table.pages)
 
@@ -100,11 +101,13 @@ class KvCacheManager:
         frame.prefixes = changes if self._limits.prefix_tokens else {}
         frame.tokens_reused, self._tokens_reused = self._tokens_reused, 0
 
-    def _resume(self, row: Row, table: PageTable, earlier: list[int]) -> None:
+    def _resume(self, row: Row, table: PageTable, earlier: list[int], adapter: str | None) -> None:
         # A template may render earlier turns anew, so only equal tokens are trusted.
         pairs = zip(earlier, row.tokens[: row.reusable], strict=False)
         length = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
         if FREED in table.pages[self._limits.first_page_in_window(length) : pages_for(length)]:
+            length = 0
+        if adapter != row.job.prompt.adapter:  # The session was deleted, and its id used again.
             length = 0
         row.table = table
         self._truncate(table, length)
@@ -159,7 +162,7 @@ class KvCacheManager:
             id = row.job.sequences[0]
             # With the prefix cache off, only the copies of one prompt share pages.
             scope = "" if self._limits.prefix_tokens else f"{id.request}:{id.prompt}:"
-            owner = scope + row.job.prompt.owner
+            owner = scope + row.job.prompt.prefix_scope
             row.digests += page_digests(owner, row.tokens, length, row.digests)
 
     def _count_reused(self, row: Row, tokens: int) -> None:

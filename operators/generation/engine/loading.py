@@ -12,7 +12,7 @@ from operators.generation.text.detokenizer import Vocabulary
 from operators.generation.text.grammar import Grammars
 from operators.generation.text.tokenizer import open_tokenizer, vocabulary_digest
 from operators.models.built_model import BuiltModel
-from operators.models.info import PreparedModel
+from operators.models.info import GRAPH_FILE, PreparedModel
 from operators.models.model import LanguageModel
 from operators.models.onnx.facts import UserGraph
 from operators.models.prepare import prepare_model
@@ -81,5 +81,9 @@ def load_models(prepared: PreparedModel, pages: int, threads: int) -> Callable[[
     if isinstance(graph, UserGraph):
         decoder = load_decoder(graph, threads)
         return lambda: PagedDecoder(decoder)
-    session = open_built_session(prepared.graph_path, threads)
-    return lambda: BuiltModel(session, graph, pages)
+    if adapters := prepared.adapters:
+        adapted = (adapters.folder / GRAPH_FILE).read_bytes()
+        session = open_built_session(adapted, threads, data_folder=prepared.folder)
+    else:
+        session = open_built_session(prepared.graph_path, threads)
+    return lambda: BuiltModel(session, graph, pages, adapters)

@@ -2,9 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +33,14 @@ def perplexity(
     window: int | None = None,
     stride: int | None = None,
     progress: bool = True,
+    adapter: str | None = None,
     **settings: Any,
 ) -> Perplexity:
     """Score a text, several, or the text or JSON Lines file at a `pathlib.Path`.
 
     Each window starts `stride` tokens after the last, and scores the tokens that are new in it.
     By default windows share one token, so that each token is predicted exactly once.
+    `adapter` names one of the `adapters` setting to score with.
     """
     if isinstance(texts, os.PathLike):
         texts = read_documents(Path(texts))
@@ -52,7 +55,8 @@ def perplexity(
         owner = nullcontext(model)
     with owner as pipeline:
         window, stride = _checked(window, stride, pipeline.sequence_length)
-        return _score(pipeline, pipeline.encode(documents), window, stride, progress)
+        call = partial(pipeline, model=adapter)
+        return _score(call, pipeline.encode(documents), window, stride, progress)
 
 
 def _checked(window: int | None, stride: int | None, longest: int) -> tuple[int, int]:
@@ -66,7 +70,7 @@ def _checked(window: int | None, stride: int | None, longest: int) -> tuple[int,
 
 
 def _score(
-    pipeline: TextGenerationPipeline,
+    pipeline: Callable[..., Any],
     documents: Sequence[list[int]],
     window: int,
     stride: int,

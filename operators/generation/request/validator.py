@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import orjson
 
-from operators.errors import FieldError, InvalidRequestError, PromptTooLongError
+from operators.errors import (FieldError, InvalidRequestError, PromptTooLongError, UnknownModelError, unknown_name)
 from operators.generation.options import CONSTRAINTS, ResolvedOptions, resolve_options
 from operators.generation.request.request import GenerationRequest
 from operators.generation.settings import GenerationSettings
@@ -14,10 +14,11 @@ from operators.generation.text.chat_template import Conversation
 from operators.generation.text.constraints import grammar_of
 from operators.generation.text.tokenizer import Encodable, MoreText
 from operators.graph.remote import OWNER, owned
-from operators.models.info import PreparedModel
+from operators.models.info import OWN_ADAPTER, PreparedModel
 from scheduler.messages import History, Messages, Options, Prompt, Request
 
 _SESSION_BYTES_PER_TOKEN = 128
+_NO_ADAPTERS = "names one of `adapters`, and none are set; leave it out"
 
 
 def to_encode(request: GenerationRequest, histories: Sequence[History]) -> list[Encodable]:
@@ -54,6 +55,7 @@ class RequestValidator:
         self.limits = settings.limits_for(model)
         self._settings = settings
         self._model = model
+        self._adapters = model.adapters.digests if model.adapters else {}
         self._vocab_size = model.graph.vocab_size
         self._max_score_values = settings.max_score_values or default_max_score_values
 
@@ -156,7 +158,26 @@ class RequestValidator:
             session=session and owned(session),
             messages=messages if session else None,
             owner=OWNER.get(),
+            adapter=self._adapter(request.adapter, history),
         )
+
+    def _adapter(self, name: str | None, history: History) -> str | None:
+        """The digest of its content, which is the same in all turns of a session."""
+        if name and name not in self._adapters:
+            known = self._adapters.keys() - {OWN_ADAPTER}
+            problem = unknown_name("adapter", name, known) if known else _NO_ADAPTERS
+            raise UnknownModelError("model", problem)
+        digest = self._adapters.get(name or OWN_ADAPTER)
+        if not history.tokens or history.adapter == digest:
+            return digest
+        served = {own: name for name, own in self._adapters.items()}
+        if history.adapter == self._adapters.get(OWN_ADAPTER):
+            began = "without one of `adapters`, so its turns must not name one"
+        elif history.adapter in served:
+            began = f"with the adapter {served[history.adapter]!r}, so its turns must name that too"
+        else:
+            began = "before its adapter was changed, added or removed; start a new session"
+        raise FieldError("model", f"this session began {began}")
 
     def check_ids(self, name: str, tokens: Iterable[int]) -> None:
         for token in tokens:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from operators.errors import ModelLoadError
+from operators.models.adapters.config import CONFIG_FILE as ADAPTER_CONFIG
 from operators.models.source import locate, optional_json
 from operators.tasks.loading.model import config_folder, find_files, task_of_architectures
 
@@ -22,6 +23,8 @@ def task_for_model(model: str) -> str:
         return "text_generation"
     if task:
         return task
+    if (folder / ADAPTER_CONFIG).exists():
+        return "text_generation"
     if names := config.get("architectures"):
         raise ModelLoadError(f"no task is known for {model!r}, a {names[0]}; name the task")
     try:

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from operators.errors import ModelLoadError
+from operators.models.adapters.config import CONFIG_FILE as ADAPTER_CONFIG
+from operators.models.adapters.config import MERGE
 from operators.models.cache import cached_build
 from operators.models.onnx.files import GRAPH_NAME, ModelFiles, find_graph, onnx_files
-from operators.models.source import locate, optional_json, safetensors_files
+from operators.models.source import locate, optional_json, pin, safetensors_files
 from operators.tasks.registry import BUILT_IN
 
 logger = logging.getLogger("tokenloom")
@@ -22,7 +24,13 @@ _POOLING = "_Pooling/config.json"  # sentence-transformers keeps it in a subfold
 
 def find_files(model: str, onnx_name: str | None, head: str | None = None) -> ModelFiles:
     """With a `head`, such as 'ForQuestionAnswering', a model without a graph is exported."""
+    model = pin(model)
     source = locate(model, lambda names: [])
+    if (source / ADAPTER_CONFIG).exists():
+        raise ModelLoadError(
+            f"{model} holds a PEFT adapter, and only text generation applies those. {MERGE} "
+            f"If it is merged already, remove {ADAPTER_CONFIG}."
+        )
     if head:
         _check_head(config_folder(source), head)
     fallback, name = partial(_fallback, head is not None), onnx_name if source.is_dir() else None

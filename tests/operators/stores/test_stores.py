@@ -84,7 +84,7 @@ def test_format_1_opens_whole(place):
 
 
 def test_a_later_format_is_refused(place):
-    write_format_1(place, version=2)
+    write_format_1(place, version=3)
     with pytest.raises(StoreError, match="format 2"):
         open_store(place)
 

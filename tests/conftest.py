@@ -72,3 +72,15 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", cache)
         monkeypatch.setattr(hf_api.api, "endpoint", mock.url)
         yield mock
+
+
+@pytest.fixture(scope="session")
+def tiny_adapters(tiny_llama, tmp_path_factory):
+    """Two LoRA adapters of `tiny_llama`, with different ranks and projections."""
+    from tests.support.adapters import save_adapter
+
+    folder, some = tmp_path_factory.mktemp("adapters"), ["q_proj", "v_proj", "up_proj"]
+    return {
+        "one": save_adapter(folder / "one", tiny_llama),
+        "two": save_adapter(folder / "two", tiny_llama, 1, r=20, lora_alpha=20, target_modules=some),
+    }

@@ -83,9 +83,25 @@ def test_format_1_opens_whole(place):
     assert (store.oldest_first(), store.size()) == ([SessionSummary("a", 1, 5)], len(STORED_CHAT))
 
 
+def stored_version(place):
+    if "://" in place:
+        with redis.Redis.from_url(place) as client:
+            return int(client.hget("tokenloom:{chat}:about", "version"))
+    with contextlib.closing(sqlite3.connect(place)) as db:
+        return db.execute("PRAGMA user_version").fetchone()[0]
+
+
+def test_a_store_stays_in_format_1_until_a_session_has_an_adapter(place):
+    open_store(place).put({"a": CHAT}, now=1)
+    assert stored_version(place) == 1
+    open_store(place).put({"b": (adapted := History((4,), adapter="digest"))}, now=2)
+    assert [open_store(place).get(session) for session in "ab"] == [CHAT, adapted]
+    assert stored_version(place) == 2
+
+
 def test_a_later_format_is_refused(place):
     write_format_1(place, version=3)
-    with pytest.raises(StoreError, match="format 2"):
+    with pytest.raises(StoreError, match="format 3"):
         open_store(place)
 
 

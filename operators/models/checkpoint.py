@@ -17,11 +17,14 @@ class Checkpoint:
         import ml_dtypes  # noqa: F401
 
         self._file_of: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}  # Of the tensors that a graph must use.
         self._used: set[str] = set()
         for path in _weight_files(folder):
             try:
                 with safe_open(path, "numpy") as file:
-                    self._file_of.update(dict.fromkeys(file.keys(), path))
+                    names = file.keys()
+                    self._file_of |= dict.fromkeys(names, path)
+                    self.shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in names}
             except (SafetensorError, OSError) as error:
                 raise ModelLoadError(
                     f"{path} is missing, cut short or damaged ({error}); download it again"
@@ -70,13 +73,14 @@ class Checkpoint:
 
     def ignore(self, *prefixes: str) -> None:
         """Declare that these tensors play no part in generating text."""
-        self._used.update(name for name in self._file_of if name.startswith(prefixes))
+        self.shapes = {n: shape for n, shape in self.shapes.items() if not n.startswith(prefixes)}
 
     def refuse_unused(self) -> None:
         """A weight that the graph never read means that it is not the model that was trained."""
         # Older checkpoints also hold rotary tables and attention masks, which are not weights.
         buffer = re.compile(r"\.(inv_freq|attn\.bias|attn\.masked_bias)$")
-        unused = sorted(n for n in self._file_of.keys() - self._used if not buffer.search(n))
+        filled = {name for name, shape in self.shapes.items() if all(shape)}
+        unused = sorted(name for name in filled - self._used if not buffer.search(name))
         if unused:
             raise ModelLoadError(
                 f"the checkpoint has {len(unused)} tensors that its config.json does not "

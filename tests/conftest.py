@@ -82,5 +82,7 @@ def tiny_adapters(tiny_llama, tmp_path_factory):
     folder, some = tmp_path_factory.mktemp("adapters"), ["q_proj", "v_proj", "up_proj"]
     return {
         "one": save_adapter(folder / "one", tiny_llama),
-        "two": save_adapter(folder / "two", tiny_llama, 1, r=20, lora_alpha=20, target_modules=some),
+        "two": save_adapter(
+            folder / "two", tiny_llama, 1, r=20, lora_alpha=20, target_modules=some
+        ),
     }

@@ -8,6 +8,8 @@ from pydantic import BeforeValidator, ByteSize, Field, PositiveFloat, PositiveIn
 
 from operators.errors import ModelLoadError
 from operators.generation.options import GenerationConfig
+from operators.generation.text.adapter_tokenizers import with_adapter_tokenizers
+from operators.generation.text.template_choice import read_template, with_template
 from operators.models.adapters.prepare import base_of, locate_adapters, pin_adapter, with_adapters
 from operators.models.info import OWN_ADAPTER, Precision, PreparedModel
 from operators.models.prepare import DEFAULT_PRECISION, prepare_model
@@ -17,6 +19,7 @@ from operators.validation import (
     IGNORED_PIPELINE_OPTIONS,
     Revision,
     Schema,
+    Text,
     without_ignored,
     without_nulls,
 )
@@ -41,6 +44,7 @@ def _check_store_place(place: Any) -> str:
 
 ModelName = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 AdapterName = Annotated[str, Field(pattern=r"^\w[\w./-]*$")]
+TemplateChoice = Annotated[Text, BeforeValidator(_path_as_text)]
 StorePlace = Annotated[str, BeforeValidator(_check_store_place)]
 
 
@@ -48,6 +52,9 @@ class GenerationSettings(Schema):
     precision: Precision = Field(DEFAULT_PRECISION, description="The weights' quantization.")
     revision: Revision = None
     onnx_model_name: str | None = Field(None, description="Which ONNX file of the model to run.")
+    chat_template: TemplateChoice | None = Field(
+        None, description="A Jinja file, its text, or the name of one of the model's own templates."
+    )
     adapters: dict[AdapterName, ModelName] = Field(
         {}, description="LoRA adapters by name, each a folder or a hub name."
     )
@@ -97,19 +104,24 @@ class GenerationSettings(Schema):
 
     def pinned(self, model: str) -> tuple[str, Self]:
         """The model and these settings, in a form that means the same on every node."""
+        fixed = {
+            "chat_template": read_template(self.chat_template),
+            "revision": None,
+            "draft_model": self.draft_model and pin(self.draft_model),
+        }
         model = pin(model, self.revision)
         adapters = {name: pin_adapter(name, source) for name, source in self.adapters.items()}
         if base := base_of(model):
             model, adapters[OWN_ADAPTER] = base, model
-        fixed = {"revision": None, "draft_model": self.draft_model and pin(self.draft_model)}
         return model, self.model_copy(update=fixed | {"adapters": adapters})
 
     def prepare(self, model: str) -> PreparedModel:
-        model, settings = self.pinned(model)
+        model, settings = self.pinned(model)  # A mistake in a setting need not wait for a build.
         asked_for = self.precision if "precision" in self.model_fields_set else None
         adapters = locate_adapters(settings.adapters)
         base = prepare_model(model, asked_for, self.onnx_model_name)
-        return with_adapters(base, adapters).for_length(self.sequence_length)
+        prepared = with_adapters(base, adapters).for_length(self.sequence_length)
+        return with_adapter_tokenizers(with_template(prepared, settings.chat_template), adapters)
 
     def limits_for(self, model: PreparedModel) -> Limits:
         per_token, longest = model.graph.kv_bytes_per_token, model.graph.max_positions

@@ -22,8 +22,9 @@ def padded(array: np.ndarray, *multiples: int) -> np.ndarray:
 def interleave(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
     """The outputs of a gated matrix, along the first axis: each panel has 16 of each."""
     multiples, rest = (LANES, *[1] * (gate.ndim - 1)), gate.shape[1:]
-    halves = [padded(half, *multiples).reshape(-1, LANES, *rest) for half in (gate, up)]
-    return np.concatenate(halves, axis=1).reshape(-1, *rest)
+    panels = -(-len(gate) // LANES)  # numpy cannot infer it for an update of rank 0.
+    halves = [padded(half, *multiples).reshape(panels, LANES, *rest) for half in (gate, up)]
+    return np.concatenate(halves, axis=1).reshape(panels * PANEL_COLUMNS, *rest)
 
 
 def pack_bias(bias: np.ndarray) -> np.ndarray:

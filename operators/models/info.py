@@ -55,6 +55,7 @@ class PreparedModel:
     graph: BuiltGraph | UserGraph
     end_ids: Sequence[int]
     pad_id: int
+    chat_template: str | None = None  # It replaces all of the tokenizer's own.
     adapters: Adapters | None = None
 
     def for_length(self, sequence_length: int | None) -> "PreparedModel":

@@ -17,7 +17,9 @@ class Driver:
 
     def forward(self, tables, tokens, adapters=None):
         """Appends each table's tokens in one pass, and returns all of their logits."""
-        digests = [name and self._adapters.digests[name] for name in adapters or [None] * len(tables)]
+        digests = [
+            name and self._adapters.digests[name] for name in adapters or [None] * len(tables)
+        ]
         segments = [
             Segment(table, new, len(new), digest)
             for table, new, digest in zip(tables, tokens, digests, strict=True)

@@ -10,7 +10,7 @@ import click
 from operators.generation.local.perplexity import DEFAULT_WINDOW
 from operators.generation.local.perplexity import perplexity as measure
 from operators.text_files import read_documents
-from tokenloom._cli.options import given, model_options
+from tokenloom._cli.options import ADAPTER, adapter_option, given, model_options, with_adapter
 
 
 @click.command()
@@ -21,6 +21,7 @@ from tokenloom._cli.options import given, model_options
 @click.option("--field", default="text", help="The field of a JSON line that holds its text.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with each document's score.")
 @model_options
+@adapter_option
 def perplexity(
     model: str,
     file: Path,
@@ -28,10 +29,12 @@ def perplexity(
     stride: int | None,
     field: str,
     as_json: bool,
+    adapter: str | None,
     **settings: Any,
 ) -> None:
     """Score FILE: plain text, or .jsonl with one document a line."""
     documents = read_documents(file, field)
-    result = measure(model, documents, window=window, stride=stride, **given(settings))
+    settings = with_adapter(given(settings), adapter) | {"adapter": adapter and ADAPTER}
+    result = measure(model, documents, window=window, stride=stride, **settings)
     summary = f"perplexity {result.perplexity:.4f} over {result.tokens} tokens"
     click.echo(json.dumps(asdict(result)) if as_json else summary)

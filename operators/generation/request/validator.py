@@ -6,7 +6,13 @@ from dataclasses import replace
 
 import orjson
 
-from operators.errors import (FieldError, InvalidRequestError, PromptTooLongError, UnknownModelError, unknown_name)
+from operators.errors import (
+    FieldError,
+    InvalidRequestError,
+    PromptTooLongError,
+    UnknownModelError,
+    unknown_name,
+)
 from operators.generation.options import CONSTRAINTS, ResolvedOptions, resolve_options
 from operators.generation.request.request import GenerationRequest
 from operators.generation.settings import GenerationSettings

@@ -14,6 +14,7 @@ from operators.models.adapters.config import CONFIG_FILE, WEIGHTS_FILE, read_con
 from operators.models.cache import cached_build, stamps
 from operators.models.info import (
     ADAPTERS_FILE,
+    BUILDER_VERSION,
     GRAPH_FILE,
     OWN_ADAPTER,
     Adapters,
@@ -98,7 +99,8 @@ def with_adapters(base: PreparedModel, folders: Mapping[str, Path]) -> PreparedM
         (entry / _DIGESTS_FILE).write_text(json.dumps(digests))
 
     files = [[name, str(folder), stamps(folder)] for name, folder in folders.items()]
-    entry = cached_build(base.source, ["adapters", base.graph.fingerprint, files], build)
+    key = [base.graph.fingerprint, files]
+    entry = cached_build(base.source, key, build, "adapters", BUILDER_VERSION)
     digests = read_json(entry / _DIGESTS_FILE)
     of_all = hashlib.blake2b(" ".join(sorted(digests.values())).encode(), digest_size=4).hexdigest()
     graph = replace(base.graph, fingerprint=f"{base.graph.fingerprint}-{of_all}")

@@ -19,6 +19,7 @@ class LayerWriter:
     experts: ExpertWriter
 
     def layer(self, hidden: Value, index: int, layer: Layer) -> Value:
+        """adapters/graph.py finds these Linear nodes by their order."""
         linear, activation = self.matrices.linear, self.model.activation
         qkv = linear(hidden, Linear.stacked(layer.query, layer.key, layer.value), norm=True)
         attended = self.attention.attention(qkv, index, layer)

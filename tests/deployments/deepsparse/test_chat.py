@@ -4,18 +4,23 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import pytest
 
+from deployments.config import ServerConfig
+from operators.validation import parse
 from tests.support.server import serve_run, shipped_config
 from tests.support.serving import Endpoint, connected, streamed_ids
 from tests.support.waiting import wait_until
+from tokenloom import InvalidRequestError, Pipeline
 
 
 @pytest.fixture(scope="module")
-def config(tiny_llama, tmp_path_factory):
+def config(tiny_llama, tiny_adapters, tmp_path_factory):
     config = shipped_config()
     kwargs = {"generation_config": {"max_new_tokens": 6, "ignore_eos": True}}
     kwargs["session_store"] = str(tmp_path_factory.mktemp("store") / "sessions.sqlite")
+    kwargs["adapters"] = {name: str(folder) for name, folder in tiny_adapters.items()}
     config["applications"][0] |= {
         "args": {"endpoints": [{"task": "chat", "model": str(tiny_llama), "kwargs": kwargs}]},
         "deployments": [{"name": "chat-0-decode", "num_replicas": 2}],
@@ -106,3 +111,41 @@ def test_sessions_outlive_the_whole_server(config, server, chat):
     with serve_run(config) as restarted:
         reply = Endpoint(restarted, "chat-0").infer(prompt="de", session_ids="kept")
         assert reply["prompt_tokens"] == [3 + 6 + 2]
+
+
+def test_adapters_are_models_of_their_own(server, chat, tiny_llama, tiny_adapters):
+    names, prompt = [None, "one", "two"], "adapted " * 9
+    settings = {"adapters": tiny_adapters, "force_max_tokens": True}
+    with Pipeline.create("text_generation", tiny_llama, **settings) as pipeline:
+        expected = [pipeline(prompt, model=n, max_new_tokens=6).generations[0] for n in names]
+    assert len({generation.text for generation in expected}) == 3
+
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as client:
+        cards = [(card.id, card.parent) for card in client.models.list()]
+        assert cards == [("chat-0", None), ("one", "chat-0"), ("two", "chat-0")]
+
+        def complete(name):
+            return client.completions.create(model=name, prompt=prompt, temperature=0)
+
+        with ThreadPoolExecutor() as pool:
+            replies = list(pool.map(complete, ["chat-0", *names[1:]]))
+        assert [reply.choices[0].text for reply in replies] == [g.text for g in expected]
+        assert replies[1].model == "one"
+        with pytest.raises(openai.NotFoundError, match="did you mean 'two'"):
+            complete("twoo")
+
+    turn = chat.infer(prompt=prompt, model="two", session_ids="adapted")
+    assert turn["generations"][0]["token_ids"] == expected[2].token_ids
+    refusal = chat.post({"prompt": "more", "session_ids": "adapted"})
+    assert (refusal.status_code, "adapter 'two'" in refusal.text) == (400, True)
+    assert chat.post({"prompt": "a", "model": "three"}).status_code == 404
+
+
+@pytest.mark.parametrize("name", ["chat-1", "org/base", "first"])
+def test_an_adapters_name_must_be_its_own(name):
+    endpoints = [
+        {"task": "chat", "model": "hf:org/base", "kwargs": {"adapters": {own: "folder"}}}
+        for own in ("first", name)
+    ]
+    with pytest.raises(InvalidRequestError, match="already names"):
+        parse(ServerConfig, {"endpoints": endpoints})

@@ -2,7 +2,9 @@
 
 import codecs
 import dataclasses
+import json
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,11 +14,13 @@ from safetensors.numpy import load_file, save_file
 from operators.errors import InvalidRequestError, ModelLoadError
 from operators.generation.settings import GenerationSettings
 from operators.models.adapters.config import read_config
+from operators.models.adapters.prepare import with_adapters
+from operators.models.onnx.facts import UserGraph
 from operators.tasks.loading.detect import task_for_model
 from operators.validation import parse
 from tests.operators.models.test_families import save_variant
 from tests.support.adapters import edit_config, save_adapter
-from tests.support.models import save_tiny_model
+from tests.support.models import BOS, EOS, byte_level_tokenizer, save_tiny_model
 from tokenloom import Pipeline
 
 WEIGHTS = "adapter_model.safetensors"
@@ -176,5 +180,34 @@ def test_hub_adapters_and_their_base_are_pinned_to_commits(hub, tiny_llama, adap
     edit_config(adapter, base_model_name_or_path="org/base", revision="v1")
     base, own = hub.publish(tiny_llama, "org/base", "v1"), hub.publish(adapter, "org/tuned")
     model, settings = GenerationSettings(adapters={"a": "org/tuned@main"}).pinned("org/tuned")
-    assert (model, set(settings.adapters.values())) == (f"hf:org/base@{base}", {f"hf:org/tuned@{own}"})
+    assert (model, set(settings.adapters.values())) == (
+        f"hf:org/base@{base}",
+        {f"hf:org/tuned@{own}"},
+    )
     assert set(settings.prepare(model).adapters.digests.values()) == {expected}
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_its_own_template_and_end_token_are_used_or_warned_of(tiny_llama, adapter, caplog, is_old):
+    template, tokenizer = "<{{ messages[0].content }}>", byte_level_tokenizer()
+    tokenizer.save_pretrained(adapter)
+    prepare(tiny_llama, adapters={"a": adapter})
+    assert "another" not in caplog.text
+
+    tokenizer.chat_template, tokenizer.eos_token = template, "<s>"
+    if is_old:
+        config = {"chat_template": template, "eos_token": {"content": "<s>"}}
+        (adapter / "tokenizer_config.json").write_text(json.dumps(config))
+    else:
+        tokenizer.save_pretrained(adapter)
+    own, named = prepare(adapter), prepare(tiny_llama, adapters={"a": adapter})
+    assert (own.chat_template, sorted(own.end_ids)) == (template, [BOS, EOS])
+    assert (named.chat_template, named.end_ids) == (None, [EOS])
+    assert "'a' was saved with another chat template" in caplog.text
+    assert prepare(adapter, chat_template="{{ messages }}").chat_template == "{{ messages }}"
+
+
+def test_an_onnx_graph_takes_no_adapter(tiny_llama, adapter):
+    exported = dataclasses.replace(prepare(tiny_llama), graph=Mock(UserGraph, path="model.onnx"))
+    with pytest.raises(ModelLoadError, match="needs its base as a safetensors checkpoint"):
+        with_adapters(exported, {"a": adapter})

@@ -102,7 +102,7 @@ class GenerationEndpoint:
         self._spellings: list[bytes] = []
         self.tokenizer_info = tokenizer_info
         self.window, self.end_ids = self._validator.limits.window, model.end_ids
-        self.adapters = [name for name in settings.adapters if name != OWN_ADAPTER]
+        self._adapter_names = [name for name in settings.adapters if name != OWN_ADAPTER]
         self._adapter: str | None = None
 
     def with_adapter(self, name: str) -> Self:
@@ -156,7 +156,7 @@ class GenerationEndpoint:
             "model_path": str(self._model.graph_path),
             "form": self._model.graph.form,
             "isa": ", ".join(sorted({e["isa"] for e in engines if e["isa"]})) or None,
-            "adapters": self.adapters,
+            "adapters": self._adapter_names,
             "has_chat_template": self.tokenizer_info["chat_template"] is not None,
             "sequence_length": limits.window,
             "continuous_batch_sizes": limits.batch_sizes,

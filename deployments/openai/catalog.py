@@ -18,9 +18,9 @@ class ModelCatalog:
         self._parent_of: dict[str, str] = {}  # An adapter is a model of its own to a client.
         for endpoint in config.endpoints:
             if parent := self.generators.get(str(endpoint.name)):
-                for name in parent.adapters:
+                for name, source in endpoint.adapters.items():
                     self.generators[name] = parent.with_adapter(name)
-                    self._model_of[name] = str(endpoint.adapters[name]).removeprefix("hf:")
+                    self._model_of[name] = str(source).removeprefix("hf:")
                     self._parent_of[name] = str(endpoint.name)
         self.embedders = {n: e for n, e in endpoints.items() if e.input_schema is EmbeddingInput}
         self._created = int(time.time())

@@ -66,7 +66,7 @@ def pack_update(
     down = np.pad(down, [(0, extra), (0, 0)])
     up, rank = np.pad(up, [(0, -len(up) % PANEL_COLUMNS), (0, extra)]), len(down)
     vectors = up.reshape(-1, LANES, rank).swapaxes(1, 2)
-    is_used = vectors.any(axis=2)
+    is_used = np.asarray(vectors.any(axis=2))
     first, end = is_used.argmax(axis=1), rank - is_used[:, ::-1].argmax(axis=1)
     depth = int(((end - first) * is_used.any(axis=1)).max())
     first = np.minimum(first, rank - depth)

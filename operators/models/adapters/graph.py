@@ -28,7 +28,13 @@ class AdaptedGraph:
     def __init__(self, base: PreparedModel, weights: BinaryIO) -> None:
         self._source, self._weights = base.source, weights
         self._model = onnx.load(base.graph_path, load_external_data=False)
-        self._linears = [node for node in self._model.graph.node if node.op_type == "Linear"]
+        nodes = list(self._model.graph.node)
+        attentions = [n for n, node in enumerate(nodes) if node.op_type == "PagedAttention"]
+        # An embedding may have a Linear node too, so the layers begin with the first QKV.
+        start = [node.output[0] for node in nodes].index(nodes[attentions[0]].input[0])
+        self._linears = [node for node in nodes[start:] if node.op_type == "Linear"]
+        # These see only the tokens whose logits are wanted.
+        self._late = {node.output[0] for node in nodes[attentions[-1] :]}
         # For each adapter: its row of the table of each node that it changes.
         self._rows: list[dict[int, list[int]]] = []
 
@@ -49,13 +55,12 @@ class AdaptedGraph:
         graph = self._model.graph
         graph.input.append(value_info("adapter_weights", np.float32, 2))
         graph.input.append(value_info("token_adapters", np.int32, 1))
-        late = self._after_last_attention()
         for index in sorted({index for rows in self._rows for index in rows}):
             node, own = self._linears[index], [rows.get(index) for rows in self._rows]
             absent = [-1] * len(next(filter(None, own)))
             table = np.array([row or absent for row in own], np.int32)
             graph.initializer.append(numpy_helper.from_array(table, f"adapter_table_{index}"))
-            adapters = "logit_adapters" if node.output[0] in late else "token_adapters"
+            adapters = "logit_adapters" if node.output[0] in self._late else "token_adapters"
             node.input.extend([""] * (_BASE_INPUTS - len(node.input)))
             node.input.extend([adapters, graph.initializer[-1].name, "adapter_weights"])
         gather = helper.make_node("Gather", ["token_adapters", "logit_rows"], ["logit_adapters"])
@@ -74,9 +79,3 @@ class AdaptedGraph:
                 yield fused(mlp.down)
             if layer.experts and not fused(layer.experts.router).is_zero:
                 raise unsupported("LoRA on the experts' router")
-
-    def _after_last_attention(self) -> set[str]:
-        """The outputs of the nodes that see only the tokens whose logits are wanted."""
-        nodes = list(self._model.graph.node)
-        last = max(n for n, node in enumerate(nodes) if node.op_type == "PagedAttention")
-        return {node.output[0] for node in nodes[last:]}

@@ -103,16 +103,6 @@ def test_a_turn_and_its_session_outlive_the_router_and_the_tokenizer(server, cha
     assert history(chat, "r") == earlier + expected
 
 
-def test_sessions_outlive_the_whole_server(config, server, chat):
-    """The last test here, since it stops the server."""
-    chat.infer(prompt="abc", session_ids="kept")
-    server.stop()
-    config["applications"][0]["deployments"] = []
-    with serve_run(config) as restarted:
-        reply = Endpoint(restarted, "chat-0").infer(prompt="de", session_ids="kept")
-        assert reply["prompt_tokens"] == [3 + 6 + 2]
-
-
 def test_adapters_are_models_of_their_own(server, chat, tiny_llama, tiny_adapters):
     names, prompt = [None, "one", "two"], "adapted " * 9
     settings = {"adapters": tiny_adapters, "force_max_tokens": True}
@@ -149,3 +139,13 @@ def test_an_adapters_name_must_be_its_own(name):
     ]
     with pytest.raises(InvalidRequestError, match="already names"):
         parse(ServerConfig, {"endpoints": endpoints})
+
+
+def test_sessions_outlive_the_whole_server(config, server, chat):
+    """The last test here, since it stops the server."""
+    chat.infer(prompt="abc", session_ids="kept")
+    server.stop()
+    config["applications"][0]["deployments"] = []
+    with serve_run(config) as restarted:
+        reply = Endpoint(restarted, "chat-0").infer(prompt="de", session_ids="kept")
+        assert reply["prompt_tokens"] == [3 + 6 + 2]

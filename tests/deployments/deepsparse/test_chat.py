@@ -107,25 +107,26 @@ def test_adapters_are_models_of_their_own(server, chat, tiny_llama, tiny_adapter
     names, prompt = [None, "one", "two"], "adapted " * 9
     settings = {"adapters": tiny_adapters, "force_max_tokens": True}
     with Pipeline.create("text_generation", tiny_llama, **settings) as pipeline:
-        expected = [pipeline(prompt, model=n, max_new_tokens=6).generations[0] for n in names]
-    assert len({generation.text for generation in expected}) == 3
+        outputs = [pipeline(prompt, model=n, max_new_tokens=6, logprobs=1) for n in names]
+    expected = [output.generations[0].logprobs for output in outputs]
+    assert len(set(map(tuple, expected))) == 3
 
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as client:
         cards = [(card.id, card.parent) for card in client.models.list()]
         assert cards == [("chat-0", None), ("one", "chat-0"), ("two", "chat-0")]
 
         def complete(name):
-            return client.completions.create(model=name, prompt=prompt, temperature=0)
+            return client.completions.create(model=name, prompt=prompt, temperature=0, logprobs=1)
 
         with ThreadPoolExecutor() as pool:
             replies = list(pool.map(complete, ["chat-0", *names[1:]]))
-        assert [reply.choices[0].text for reply in replies] == [g.text for g in expected]
+        assert [reply.choices[0].logprobs.token_logprobs for reply in replies] == expected
         assert replies[1].model == "one"
         with pytest.raises(openai.NotFoundError, match="did you mean 'two'"):
             complete("twoo")
 
-    turn = chat.infer(prompt=prompt, model="two", session_ids="adapted")
-    assert turn["generations"][0]["token_ids"] == expected[2].token_ids
+    turn = chat.infer(prompt=prompt, model="two", session_ids="adapted", logprobs=1)
+    assert turn["generations"][0]["logprobs"] == expected[2]
     refusal = chat.post({"prompt": "more", "session_ids": "adapted"})
     assert (refusal.status_code, "adapter 'two'" in refusal.text) == (400, True)
     assert chat.post({"prompt": "a", "model": "three"}).status_code == 404

@@ -37,11 +37,11 @@ class ScriptedModel:
 
     def forward(self, segments):
         self.runs.append([len(segment.tokens) for segment in segments])
-        for table, tokens, _ in segments:
+        for table, tokens, *_ in segments:
             for position, token in enumerate(tokens, table.length):
                 page = table.pages[position // PAGE_TOKENS]
                 self.pages.setdefault(page, [None] * PAGE_TOKENS)[position % PAGE_TOKENS] = token
-        return [self._logits(*segment) for segment in segments]
+        return [self._logits(*segment[:3]) for segment in segments]
 
     def read_pages(self, pages):
         return [list(self.pages[page]) for page in pages]

@@ -36,13 +36,19 @@ class Prompt:
     session: str | None = None
     messages: Messages | None = None  # For a session to keep, if the tokens came from messages.
     owner: str = ""  # Only prompts of the same owner share cached prefixes.
+    adapter: str | None = None  # The digest of a LoRA adapter's content.
+
+    @property
+    def prefix_scope(self) -> str:
+        """What two prompts must have in common, besides their tokens, to share KV."""
+        return f"{self.owner}\0{self.adapter}" if self.adapter else self.owner
 
     @cached_property
     def digests(self) -> list[bytes]:
         """Of the pages that a prefix cache could supply. They are hashed once, by the router, for
         all copies, and travel with the prompt to the engines."""
         reusable = reusable_length(len(self.tokens), self.score_from)
-        return page_digests(self.owner, self.tokens, reusable)
+        return page_digests(self.prefix_scope, self.tokens, reusable)
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,7 @@ class History:
 
     tokens: tuple[int, ...] = ()
     messages: Messages | None = None
+    adapter: str | None = None  # As in its prompts.
 
 
 @dataclass(frozen=True)

@@ -151,7 +151,7 @@ class Sessions:
                 text = "".join(update.text for update in updates)
                 messages = (*messages, {"role": "assistant", "content": text})
             if session not in turn.deleted:
-                histories[session] = History(tokens, messages)
+                histories[session] = History(tokens, messages, prompt.adapter)
         self._store.put(histories, self._clock())
         turn.stored.update(histories)
 

@@ -1,8 +1,9 @@
 """A text generation endpoint: its four deployments, and its part of the ingress."""
 
+import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from ray import serve
 
@@ -26,7 +27,7 @@ from operators.generation.request.validator import RequestValidator
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.tokenizer import Encodable, describe_tokenizer, vocabulary_digest
 from operators.graph.remote import owned
-from operators.models.info import PreparedModel
+from operators.models.info import OWN_ADAPTER, PreparedModel
 from operators.stores.address import StoreAddress
 from operators.tasks.registry import find_task
 from operators.validation import parse
@@ -101,11 +102,21 @@ class GenerationEndpoint:
         self._spellings: list[bytes] = []
         self.tokenizer_info = tokenizer_info
         self.window, self.end_ids = self._validator.limits.window, model.end_ids
+        self._adapter_names = [name for name in settings.adapters if name != OWN_ADAPTER]
+        self._adapter: str | None = None
+
+    def with_adapter(self, name: str) -> Self:
+        """The same endpoint, for an API that finds it by an adapter's name."""
+        view = copy.copy(self)
+        view._adapter = name
+        return view
 
     def generate(
         self, request: GenerationRequest, repeated_bytes: int | None = None
     ) -> EventStream:
         """Every API calls this. `repeated_bytes` is the prompts' size, if every chunk has them."""
+        if self._adapter:
+            request = replace(request, adapter=self._adapter)
         channel = RemoteChannel(self._client, self._tokenizer, self._admission, self._metrics)
         limits = self._validator.limits
         check = partial(self._admission.check_reply, request, limits, repeated_bytes)
@@ -145,6 +156,7 @@ class GenerationEndpoint:
             "model_path": str(self._model.graph_path),
             "form": self._model.graph.form,
             "isa": ", ".join(sorted({e["isa"] for e in engines if e["isa"]})) or None,
+            "adapters": self._adapter_names,
             "has_chat_template": self.tokenizer_info["chat_template"] is not None,
             "sequence_length": limits.window,
             "continuous_batch_sizes": limits.batch_sizes,

@@ -22,8 +22,9 @@ def padded(array: np.ndarray, *multiples: int) -> np.ndarray:
 def interleave(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
     """The outputs of a gated matrix, along the first axis: each panel has 16 of each."""
     multiples, rest = (LANES, *[1] * (gate.ndim - 1)), gate.shape[1:]
-    halves = [padded(half, *multiples).reshape(-1, LANES, *rest) for half in (gate, up)]
-    return np.concatenate(halves, axis=1).reshape(-1, *rest)
+    panels = -(-len(gate) // LANES)  # numpy cannot infer it for an update of rank 0.
+    halves = [padded(half, *multiples).reshape(panels, LANES, *rest) for half in (gate, up)]
+    return np.concatenate(halves, axis=1).reshape(panels * PANEL_COLUMNS, *rest)
 
 
 def pack_bias(bias: np.ndarray) -> np.ndarray:
@@ -52,6 +53,30 @@ def pack_int4(levels: NDArray[np.int8], part_scales: NDArray[np.int8]) -> NDArra
     nibbles = (lanes[0::2] | lanes[1::2] << 4).swapaxes(0, 1)
     parts = [_blocks(part, len(levels)) for part in (pack_scales(part_scales), nibbles)]
     return np.concatenate(parts, axis=2)
+
+
+def pack_update(
+    down: np.ndarray, up: np.ndarray, bias: np.ndarray
+) -> tuple[list[int], NDArray[np.float32]]:
+    """An adapter's row of the table without its offset, and its weights; see adapters.h.
+
+    `down` is [rank, inputs], and `up` is [outputs, rank].
+    """
+    extra = -len(down) % LANES if len(down) else LANES  # A bias alone has no ranks.
+    down = np.pad(down, [(0, extra), (0, 0)])
+    up, rank = np.pad(up, [(0, -len(up) % PANEL_COLUMNS), (0, extra)]), len(down)
+    vectors = up.reshape(-1, LANES, rank).swapaxes(1, 2)
+    is_used = np.asarray(vectors.any(axis=2))
+    first, end = is_used.argmax(axis=1), rank - is_used[:, ::-1].argmax(axis=1)
+    depth = int(((end - first) * is_used.any(axis=1)).max())
+    first = np.minimum(first, rank - depth)
+    spans = np.take_along_axis(vectors, (first[:, None] + np.arange(depth))[..., None], axis=1)
+    parts = (
+        down.reshape(-1, LANES, down.shape[1]).swapaxes(1, 2),
+        np.concatenate([pack_bias(bias).reshape(-1, 1, LANES), spans], axis=1),
+    )
+    weights = np.concatenate([part.reshape(-1, LANES) for part in parts], dtype=np.float32)
+    return [rank // LANES, depth, *first.tolist()], weights
 
 
 def page_head_bytes(head_size: int, bits: int) -> int:

@@ -3,7 +3,9 @@
 //   x          float [rows, width]
 //   weights, bias, scales, transform: see matrix.h
 //   residual   float [rows, outputs] or [rows, 1]; optional
+//   row_adapters, table, weights: see adapters.h; optional
 
+#include "adapters.h"
 #include "isa.h"
 #include "matrix.h"
 
@@ -22,6 +24,7 @@ struct Linear {
                                  call.inputs[2],
                                  call.inputs[3],
                                  call.inputs[4]};
+  const Adapters adapters = {call, matrix.panels};
 
   Error check() const {
     if (x.rank != 2 || width < 1) return "Linear: x must be [rows, width]";
@@ -34,6 +37,19 @@ struct Linear {
 
   Error run() const {
     if (Error error = check()) return error;
+    int64_t rank_vectors = 0;
+    if (call.inputs[6].present()) {
+      if (Error error = adapters.check(rank_vectors)) return error;
+    }
+    if (rank_vectors == 0) return multiply(nullptr, 0);
+    Scratch<Floats> reduced(rows * rank_vectors);
+    if (!reduced.data) return kOutOfMemory;
+    adapters.reduce(reduced.data, rank_vectors);
+    return multiply(reduced.data, rank_vectors);
+  }
+
+  // `reduced` is null if no row has an update.
+  Error multiply(const Floats* reduced, int64_t rank_vectors) const {
     float* y = call.make_output(call.host, rows, outputs);
     if (rows == 0) return nullptr;
     Scratch<typename Format::Inputs> inputs(matrix.groups * rows);
@@ -45,10 +61,13 @@ struct Linear {
     });
     int64_t band_rows = matrix.band_rows(rows), panels = matrix.panels;
     call.parallel_for(ceil_div(rows, band_rows) * panels, [&](int64_t task) {
-      int64_t first = task / panels * band_rows;
-      matrix.apply(&inputs[first], rows, lesser(band_rows, rows - first), task % panels,
-                   y + first * outputs, residual.present() ? residual.row(first) : nullptr,
-                   residual.shape[1]);
+      int64_t first = task / panels * band_rows, panel = task % panels;
+      int64_t count = lesser(band_rows, rows - first);
+      PanelRow sums[kMostBandRows];
+      matrix.multiply(&inputs[first], rows, count, panel, sums);
+      if (reduced) adapters.expand(reduced, rank_vectors, first, count, panel, sums);
+      matrix.write(sums, count, panel, y + first * outputs,
+                   residual.present() ? residual.row(first) : nullptr, residual.shape[1]);
     });
     return nullptr;
   }

@@ -1,6 +1,6 @@
 """Facts about a prepared model that any process can read without loading it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -17,6 +17,8 @@ BUILDER_VERSION = 8
 GRAPH_FILE = "model.onnx"
 WEIGHTS_FILE = "model.data"
 TOKENIZER_FOLDER = "tokenizer"
+ADAPTERS_FILE = "adapters.data"
+OWN_ADAPTER = ""  # The name of an adapter that was given as the model.
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,12 @@ class BuiltGraph:
 
 
 @dataclass(frozen=True)
+class Adapters:
+    folder: Path  # It holds their weights, and the graph that reads them.
+    digests: Mapping[str, str]  # Of each one's content, by name and in the graph's order.
+
+
+@dataclass(frozen=True)
 class PreparedModel:
     folder: Path
     source: Path
@@ -48,6 +56,7 @@ class PreparedModel:
     end_ids: Sequence[int]
     pad_id: int
     chat_template: str | None = None  # It replaces all of the tokenizer's own.
+    adapters: Adapters | None = None
 
     def for_length(self, sequence_length: int | None) -> "PreparedModel":
         """longrope's factors are chosen here, once, so that no token's KV depends on later ones."""

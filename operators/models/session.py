@@ -18,6 +18,8 @@ import onnxruntime
 
 onnxruntime.disable_telemetry_events()
 
+_DATA_FOLDER_OPTION = "session.model_external_initializers_file_folder_path"
+
 
 def open_session(
     graph: Path, threads: int, *, content: bytes | None = None, data_folder: Path | None = None
@@ -26,22 +28,23 @@ def open_session(
     options = _options(threads)
     if content:
         options.log_severity_level = 4  # Probes fail on purpose, and errors are raised anyway.
-        folder_option = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(folder_option, str(data_folder or graph.parent))
+        options.add_session_config_entry(_DATA_FOLDER_OPTION, str(data_folder or graph.parent))
     session = _open(content or graph, options, graph)
     session._model_bytes = None  # A second copy of the weights, kept for the fallback.
     return session
 
 
-def open_built_session(graph: Path | bytes, threads: int) -> Any:
+def open_built_session(graph: Path | bytes, threads: int, data_folder: Path | None = None) -> Any:
     """For a graph of tokenloom's own operators. Its weights stay mapped from their file, so all
-    processes on a node share them."""
+    processes on a node share them. `data_folder` has that file, for a graph given as bytes."""
     chosen_isa()  # Its error names the choices.
     options = _options(threads)
     options.register_custom_ops_library(str(library_path()))
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_pattern = False  # It would keep a plan for each shape of step ever seen.
-    return _open(graph, options, graph if isinstance(graph, Path) else "an operator")
+    if data_folder:
+        options.add_session_config_entry(_DATA_FOLDER_OPTION, str(data_folder))
+    return _open(graph, options, graph if isinstance(graph, Path) else data_folder or "an operator")
 
 
 class ResizableSession:

@@ -6,13 +6,13 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
-from operators.stores.format import FORMAT_VERSION, check_version, decode, encode
+from operators.stores.format import ADAPTER_VERSION, FORMAT_VERSION, check_version, decode, encode
 from scheduler.messages import History
 from scheduler.session_store import SessionSummary, StoreError
 
 IN_MEMORY = ":memory:"
 
-_SCHEMA = f"""
+_SCHEMA = """
 PRAGMA journal_mode = WAL;
 CREATE TABLE IF NOT EXISTS endpoints (name TEXT PRIMARY KEY, vocabulary TEXT, size INTEGER);
 CREATE TABLE IF NOT EXISTS sessions (
@@ -20,7 +20,6 @@ CREATE TABLE IF NOT EXISTS sessions (
     PRIMARY KEY (endpoint, id)
 );
 CREATE INDEX IF NOT EXISTS live_by_age ON sessions (endpoint, last_used) WHERE ended IS NULL;
-PRAGMA user_version = {FORMAT_VERSION};
 """
 _ONE = "FROM sessions WHERE endpoint = ?1 AND id = ?2"
 
@@ -33,8 +32,11 @@ class SqliteStore:
             if path != IN_MEMORY:
                 os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))  # Chats are private.
             self._db = sqlite3.connect(path, timeout=2, check_same_thread=False)
-            check_version(self._db.execute("PRAGMA user_version").fetchone()[0] or FORMAT_VERSION)
+            version = self._db.execute("PRAGMA user_version").fetchone()[0]
+            check_version(version or FORMAT_VERSION)
             self._db.executescript(_SCHEMA)
+            if not version:
+                self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
             self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
         with self._transaction():
             self._run("INSERT OR IGNORE INTO endpoints VALUES (?1, '', 0)")
@@ -56,6 +58,8 @@ class SqliteStore:
                 self._resize(session, len(stored))
                 query = "REPLACE INTO sessions VALUES (?1, ?2, NULL, ?3, ?4, ?5)"
                 self._run(query, session, now, len(history.tokens), stored)
+                if history.adapter:
+                    self._db.execute(f"PRAGMA user_version = {ADAPTER_VERSION}")
 
     def end(self, session: str, reason: str) -> None:
         with self._transaction():

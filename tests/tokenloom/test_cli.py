@@ -32,6 +32,21 @@ def configs(monkeypatch):
     return started
 
 
+def test_each_command_takes_adapters(configs, tiny_llama, tiny_adapters, tmp_path):
+    one, two = tiny_adapters.values()
+    run("serve", tiny_llama, "--adapter", f"a={one}", "--adapter", f"b={two}")
+    assert configs[0]["endpoints"][0]["kwargs"] == {"adapters": {"a": str(one), "b": str(two)}}
+    for wrong in ([one], ["a=x", "--adapter", "a=y"]):
+        assert "its own NAME" in run("serve", tiny_llama, "--adapter", *wrong).stderr
+
+    (text := tmp_path / "text").write_text("some text")
+    few = ["--max-new-tokens", 9]
+    for command, rest in (("generate", few), ("chat", few), ("perplexity", [text])):
+        models = [tiny_llama, "--adapter", one], [one], [tiny_llama]
+        flagged, own, base = (run(command, *model, *rest, stdin="abc").stdout for model in models)
+        assert flagged == own != base
+
+
 def test_generate_continues_an_argument_or_standard_input():
     given = run("generate", SMOL, "The capital of France is", "--stop", ".")
     piped = run("generate", SMOL, "--max_new_tokens", 1, stdin="The capital of France is")

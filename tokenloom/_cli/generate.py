@@ -16,7 +16,15 @@ from operators.generation.request.schemas import TextGenerationOutput
 from operators.pipeline import Pipeline
 from operators.text_files import as_text, read_prompts
 from operators.validation import parse
-from tokenloom._cli.options import chat_template_option, given, model_options, stacked
+from tokenloom._cli.options import (
+    ADAPTER,
+    adapter_option,
+    chat_template_option,
+    given,
+    model_options,
+    stacked,
+    with_adapter,
+)
 
 _generation_options = stacked(
     click.option("--max-new-tokens", default=256, help="The most tokens to generate."),
@@ -28,6 +36,7 @@ _generation_options = stacked(
     click.option("--stop", multiple=True, help="A string that ends the text. May be repeated."),
     model_options,
     chat_template_option,
+    adapter_option,
 )
 _LIMIT_NAMES = {"max_new_tokens": "--max-new-tokens", "capacity": "the end of the window"}
 
@@ -50,6 +59,7 @@ def generate(
     inputs: dict[str, Any] = {"prompt": prompts}
     if as_message:
         inputs = {"messages": [[_message("user", text)] for text in prompts]}
+    inputs["model"] = flags["adapter"] and ADAPTER
     with _load("text_generation", model, flags) as pipeline:
         if not prompts_file:
             _print(pipeline(**inputs, streaming=True))
@@ -82,9 +92,8 @@ def chat(model: str, system: str | None, **flags: Any) -> None:
                 is_first = session not in pipeline.sessions
                 messages = [_message("system", system)] if system and is_first else []
                 messages.append(_message("user", line))
-                _turn(
-                    pipeline, session, {"messages": messages} if has_template else {"prompt": line}
-                )
+                inputs = {"messages": messages} if has_template else {"prompt": line}
+                _turn(pipeline, session, {**inputs, "model": flags["adapter"] and ADAPTER})
 
 
 def _prompts(prompt: str | None, file: Path | None) -> list[str]:
@@ -98,7 +107,7 @@ def _prompts(prompt: str | None, file: Path | None) -> list[str]:
 
 
 def _load(task: str, model: str, flags: dict[str, Any]) -> Any:
-    flags = given(flags)
+    flags = with_adapter(given(flags | {"adapter": None}), flags["adapter"])
     options = {name: flags.pop(name) for name in GenerationOptions.model_fields if name in flags}
     config = parse(GenerationOptions, options | {"do_sample": True})
     return Pipeline.create(task, model, generation_config=config, **flags)

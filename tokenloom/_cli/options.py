@@ -29,7 +29,13 @@ model_options = stacked(
 chat_template_option = click.option(
     "--chat-template", help="A Jinja file, or the name of one of the model's own templates."
 )
+adapter_option = click.option("--adapter", help="A LoRA adapter to apply: a folder or a hub name.")
+ADAPTER = "adapter"  # Its name in requests.
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def with_adapter(settings: dict[str, Any], source: str | None) -> dict[str, Any]:
+    return settings if source is None else settings | {"adapters": {ADAPTER: source}}

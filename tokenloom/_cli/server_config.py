@@ -15,6 +15,20 @@ from tokenloom._cli.options import chat_template_option, given, model_options, s
 
 logger = logging.getLogger("tokenloom")
 
+
+def _named_adapters(
+    _context: object, _flag: object, values: tuple[str, ...]
+) -> dict[str, str] | None:
+    adapters: dict[str, str] = {}
+    for name, _, source in (value.partition("=") for value in values):
+        if not source or name in adapters:
+            raise click.BadParameter(
+                "give each as NAME=FOLDER or NAME=hf:org/name, with its own NAME."
+            )
+        adapters[name] = source
+    return adapters or None
+
+
 endpoint_options = stacked(
     click.argument("model", required=False),
     click.option("--config-file", type=click.Path(path_type=Path), help="YAML with `endpoints`."),
@@ -22,6 +36,14 @@ endpoint_options = stacked(
     click.option("--task", help="Default: detected from the model's architecture."),
     model_options,
     chat_template_option,
+    click.option(
+        "--adapter",
+        "adapters",
+        metavar="NAME=SOURCE",
+        multiple=True,
+        callback=_named_adapters,
+        help="A LoRA adapter, as NAME=FOLDER or NAME=hf:org/name. May be repeated.",
+    ),
 )
 
 
@@ -33,8 +55,8 @@ def server_config(
     if stored is None:
         args = _config_from_flags(flags, integration)
     else:
-        for name in sorted(flags.keys() & {"chat_template", "name", "revision"}):
-            flag = name.replace("_", "-")
+        for name in sorted(flags.keys() & {"adapters", "chat_template", "name", "revision"}):
+            flag = name.replace("_", "-").removesuffix("s")
             raise click.UsageError(f"--{flag} is for one MODEL; set it in the config's endpoint.")
         warn_of_ignored(list(flags))
         args = stored

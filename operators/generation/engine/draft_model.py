@@ -90,8 +90,8 @@ class DraftModel:
         start = time.perf_counter()
         logits = [rows[0, : self._vocab] for rows in self._model.forward(segments)]
         self._cost.observe(sum(map(len, new.values())), time.perf_counter() - start)
-        for table, tokens, _ in segments:
-            table.length += len(tokens)
+        for segment in segments:
+            segment.table.length += len(segment.tokens)
         if (extra := self._vocab - self._own_vocab) > 0:
             return [np.pad(row, (0, extra), constant_values=-np.inf) for row in logits]
         return logits

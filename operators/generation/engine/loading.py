@@ -14,7 +14,7 @@ from operators.generation.text.detokenizer import Vocabulary
 from operators.generation.text.grammar import Grammars
 from operators.generation.text.tokenizer import open_tokenizer, vocabulary_digest
 from operators.models.built_model import BuiltModel
-from operators.models.info import PreparedModel
+from operators.models.info import GRAPH_FILE, PreparedModel
 from operators.models.model import LanguageModel
 from operators.models.onnx.facts import UserGraph
 from operators.models.prepare import prepare_model
@@ -85,5 +85,9 @@ def load_models(
     if isinstance(graph, UserGraph):
         decoder = load_decoder(graph, threads.count)
         return lambda: PagedDecoder(decoder)
-    session = ResizableSession(partial(open_built_session, prepared.graph_path), threads)
-    return lambda: BuiltModel(session, graph, pages)
+    open_with = partial(open_built_session, prepared.graph_path)
+    if adapters := prepared.adapters:
+        adapted = (adapters.folder / GRAPH_FILE).read_bytes()
+        open_with = partial(open_built_session, adapted, data_folder=prepared.folder)
+    session = ResizableSession(open_with, threads)
+    return lambda: BuiltModel(session, graph, pages, adapters)

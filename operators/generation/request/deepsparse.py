@@ -51,6 +51,7 @@ def to_request(inp: TextGenerationInput) -> GenerationRequest:
         prompts=conversations or schemas.as_prompt_list(inp.prompt),
         options=GenerationOptions.model_construct(**options | given_options(inp.generation_kwargs)),
         use_endpoint_config=inp.generation_config is None,
+        adapter=inp.model,
         sessions=(inp.session_ids or ()) if isinstance(inp, schemas.ChatInput) else (),
         score_prompt=inp.include_prompt_logits,
         truncate_prompt=inp.fixed_sequences_length,

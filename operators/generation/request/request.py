@@ -22,6 +22,7 @@ class GenerationRequest:
     options: GenerationOptions  # The caller's, which beat the endpoint's generation_config.
     defaults: GenerationOptions | None = None  # The API's, which that config beats.
     use_endpoint_config: bool = True
+    adapter: str | None = None  # Its name.
     sessions: Sequence[str] = ()  # For a chat turn: one for each prompt.
     tool_choice: ToolChoice | None = None  # Without one, a tool call stays text.
     score_prompt: bool = False

@@ -81,6 +81,7 @@ class TextGenerationInput(GenerationOptions):
         None, description="In place of a prompt: a conversation, or several, for the chat template."
     )
     tools: list[JsonObject] | None = Field(None, description="For the chat template.")
+    model: Text | None = Field(None, description="The name of one of `adapters`, to apply it.")
     streaming: bool = False
     interleave: bool = Field(False, description="Stream all sequences at once, not one by one.")
     return_input_tokens: bool = False

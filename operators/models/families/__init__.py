@@ -24,7 +24,9 @@ _RECURRENT_TYPES = (
 )
 
 
-def read_transformer(folder: Path) -> tuple[Transformer, Checkpoint]:
+def read_transformer(
+    folder: Path, checkpoint: Checkpoint | None = None
+) -> tuple[Transformer, Checkpoint]:
     from transformers import AutoConfig  # Slow to import, and only a build needs it.
 
     family = _family_of(folder)
@@ -33,7 +35,7 @@ def read_transformer(folder: Path) -> tuple[Transformer, Checkpoint]:
     except Exception as error:  # Its validators raise many kinds.
         raise ModelLoadError(f"{folder / 'config.json'} is not valid: {error}") from None
     _options.require(config.get_text_config(), "is_causal", True)
-    checkpoint = Checkpoint(folder)
+    checkpoint = checkpoint or Checkpoint(folder)
     return family.read(config, checkpoint), checkpoint
 
 

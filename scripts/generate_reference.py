@@ -36,7 +36,7 @@ def tables() -> dict[str, str]:
         "flags": flags_table(main),
     }
     for task in BUILT_IN:
-        if schema := getattr(task.load(), "settings_schema", None):
+        if (schema := getattr(task.load(), "settings_schema", None)) not in (None, TextSettings):
             table = fields_table("Setting", schema, without=TextSettings.model_fields)
             found[f"{task.name} settings"] = table
     return found

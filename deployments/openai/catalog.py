@@ -9,6 +9,7 @@ from deployments.endpoints.base import Endpoint
 from deployments.endpoints.generation import GenerationEndpoint
 from operators.errors import FieldError, UnknownModelError, unknown_name
 from operators.tasks.pipelines.embeddings import EmbeddingInput
+from operators.tasks.pipelines.rerank import RerankInput
 
 
 class ModelCatalog:
@@ -23,12 +24,13 @@ class ModelCatalog:
                     self._model_of[name] = str(source).removeprefix("hf:")
                     self._parent_of[name] = str(endpoint.name)
         self.embedders = {n: e for n, e in endpoints.items() if e.input_schema is EmbeddingInput}
+        self.rerankers = {n: e for n, e in endpoints.items() if e.input_schema is RerankInput}
         self._created = int(time.time())
 
     def cards(self) -> list[dict[str, Any]]:
         """Generating models come first, since load generators take the first one."""
         card = {"object": "model", "created": self._created, "owned_by": "tokenloom"}
-        names = (*self.generators, *self.embedders)
+        names = (*self.generators, *self.embedders, *self.rerankers)
         return [
             {"id": name, **card, "root": self._model_of[name], "parent": self._parent_of.get(name)}
             for name in names

@@ -1,15 +1,44 @@
 """`/v1/embeddings`."""
 
 import base64
+from typing import Any, Literal
 
 import numpy as np
+from pydantic import Field, PositiveInt
 from starlette.responses import Response
 
 from deployments.endpoints.base import Endpoint
 from deployments.http.responses import json_response
-from deployments.openai.schemas import EmbeddingBody
+from deployments.openai.schemas import Body
 from operators.errors import FieldError, PromptTooLongError
 from operators.tasks.engine import MAX_REMOTE_ROWS
+
+
+class TruncatingBody(Body):
+    """The ways in which other servers' clients ask for a long text to be cut."""
+
+    model: str | None = None
+    truncate: Literal[False, True, "NONE", "START", "END"] = Field(
+        False, description="Cuts a text at the model's limit."
+    )
+    truncate_prompt_tokens: int | None = Field(
+        None, description="Cuts a text at this many tokens. -1 is the model's limit."
+    )
+    truncation_side: Literal["left", "right"] = Field("right", description="The end that is cut.")
+
+    def truncation(self) -> dict[str, Any]:
+        """As a task's input has it."""
+        limit = self.truncate_prompt_tokens
+        if limit is None and self.truncate not in (False, "NONE"):
+            limit = -1
+        side = "left" if self.truncate == "START" else self.truncation_side
+        return {"truncate_prompt_tokens": limit, "truncation_side": side}
+
+
+class EmbeddingBody(TruncatingBody):
+    input: Any = Field(description="A string, or a list of strings.")
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: PositiveInt | None = Field(None, description="Keeps a vector's first values.")
 
 
 async def embed(body: EmbeddingBody, model: str, endpoint: Endpoint) -> Response:
@@ -23,17 +52,17 @@ async def embed(body: EmbeddingBody, model: str, endpoint: Endpoint) -> Response
         )
     if len(texts) > MAX_REMOTE_ROWS:
         raise FieldError("input", f"has {len(texts)} texts, and the limit is {MAX_REMOTE_ROWS}")
-    output = await endpoint.infer({"inputs": texts})
+    truncation = body.truncation()
+    output = await endpoint.infer({"inputs": texts, "dimensions": body.dimensions, **truncation})
     for index, lost in enumerate(output.truncated_tokens or ()):
-        if lost:
+        if lost and truncation["truncate_prompt_tokens"] is None:
             limit = output.prompt_tokens[index]
             raise PromptTooLongError(
                 "input",
-                f"text {index} has {limit + lost} tokens, and the limit is {limit}; split it",
+                f"text {index} has {limit + lost} tokens, and the limit is {limit}; "
+                "split it, or set truncate to true",
             )
     vectors = np.asarray(output.embeddings, "<f4")
-    if body.dimensions not in (None, vectors.shape[1]):
-        raise FieldError("dimensions", f"this model gives {vectors.shape[1]}; leave it out")
     packed = body.encoding_format == "base64"
     data = [
         {
@@ -43,5 +72,7 @@ async def embed(body: EmbeddingBody, model: str, endpoint: Endpoint) -> Response
         }
         for index, vector in enumerate(vectors)
     ]
+    for item, lost in zip(data, output.truncated_tokens or (), strict=False):
+        item["truncated_tokens"] = lost
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(output.prompt_tokens))
     return json_response({"object": "list", "data": data, "model": model, "usage": usage})

@@ -12,8 +12,9 @@ from deployments.openai import schemas
 from deployments.openai.catalog import ModelCatalog
 from deployments.openai.chat import complete_chat, template_message
 from deployments.openai.completions import complete
-from deployments.openai.embeddings import embed
-from operators.errors import FieldError
+from deployments.openai.embeddings import EmbeddingBody, embed
+from deployments.openai.rerank import RerankBody, rerank
+from operators.errors import FieldError, UnknownModelError
 from operators.generation.request.tools import template_messages
 from operators.generation.text.chat_template import Conversation
 from operators.generation.text.tokenizer import BareText, Encodable
@@ -40,11 +41,23 @@ def openai_routes(
         body = await _read(request, schemas.ChatBody)
         return await complete_chat(body, *generator(body.model))
 
-    @routes.post("/v1/embeddings", openapi_extra=spec.json_body(schemas.EmbeddingBody))
+    @routes.post("/v1/embeddings", openapi_extra=spec.json_body(EmbeddingBody))
     async def embeddings(request: Request) -> Response:
-        body = parse(schemas.EmbeddingBody, await read_json(request))
+        body = parse(EmbeddingBody, await read_json(request))
         name = catalog.find(body.model, catalog.embedders)
         return await embed(body, body.model or name, catalog.embedders[name])
+
+    # Cohere's newer clients post to /v2, and LiteLLM's provider for vLLM leaves the version out.
+    @routes.post("/rerank", include_in_schema=False)
+    @routes.post("/v2/rerank", include_in_schema=False)
+    @routes.post("/v1/rerank", openapi_extra=spec.json_body(RerankBody))
+    async def rerank_documents(request: Request) -> Response:
+        body = parse(RerankBody, await read_json(request))
+        if not catalog.rerankers:
+            problem = "this server has no reranker; serve a cross-encoder with the task 'rerank'"
+            raise UnknownModelError("model", problem)
+        name = catalog.find(body.model, catalog.rerankers)
+        return await rerank(body, body.model or name, catalog.rerankers[name])
 
     @routes.get("/v1/models")
     async def models() -> dict[str, Any]:

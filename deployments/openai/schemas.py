@@ -139,13 +139,6 @@ class ChatBody(GenerationBody):
     parallel_tool_calls: bool = True
 
 
-class EmbeddingBody(Body):
-    model: str | None = None
-    input: Any = Field(description="A string, or a list of strings.")
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = None
-
-
 class TokenizeBody(Body):
     model: str | None = None
     prompt: str | None = None

@@ -66,6 +66,7 @@ BUILT_IN = (
         "operators.tasks.pipelines.embeddings:EmbeddingsPipeline",
         architectures=("Model", "ForMaskedLM"),
     ),
+    Task("rerank", "operators.tasks.pipelines.rerank:RerankPipeline"),
     Task(
         "transformers_embedding_extraction",
         "operators.tasks.pipelines.hidden_states:HiddenStatesPipeline",

@@ -128,5 +128,9 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
 
 
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.asarray(np.exp(-np.logaddexp(0, -logits)))
+
+
 def top_indices(scores: np.ndarray, count: int) -> list[int]:
     return [int(index) for index in np.argsort(-scores, kind="stable")[:count]]

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, SkipValidation
 
 from operators.errors import FieldError
 from operators.graph.operator import Operator
@@ -13,10 +13,9 @@ from operators.tasks.engine import limit_remote_rows
 from operators.tasks.loading.model import NO_HEAD
 from operators.tasks.pipelines.base import LoadedModel, TaskPipeline
 from operators.tasks.pipelines.pooling import POOLINGS, default_prompt, read_pooling
-from operators.tasks.preprocessing.text import TextEncoder, Texts, with_state
+from operators.tasks.preprocessing.text import TextEncoder, Texts, Truncation, with_state
 from operators.tasks.runtime.batcher import Row
 from operators.tasks.settings import TextSettings
-from operators.validation import Schema
 
 _POOLED = "sentence_embedding"
 ReturnNumpy = Annotated[bool, Field(description="Return arrays in place of lists.")]
@@ -30,10 +29,11 @@ class EmbeddingsSettings(TextSettings):
     return_numpy: ReturnNumpy = False
 
 
-class EmbeddingInput(Schema):
+class EmbeddingInput(Truncation):
     model_config = ConfigDict(json_schema_extra={"examples": [{"inputs": ["A text.", "More."]}]})
 
     inputs: Texts
+    dimensions: PositiveInt | None = Field(None, description="Keeps a vector's first values.")
 
 
 class EmbeddingOutput(BaseModel):
@@ -47,22 +47,40 @@ class EmbeddingOutput(BaseModel):
 def embedding_output(
     vectors: list[np.ndarray], state: InferenceState, as_numpy: bool
 ) -> EmbeddingOutput:
-    truncated = state.get_state("truncated_tokens")
+    truncated, texts = state.get_state("truncated_tokens"), state.get_state("text_rows")
+    if dimensions := state.get_state("dimensions"):
+        vectors = [_shortened(vector, dimensions) for vector in vectors]
     return EmbeddingOutput(
         embeddings=vectors if as_numpy else [vector.tolist() for vector in vectors],
         truncated_tokens=[truncated] if isinstance(truncated, int) else truncated,
+        prompt_tokens=[text.length for text in texts] if texts else None,
     )
 
 
+def _shortened(vector: np.ndarray, dimensions: int) -> np.ndarray:
+    if dimensions > (size := vector.shape[-1]):
+        raise FieldError(
+            "dimensions", f"is {dimensions}, but this model gives {size}; lower it or leave it out"
+        )
+    # Some graphs normalize by themselves, so only the vector tells whether it has unit length.
+    is_unit = abs(float(np.linalg.norm(vector)) - 1) < 1e-3
+    return _normalized(vector[..., :dimensions]) if is_unit else vector[..., :dimensions]
+
+
+def _normalized(vector: np.ndarray) -> np.ndarray:
+    return vector / max(float(np.linalg.norm(vector)), 1e-12)
+
+
 def encode_inputs(
-    encoder: TextEncoder, texts: list[str], full_length: bool = False
+    encoder: TextEncoder, inp: EmbeddingInput, texts: list[str], full_length: bool = False
 ) -> tuple[list[Row], dict[str, Any]]:
     limit_remote_rows("inputs", len(texts))
-    rows = encoder.encode([[text] for text in texts], full_length)
+    rows = encoder.encode([[text] for text in texts], full_length, inp)
     for index, row in enumerate(rows):
         if not row.length:  # Possible only if the tokenizer adds no special tokens.
             raise FieldError(f"inputs.{index}", "must not be empty")
-    return with_state(rows)
+    arrays, state = with_state(rows)
+    return arrays, state | {"dimensions": inp.dimensions}
 
 
 class EncodeSentences(Operator):
@@ -77,7 +95,8 @@ class EncodeSentences(Operator):
 
     def run(self, inp: EmbeddingInput) -> tuple[list[Row], dict[str, Any]]:
         texts = [(self._prompt + text).strip() for text in inp.inputs]
-        return encode_inputs(self._text, [text.lower() for text in texts] if self._lower else texts)
+        texts = [text.lower() for text in texts] if self._lower else texts
+        return encode_inputs(self._text, inp, texts)
 
 
 class PoolSentences(Operator):
@@ -102,12 +121,8 @@ class PoolSentences(Operator):
             if self._poolings:
                 parts = [POOLINGS[name](vector[:length]) for name in self._poolings]
                 vector = np.concatenate(parts, dtype=np.float32)
-            if self._normalize:
-                vector /= max(float(np.linalg.norm(vector)), 1e-12)
-            vectors.append(vector)
-        output = embedding_output(vectors, inference_state, self._as_numpy)
-        output.prompt_tokens = lengths
-        return output
+            vectors.append(_normalized(vector) if self._normalize else vector)
+        return embedding_output(vectors, inference_state, self._as_numpy)
 
 
 class EmbeddingsPipeline(TaskPipeline):

@@ -48,7 +48,7 @@ class EncodeTexts(Operator):
             self._text.prefer_length(_PER_TOKEN_LENGTH)
 
     def run(self, inp: EmbeddingInput) -> tuple[list[Row], dict[str, Any]]:
-        return encode_inputs(self._text, inp.inputs, full_length=self._per_token)
+        return encode_inputs(self._text, inp, inp.inputs, full_length=self._per_token)
 
 
 class ReduceStates(Operator):

@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
 from operators.tasks.engine import limit_remote_rows
-from operators.tasks.pipelines.base import LoadedModel, TaskPipeline, softmax, top_indices
+from operators.tasks.pipelines.base import LoadedModel, TaskPipeline, sigmoid, softmax, top_indices
 from operators.tasks.preprocessing.text import with_state
 from operators.tasks.runtime.batcher import Row
 from operators.tasks.settings import TextSettings
@@ -88,7 +88,7 @@ class RankLabels(Operator):
         if problem == "regression":
             return logits
         if problem == "multi_label_classification" or len(logits) == 1:
-            return np.asarray(np.exp(-np.logaddexp(0, -logits)))
+            return sigmoid(logits)
         return softmax(logits)
 
 

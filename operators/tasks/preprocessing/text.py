@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 from tokenizers import Encoding, Tokenizer
 
-from operators.errors import ModelLoadError
+from operators.errors import FieldError, ModelLoadError
 from operators.models.cache import cached_build
 from operators.models.onnx.files import ModelFiles
 from operators.models.source import read_json
 from operators.models.tokenizer import load_tokenizer, tokenizer_size, warn_of_extra_tokens
 from operators.tasks.runtime.batcher import Row
 from operators.tasks.runtime.onnx_model import OnnxModel
-from operators.validation import Utf8, as_list
+from operators.validation import Schema, Utf8, as_list
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _DEFAULT_LIMIT = 512
@@ -30,6 +30,30 @@ Texts = Annotated[
     Field(min_length=1),
     BeforeValidator(as_list, json_schema_input_type=str | list[str]),
 ]
+
+
+def _check_token_limit(limit: int) -> int:
+    if limit < 1 and limit != -1:
+        raise ValueError(f"is {limit}; give a number of tokens, or -1 for the model's limit")
+    return limit
+
+
+class Truncation(Schema):
+    """How a call wants its texts cut, under vLLM's names."""
+
+    truncate_prompt_tokens: Annotated[int, AfterValidator(_check_token_limit)] | None = Field(
+        None,
+        description="The most tokens in a row, special ones included. -1 is the model's limit.",
+    )
+    truncation_side: Literal["left", "right"] = Field("right", description="The end that is cut.")
+
+    def cut(self, ids: list[int], count: int | None) -> list[int]:
+        if count is None or count >= len(ids):
+            return ids
+        return ids[len(ids) - count :] if self.truncation_side == "left" else ids[:count]
+
+
+_AT_THE_LIMIT = Truncation()
 
 
 @dataclass(frozen=True)
@@ -92,15 +116,25 @@ class TextEncoder:
         """How many tokens one text, or a pair together, may have."""
         return self.sequence_length - (len(self._templates[texts]) - texts)
 
-    def encode(self, examples: Sequence[Sequence[str]], full_length: bool = False) -> list[TextRow]:
+    def encode(
+        self,
+        examples: Sequence[Sequence[str]],
+        full_length: bool = False,
+        truncation: Truncation = _AT_THE_LIMIT,
+    ) -> list[TextRow]:
         """One truncated row for each example, which is one text or a pair."""
         encodings = iter(self.tokenize([text for example in examples for text in example]))
         ids = [[next(encodings).ids for _ in example] for example in examples]
-        return [self.build_row(*texts, full_length=full_length) for texts in ids]
+        return [
+            self.build_row(*texts, full_length=full_length, truncation=truncation) for texts in ids
+        ]
 
-    def build_row(self, *texts: list[int], full_length: bool = False) -> TextRow:
+    def build_row(
+        self, *texts: list[int], full_length: bool = False, truncation: Truncation = _AT_THE_LIMIT
+    ) -> TextRow:
         """Truncate the token ids, add the special tokens, and pad."""
-        kept = _truncate(texts, self.room(len(texts)))
+        room = self._room_within(truncation.truncate_prompt_tokens, len(texts))
+        kept = _truncate(texts, room, truncation)
         ids: list[int] = []
         types: list[int] = []
         starts = []
@@ -120,6 +154,18 @@ class TextEncoder:
         }
         arrays = {name: np.array(values[name]) for name in self._inputs}
         return TextRow(arrays, len(ids), starts, sum(map(len, texts)) - sum(map(len, kept)))
+
+    def _room_within(self, limit: int | None, texts: int) -> int:
+        if limit is None or limit == -1:
+            return self.room(texts)
+        special = self.sequence_length - self.room(texts)
+        if not special + texts <= limit <= self.sequence_length:
+            raise FieldError(
+                "truncate_prompt_tokens",
+                f"is {limit}, but this model takes {special + texts} to {self.sequence_length} "
+                "tokens; give one of those, or -1 for the most",
+            )
+        return limit - special
 
     def _padded_length(self, length: int) -> int:
         """Rounded up, so that texts of about the same length can share a batch."""
@@ -153,14 +199,14 @@ def windows(length: int, size: int, overlap: int) -> list[range]:
     return [range(start, min(start + size, length)) for start in starts]
 
 
-def _truncate(texts: Sequence[list[int]], room: int) -> list[list[int]]:
+def _truncate(texts: Sequence[list[int]], room: int, truncation: Truncation) -> list[list[int]]:
     """`tokenizers`' longest_first, whose own version takes quadratic time on a long pair."""
     keep = [room]
     if len(texts) == 2:
         shorter = min(*map(len, texts), room // 2)
         first_is_longer = len(texts[0]) > len(texts[1])
         keep = [room - shorter, shorter] if first_is_longer else [shorter, room - shorter]
-    return [text[:count] for text, count in zip(texts, keep, strict=True)]
+    return [truncation.cut(text, count) for text, count in zip(texts, keep, strict=True)]
 
 
 def _limit(config: dict[str, Any], tokenizer_limit: int) -> int:

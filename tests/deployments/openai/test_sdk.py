@@ -188,7 +188,7 @@ def test_embeddings_in_both_encodings(client):
         np.testing.assert_allclose([item.embedding for item in reply.data], expected, atol=1e-5)
         assert reply.usage.prompt_tokens == 6 + 8
     inputs = ([[1, 2]], "word " * 600, ["a"] * 1025)
-    for bad in (*({"input": given} for given in inputs), {"input": "a", "dimensions": 3}):
+    for bad in (*({"input": given} for given in inputs), {"input": "a", "dimensions": 385}):
         with pytest.raises(openai.BadRequestError):
             client.embeddings.create(model="minilm", **bad)
 

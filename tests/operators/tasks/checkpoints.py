@@ -14,6 +14,7 @@ SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
 NER = "dslim/bert-base-NER"
 RESNET = "microsoft/resnet-50"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 MINILM_ONNX = "Xenova/all-MiniLM-L6-v2"
 
 

@@ -33,6 +33,13 @@ class Text(NamedTuple):
     text: str
 
 
+class Reasoning(NamedTuple):
+    """The model's thinking, without its tags. All of it comes before any text or call."""
+
+    sequence: int
+    text: str
+
+
 class ToolCallPiece(NamedTuple):
     sequence: int
     call: int
@@ -44,14 +51,16 @@ class Finish(NamedTuple):
     sequence: int
     reason: FinishReason
     called_tools: bool  # There were calls, and none was cut short.
+    stop_string: str | None = None  # The one that ended the text, if any did.
 
 
 class Usage(NamedTuple):
     cached_tokens: list[int]  # For each prompt.
     generated_tokens: int  # So far.
+    reasoning_tokens: int = 0  # Those of them that were thinking.
 
 
-ReplyEvent = Started | Token | Text | ToolCallPiece | Finish | Usage
+ReplyEvent = Started | Token | Reasoning | Text | ToolCallPiece | Finish | Usage
 # The first group is `Started` alone. Each other holds what arrived together, and ends in `Usage`.
 EventStream = AsyncGenerator[list[ReplyEvent], None]
 
@@ -123,16 +132,19 @@ class Completion:
 
     sequence: int
     text: str = ""
+    reasoning: str = ""
     token_ids: list[int] = field(default_factory=list)
     scores: list[Scores] = field(default_factory=list)
     tool_calls: list[ToolCallPiece] = field(default_factory=list)
     finish: Finish | None = None
 
-    def add(self, event: Token | Text | ToolCallPiece | Finish) -> None:
+    def add(self, event: Token | Reasoning | Text | ToolCallPiece | Finish) -> None:
         match event:
             case Token():
                 self.token_ids += [] if event.id is None else [event.id]
                 self.scores += [event.scores] if event.scores else []
+            case Reasoning():
+                self.reasoning += event.text
             case Text():
                 self.text += event.text
             case ToolCallPiece(name=None) if self.tool_calls:

@@ -3,8 +3,8 @@
 import re
 import secrets
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from operators.models.tokenizer import load_tokenizer
 class Conversation:
     messages: Sequence[dict[str, Any]]
     tools: Sequence[dict[str, Any]] | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # The template's variables.
 
 
 class ChatEncoder:
@@ -42,7 +43,8 @@ class ChatEncoder:
         return self._templated
 
     def encode(self, conversation: Conversation) -> list[int]:
-        text = self._render(*self._hide_controls([conversation.messages, conversation.tools]))
+        given = conversation.messages, conversation.tools, dict(conversation.template_kwargs)
+        text = self._render(*self._hide_controls(given))
         if self._mark not in text:
             return _ids(self._tokenizer, text)
         # Swap the two: the template's controls become marks, and the callers' their spelling.
@@ -52,7 +54,7 @@ class ChatEncoder:
         literal, real_id = self._literal_tokenizer
         return [real_id.get(token, token) for token in _ids(literal, text)]
 
-    def _render(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None) -> str:
+    def _render(self, messages: Any, tools: Any, variables: dict[str, Any]) -> str:
         templated = self.load_template()
         if not templated.chat_template:
             raise FieldError(
@@ -61,7 +63,7 @@ class ChatEncoder:
         try:
             return str(
                 templated.apply_chat_template(
-                    messages, tools=tools, tokenize=False, add_generation_prompt=True
+                    messages, tools=tools, tokenize=False, add_generation_prompt=True, **variables
                 )
             )
         except Exception as error:  # A template is a program, and can fail in any way.

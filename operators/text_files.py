@@ -1,9 +1,14 @@
-"""Reads text files, and the prompts or documents in them."""
+"""Reads text files, and the documents in them."""
 
 import io
 import json
 import math
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import IO, TextIO
 
 from charset_normalizer import from_bytes
 
@@ -26,27 +31,44 @@ def as_text(content: bytes, name: str) -> str:
     return io.StringIO(str(match), newline=None).read()
 
 
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """For `numbered_lines`, which can read it many times without holding it in memory."""
+    with ExitStack() as stack:
+        try:
+            file: IO[bytes] = stack.enter_context(path.open("rb"))
+            if not file.seekable():
+                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(pipe, file)
+                file.seek(0)
+            encoding = json.detect_encoding(file.read(4))
+        except OSError as error:
+            raise InvalidRequestError(f"cannot read {path}: {error.strerror}") from None
+        yield stack.enter_context(io.TextIOWrapper(file, encoding))
+
+
+def numbered_lines(file: TextIO, path: Path) -> Iterator[tuple[int, str]]:
+    """From the file's start, without their line ends and without the empty ones."""
+    file.seek(0)
+    try:
+        for number, line in enumerate(file, start=1):
+            if line.strip():
+                yield number, line.removesuffix("\n")
+    except UnicodeError:
+        raise InvalidRequestError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
 def read_documents(path: Path, field: str = "text") -> list[str]:
     """One for each line of a JSON Lines file. Any other file is a single document."""
-    if not _is_json_lines(path):
+    if not is_json_lines(path):
         return [read_text(path)]
-    return [_document(f"{path}, line {n}", line, field) for n, line in _lines(path)]
+    with open_text(path) as file:
+        lines = numbered_lines(file, path)
+        return [_document(f"{path}, line {number}", line, field) for number, line in lines]
 
 
-def read_prompts(path: Path) -> list[str]:
-    """One for each line, of JSON or of plain text."""
-    if _is_json_lines(path):
-        return read_documents(path, "prompt")
-    return [line for _, line in _lines(path)]
-
-
-def _is_json_lines(path: Path) -> bool:
+def is_json_lines(path: Path) -> bool:
     return path.suffix.lower() in (".jsonl", ".ndjson")
-
-
-def _lines(path: Path) -> list[tuple[int, str]]:
-    numbered = enumerate(read_text(path).split("\n"), start=1)
-    return [(number, line) for number, line in numbered if line.strip()]
 
 
 def _document(where: str, line: str, field: str) -> str:

@@ -1,4 +1,7 @@
-"""Serve language models on CPUs. These names and `tokenloom.autoscaling` are the Python API."""
+"""Serve language models on CPUs.
+
+These names, `tokenloom.autoscaling` and `tokenloom.data` are the Python API.
+"""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -84,7 +87,7 @@ __all__ = [
 
 
 def build_app(args: Mapping[str, Any]) -> "Application":
-    """The Ray Serve application for a server config. Only this loads Ray."""
+    """The Ray Serve application for a server config. It loads Ray, as an import does not."""
     from deployments.app import build_app
 
     return build_app(args)

@@ -28,8 +28,13 @@ _KINDS: list[tuple[type[Exception], int, str | None]] = [
 
 def report(error: Exception) -> tuple[int, dict[str, Any]]:
     """Counts the error, and gives its status and body."""
-    status, code, message = _classify(error)
+    status, body = describe(error)
     error_counter().inc(tags={"status": str(status)})
+    return status, body
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    status, code, message = _classify(error)
     kind = "invalid_request_error" if status < 500 else "server_error"
     param = error.field if isinstance(error, errors.FieldError) else None
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}

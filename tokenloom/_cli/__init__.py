@@ -7,6 +7,7 @@ import click
 from deployments.logs import show_logs
 from operators.errors import GenerationError, InvalidRequestError, ModelLoadError
 from operators.models.revisions import resolving_once
+from tokenloom._cli.batch import batch
 from tokenloom._cli.build import build
 from tokenloom._cli.cache import cache
 from tokenloom._cli.generate import chat, generate
@@ -25,7 +26,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, config, build, cache, generate, chat, perplexity],
+    commands=[serve, config, build, cache, generate, batch, chat, perplexity],
     context_settings={
         # DeepSparse takes `-` and `_` alike in its flags.
         "token_normalize_func": lambda name: name.replace("_", "-"),

@@ -1,7 +1,6 @@
 """`tokenloom generate` and `tokenloom chat`."""
 
 import contextlib
-import json
 import sys
 import uuid
 from collections.abc import Generator
@@ -11,73 +10,62 @@ from typing import Any
 import click
 
 from operators.errors import InvalidRequestError
-from operators.generation.options import GenerationOptions
 from operators.generation.request.schemas import TextGenerationOutput
 from operators.pipeline import Pipeline
-from operators.text_files import as_text, read_prompts
-from operators.validation import parse
-from tokenloom._cli.options import (
-    ADAPTER,
-    adapter_option,
-    chat_template_option,
-    given,
-    model_options,
-    stacked,
-    with_adapter,
-)
+from operators.text_files import as_text, is_json_lines
+from tokenloom._cli.batch import job_for, run_job
+from tokenloom._cli.options import ADAPTER, chat_option, generation_options, generation_settings
 
-_generation_options = stacked(
-    click.option("--max-new-tokens", default=256, help="The most tokens to generate."),
-    click.option("--temperature", default=0.0, help="The sampling temperature. 0 is greedy."),
-    click.option("--top-k", type=int, help="Sample from this many of the likeliest tokens."),
-    click.option("--top-p", type=float, help="Nucleus sampling's cumulative probability."),
-    click.option("--repetition-penalty", type=float, help="Over 1 discourages repeated tokens."),
-    click.option("--seed", type=int, help="Makes sampling reproducible."),
-    click.option("--stop", multiple=True, help="A string that ends the text. May be repeated."),
-    model_options,
-    chat_template_option,
-    adapter_option,
-)
 _LIMIT_NAMES = {"max_new_tokens": "--max-new-tokens", "capacity": "the end of the window"}
 
 
 @click.command()
 @click.argument("model")
 @click.argument("prompt", required=False)
-@click.option("--chat", "as_message", is_flag=True, help="Apply the chat template.")
+@chat_option
 @click.option(
     "--prompts-file",
     type=click.Path(path_type=Path),
     help="Text or .jsonl with one prompt a line. Prints one JSON object for each.",
 )
-@_generation_options
+@click.option(
+    "--output",
+    type=click.Path(path_type=Path),
+    help="With --prompts-file: write there, and resume if it has some of the rows.",
+)
+@generation_options
 def generate(
-    model: str, prompt: str | None, as_message: bool, prompts_file: Path | None, **flags: Any
+    model: str,
+    prompt: str | None,
+    as_message: bool,
+    prompts_file: Path | None,
+    output: Path | None,
+    **flags: Any,
 ) -> None:
     """Continue PROMPT, standard input, or each prompt of a file."""
-    prompts = _prompts(prompt, prompts_file)
-    inputs: dict[str, Any] = {"prompt": prompts}
-    if as_message:
-        inputs = {"messages": [[_message("user", text)] for text in prompts]}
-    inputs["model"] = flags["adapter"] and ADAPTER
-    with _load("text_generation", model, flags) as pipeline:
-        if not prompts_file:
-            _print(pipeline(**inputs, streaming=True))
-            return
-        for text, reply in zip(prompts, pipeline(**inputs).generations, strict=True):
-            line = {"prompt": text, "text": reply.text, "finished_reason": reply.finished_reason}
-            click.echo(json.dumps(line, ensure_ascii=False))
+    if prompts_file:
+        if prompt is not None:
+            raise click.UsageError("Give a PROMPT or --prompts-file, not both.")
+        job = job_for(model, flags, chat=as_message, ordered=True, with_finished_reason=True)
+        run_job(job, prompts_file, output, is_json=is_json_lines(prompts_file))
+        return
+    if output:
+        raise click.UsageError("--output needs --prompts-file.")
+    text = _piped_prompt() if prompt is None else prompt
+    inputs = {"messages": [_message("user", text)]} if as_message else {"prompt": text}
+    with Pipeline.create("text_generation", model, **generation_settings(flags)) as pipeline:
+        _print(pipeline(**inputs, model=flags["adapter"] and ADAPTER, streaming=True))
 
 
 @click.command()
 @click.argument("model")
 @click.option("--system", help="The system message.")
-@_generation_options
+@generation_options
 def chat(model: str, system: str | None, **flags: Any) -> None:
     """Chat with MODEL. Ctrl-C cancels a turn, /reset starts a new chat, and Ctrl-D exits."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives input() its editing keys)
-    with _load("chat", model, flags) as pipeline:
+    with Pipeline.create("chat", model, **generation_settings(flags)) as pipeline:
         has_template = bool(pipeline.tokenizer.chat_template)
         if not has_template:
             if system:
@@ -96,21 +84,10 @@ def chat(model: str, system: str | None, **flags: Any) -> None:
                 _turn(pipeline, session, {**inputs, "model": flags["adapter"] and ADAPTER})
 
 
-def _prompts(prompt: str | None, file: Path | None) -> list[str]:
-    if file:
-        if prompt is not None:
-            raise click.UsageError("Give a PROMPT or --prompts-file, not both.")
-        return read_prompts(file)
-    if prompt is None and sys.stdin.isatty():
+def _piped_prompt() -> str:
+    if sys.stdin.isatty():
         raise click.UsageError("Give a PROMPT, or pipe one in.")
-    return [as_text(sys.stdin.buffer.read(), "standard input") if prompt is None else prompt]
-
-
-def _load(task: str, model: str, flags: dict[str, Any]) -> Any:
-    flags = with_adapter(given(flags | {"adapter": None}), flags["adapter"])
-    options = {name: flags.pop(name) for name in GenerationOptions.model_fields if name in flags}
-    config = parse(GenerationOptions, options | {"do_sample": True})
-    return Pipeline.create(task, model, generation_config=config, **flags)
+    return as_text(sys.stdin.buffer.read(), "standard input")
 
 
 def _message(role: str, content: str) -> dict[str, str]:

@@ -36,6 +36,11 @@ class LocalHost:
         self._thread = threading.Thread(target=self._run, name="tokenloom-engine", daemon=True)
         self._thread.start()
 
+    @property
+    def ended(self) -> str | None:
+        """Why it takes no more requests, if it does not."""
+        return self._ended
+
     def send(self, request_id: str, command: Command, listener: Listener) -> None:
         """`listener` may be called on any thread. End every request with `cancel`."""
         if threading.current_thread() is self._thread:

@@ -1,0 +1,1 @@
+"""Batch jobs: many rows through one model, in the caller's process."""

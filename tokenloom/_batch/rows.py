@@ -1,0 +1,144 @@
+"""Rows with `prompt` or `messages`, and any generation option beside the user's own fields."""
+
+import difflib
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from operators.errors import FieldError, GenerationError, InvalidRequestError
+from operators.generation.options import _UNSUPPORTED_KEYS, GenerationOptions
+from operators.generation.request import deepsparse
+from operators.generation.request.schemas import TextGenerationInput, TextGenerationOutput
+from tokenloom._batch.endpoint import LocalEndpoint
+
+logger = logging.getLogger("tokenloom")
+
+Json = dict[str, Any]
+
+DEFAULT_MAX_NEW_TOKENS = 256
+_DEFAULTS = GenerationOptions(max_new_tokens=DEFAULT_MAX_NEW_TOKENS)
+_SCORES = ("logprobs", "top_logprobs", "score")
+RESULT_FIELDS = frozenset(
+    ("line", "text", "finish_reason", "finished_reason", "usage", "error", "token_ids", *_SCORES)
+)
+# OpenAI's names for options. Of two for the same one, the later wins.
+_ALIASES = {
+    "max_tokens": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
+    "n": "num_return_sequences",
+}
+_ONLY_IN_OPENAI_LINES = (
+    *("tool_choice", "parallel_tool_calls", "reasoning_effort", "top_logprobs"),
+    *("add_generation_prompt", "continue_final_message", "structured_outputs"),
+    *("guided_choice", "guided_grammar", "guided_json", "guided_regex"),
+)
+_NOT_FOR_ROWS = {"streaming", "interleave", "callback", "return_input_tokens", "model"}
+_INPUT_FIELDS = TextGenerationInput.model_fields.keys() - _NOT_FOR_ROWS | _UNSUPPORTED_KEYS.keys()
+READ_FIELDS = frozenset((*_INPUT_FIELDS, *_ALIASES, *_ONLY_IN_OPENAI_LINES))
+
+
+async def generate_row(row: Mapping[str, Any], endpoint: LocalEndpoint, *, chat: bool) -> Json:
+    """The fields to add to the row: its result, or its error."""
+    try:
+        fields = _input_fields(row, chat)
+        if endpoint.rows_name_adapters:  # Otherwise it is a likely name for a field of the user's.
+            fields["model"] = row.get("model") or None
+        return _result(await _generate(fields, endpoint))
+    except (InvalidRequestError, GenerationError) as error:
+        endpoint.check_running()
+        return {"error": str(error)}
+    except Exception as error:  # If it ended the job, no resumed job could get past this row.
+        logger.exception("A row failed")
+        return {"error": f"{type(error).__name__}: {error}"}
+
+
+def _input_fields(row: Mapping[str, Any], chat: bool) -> Json:
+    given = {name: value for name, value in row.items() if value is not None}
+    if problem := missing_prompt(given):
+        raise InvalidRequestError(problem)
+    for name in given.keys() & _ONLY_IN_OPENAI_LINES:
+        raise FieldError(name, "works only in the `body` of an OpenAI batch line")
+    for name in given.keys() - READ_FIELDS:
+        warn_if_misspelt(name)
+    fields = {name: v for name, v in with_our_names(given).items() if name in _INPUT_FIELDS}
+    if chat and "messages" not in fields:
+        if not isinstance(prompt := fields.pop("prompt"), str) or not prompt:
+            raise FieldError("prompt", "must be a string to go into a chat, and not an empty one")
+        fields["messages"] = [{"role": "user", "content": prompt}]
+    return fields
+
+
+async def _generate(fields: Json, endpoint: LocalEndpoint) -> TextGenerationOutput:
+    inp = deepsparse.parse_remote(TextGenerationInput, fields)
+    if inp.num_prompts > 1:
+        field = "messages" if inp.messages else "prompt"
+        raise FieldError(field, f"holds {inp.num_prompts} prompts; give each its own row")
+    request = deepsparse.to_request(inp)
+    request = replace(request, options=with_sampling(request.options), defaults=_DEFAULTS)
+    events = endpoint.generate(request)
+    outputs = deepsparse.to_outputs(inp, events, endpoint.window, endpoint.pad_id)
+    return await deepsparse.only_output(outputs)
+
+
+def with_our_names(fields: Mapping[str, Any]) -> Json:
+    renamed = {ours: fields[alias] for alias, ours in _ALIASES.items() if alias in fields}
+    return renamed | {name: value for name, value in fields.items() if name not in _ALIASES}
+
+
+def with_sampling(options: GenerationOptions) -> GenerationOptions:
+    """A temperature asks for sampling, unless `do_sample` says otherwise."""
+    implied = options.temperature is not None and options.do_sample is None
+    return options.model_copy(update={"do_sample": True}) if implied else options
+
+
+def missing_prompt(names: Collection[str]) -> str | None:
+    """What is wrong with a row that has these fields, if it has nothing to continue."""
+    if "prompt" in names or "messages" in names:
+        return None
+    others = f"; it has {', '.join(map(repr, list(names)[:10]))}" if names else ""
+    return f"the row needs the field 'prompt' or 'messages'{others}"
+
+
+@lru_cache(maxsize=1024)  # So that it warns once for a name, and not for each row.
+def warn_if_misspelt(name: str) -> None:
+    """Any field may be the user's own, so this cannot be an error."""
+    for option in difflib.get_close_matches(name.strip().lower(), READ_FIELDS, 1, cutoff=0.88):
+        logger.warning("The field %r is kept, but it is no option. Did you mean %r?", name, option)
+
+
+def kept_fields(row: Mapping[str, Any]) -> Json:
+    """A field that a result would overwrite gets `input_` before its name."""
+    kept = {}
+    for name, value in row.items():
+        new = name
+        while new in RESULT_FIELDS or (new != name and new in row):
+            new = f"input_{new}"
+        kept[new] = value
+    return kept
+
+
+def _result(output: TextGenerationOutput) -> Json:
+    [own] = output.generations
+    texts = own if isinstance(own, list) else [own]
+    columns: dict[str, list[Any]] = {
+        "text": [text.text for text in texts],
+        "finish_reason": ["stop" if t.finished_reason == "stop" else "length" for t in texts],
+        "finished_reason": [text.finished_reason for text in texts],
+    }
+    for name in _SCORES:
+        scores = [getattr(text, name) for text in texts]
+        if any(each is not None for each in scores):
+            columns[name] = [each.tolist() if hasattr(each, "tolist") else each for each in scores]
+            columns["token_ids"] = [text.token_ids for text in texts]
+    [prompt], generated = output.prompt_tokens, sum(len(text.token_ids) for text in texts)
+    usage = {
+        "prompt_tokens": prompt,
+        "completion_tokens": generated,
+        "total_tokens": prompt + generated,
+    }
+    if cut := sum(output.truncated_tokens or ()):
+        usage["truncated_tokens"] = cut
+    result = {name: each if isinstance(own, list) else each[0] for name, each in columns.items()}
+    return result | {"usage": usage}

@@ -29,7 +29,8 @@ class StartError(RayServeException, ValueError):
     """Serve reports its own kind of error once, without a traceback, and does not retry."""
 
 
-def build_app(args: Mapping[str, Any]) -> serve.Application:
+def build_app(args: Mapping[str, Any], *, has_routes: bool = True) -> serve.Application:
+    """Serve allows one deployment with routes in an application, so a child must have none."""
     show_logs()
     config = _parse(args)
     _warn_if_keys_were_logged(args)
@@ -39,7 +40,7 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
         without_ignored({"num_workers": config.num_workers}, ["num_workers"])
     # It holds the state of open requests, so it must not go down with a worker node.
     options = deployment_options("ingress", on_head=True)
-    ingress: Any = serve.deployment(**options)(serve.ingress()(Ingress))
+    ingress: Any = serve.deployment(**options)(serve.ingress()(Ingress) if has_routes else Ingress)
     application: serve.Application = ingress.bind(config, plans)
     return application
 

@@ -22,9 +22,9 @@ class Ingress:
         show_logs()
         self._config = config
         self._endpoints = {str(config.name): make(**parts) for config, make, parts in plans}
-        self._announcer = background(announce_when_ready(config, self._endpoints))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
+        self._announcer = background(announce_when_ready(self._config, self._endpoints))
         return build_routes(self._config, self._endpoints)
 
     async def infer(self, body: Any, endpoint: str | None = None) -> Any:

@@ -76,6 +76,7 @@ __all__ = [
     "TextGenerationPipeline",
     "TextGenerationPipelineNoCache",
     "build_app",
+    "build_child",
     "embedding_extraction_pipeline",
     "image_classification_pipeline",
     "perplexity",
@@ -87,7 +88,14 @@ __all__ = [
 
 
 def build_app(args: Mapping[str, Any]) -> "Application":
-    """The Ray Serve application for a server config. It loads Ray, as an import does not."""
+    """The Ray Serve application for a server config. Only the two builders load Ray."""
     from deployments.app import build_app
 
     return build_app(args)
+
+
+def build_child(args: Mapping[str, Any]) -> "Application":
+    """The same without HTTP routes, to bind into an application that has routes of its own."""
+    from deployments.app import build_app
+
+    return build_app(args, has_routes=False)

@@ -18,7 +18,7 @@ from deployments.routes import build_routes
 from operators.generation.settings import GenerationSettings
 from operators.tasks.pipelines.extraction import ExtractionSettings
 from operators.tasks.registry import BUILT_IN, find_task
-from tokenloom import autoscaling
+from tokenloom import autoscaling, data
 from tokenloom._cli import main
 
 
@@ -27,7 +27,7 @@ def public_surface():
 
 
 def exports():
-    for module in (tokenloom, autoscaling):
+    for module in (tokenloom, autoscaling, data):
         for name in module.__all__:
             label, value = f"{module.__name__}.{name}", getattr(module, name)
             yield f"export {label}"

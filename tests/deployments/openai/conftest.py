@@ -1,9 +1,9 @@
-"""One server for all the clients: a real model, a parrot and an embedder."""
+"""One server for all the clients: a real model, a parrot, an embedder and a reranker."""
 
 import openai
 import pytest
 
-from tests.operators.tasks.checkpoints import MINILM_ONNX
+from tests.operators.tasks.checkpoints import MINILM_ONNX, RERANKER
 from tests.support.models import SMOL
 from tests.support.parrot import save_parrot
 from tests.support.server import free_port, serve_run, shipped_config
@@ -36,6 +36,7 @@ def server(tmp_path_factory, metrics_port):
     config = shipped_config()
     config["applications"][0]["args"]["endpoints"] = [
         {"task": "embeddings", "name": "minilm", "model": MINILM_ONNX},
+        {"task": "rerank", "name": "reranker", "model": RERANKER},
         {
             "task": "chat",
             "name": "smol",

@@ -1,5 +1,6 @@
 """configs/cluster.yaml on a real Ray cluster of three nodes, whose parts really die."""
 
+import json
 import os
 import signal
 import tempfile
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from ray.cluster_utils import Cluster
 
+from tests.support.docs import run_example
 from tests.support.faulty import CRASHES_PREFILL, HANGS_DECODE, IS_SLOW
 from tests.support.server import find_processes, serve_run, shipped_config
 from tests.support.serving import Endpoint
@@ -32,9 +34,10 @@ def cluster(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(prefix="tl") as folder:
         patch.setenv("RAY_TMPDIR", folder)
         cluster = Cluster()
+        cluster.caches = [tmp_path_factory.mktemp("node-cache") for _ in range(3)]
         try:
-            for _ in range(3):  # Each node builds the model for itself.
-                patch.setenv("TOKENLOOM_CACHE", str(tmp_path_factory.mktemp("node-cache")))
+            for cache in cluster.caches:  # Each node builds the model for itself.
+                patch.setenv("TOKENLOOM_CACHE", str(cache))
                 cluster.add_node(num_cpus=1, include_dashboard=False, wait=False)
             cluster.wait_for_nodes()
             yield cluster
@@ -93,6 +96,19 @@ def streams(endpoint, undisturbed):
         wait_until(endpoint.is_empty)
 
     return check
+
+
+def test_a_ray_data_job_runs_on_two_nodes(cluster, tiny_llama):
+    environment = os.environ | {"RAY_ADDRESS": cluster.address}
+    printed = run_example("ray_data", tiny_llama, env=environment).splitlines()
+    rows = sorted((json.loads(x) for x in printed if x.startswith('{"id"')), key=lambda r: r["id"])
+    with Pipeline.create("text_generation", tiny_llama) as pipeline:
+        expected = pipeline([f"The number after {n} is" for n in range(64)], max_new_tokens=4)
+    assert rows == [
+        {"id": n, "text": g.text, "error": ""} for n, g in enumerate(expected.generations)
+    ]
+    # No server has started yet, so a node's cache has a graph only if an actor built it there.
+    assert sum(any(cache.rglob("*.onnx")) for cache in cluster.caches) == 2
 
 
 def test_work_spreads_over_the_nodes_and_kv_crosses_them(endpoint, undisturbed):

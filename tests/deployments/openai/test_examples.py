@@ -1,0 +1,48 @@
+"""The scripts in examples/, run as their first lines say."""
+
+import httpx
+
+from examples import serve_child
+from tests.support.docs import run_example
+from tests.support.models import SMOL
+from tests.support.parrot import save_parrot
+from tests.support.server import ROOT
+from tests.support.serving import connected
+
+
+def test_every_example_has_a_test():
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    names = {path.stem for path in (ROOT / "examples").glob("*.py")} - {"serve_child"}
+    assert {name for name in names if f'run_example("{name}"' not in tests} == set()
+
+
+def test_chat(server):
+    _, first, second = run_example("chat", f"{server.url}/v1").split("> ")
+    assert "Paris" in first
+    assert "Seine" in second
+
+
+def test_rag(server):
+    source, answer = run_example("rag", f"{server.url}/v1").split("\n", 1)
+    assert source == "Source: On Sundays, the ferry to Norra leaves at 10:40."
+    assert "10:40" in answer
+
+
+def test_batch_job(tmp_path):
+    rows = dict(map(str.split, run_example("batch_job", SMOL, cwd=tmp_path).splitlines()))
+    assert list(rows) == ["r1", "r2", "r3"]
+    assert set(rows.values()) <= {"positive", "negative"}
+
+
+def test_a_child_of_a_users_application(server, tmp_path):
+    parrot = save_parrot(tmp_path, {"[why]": ["Because", " it is."]})
+    with connected(server) as serve, httpx.Client(base_url=f"{server.url}/own", timeout=60) as http:
+        serve.run(serve_child.build({"model": str(parrot)}), name="own", route_prefix="/own")
+        try:
+            asked = {"question": "[why]"}
+            assert http.get("answer", params=asked).json() == {"answer": "Because it is."}
+            assert http.get("stream", params=asked).text == "Because it is."
+            assert http.get("answer", params={"question": "a" * 5000}).status_code == 400
+            assert http.get("v1/models").status_code == 404
+        finally:
+            serve.delete("own")

@@ -101,14 +101,14 @@ def streams(endpoint, undisturbed):
 def test_a_ray_data_job_runs_on_two_nodes(cluster, tiny_llama):
     environment = os.environ | {"RAY_ADDRESS": cluster.address}
     printed = run_example("ray_data", tiny_llama, env=environment).splitlines()
+    # No server has started yet, so a node's cache has a graph only if an actor built it there.
+    assert sum(any(cache.rglob("*.onnx")) for cache in cluster.caches) == 2
     rows = sorted((json.loads(x) for x in printed if x.startswith('{"id"')), key=lambda r: r["id"])
     with Pipeline.create("text_generation", tiny_llama) as pipeline:
         expected = pipeline([f"The number after {n} is" for n in range(64)], max_new_tokens=4)
     assert rows == [
         {"id": n, "text": g.text, "error": ""} for n, g in enumerate(expected.generations)
     ]
-    # No server has started yet, so a node's cache has a graph only if an actor built it there.
-    assert sum(any(cache.rglob("*.onnx")) for cache in cluster.caches) == 2
 
 
 def test_work_spreads_over_the_nodes_and_kv_crosses_them(endpoint, undisturbed):

@@ -1,6 +1,5 @@
 """Text generation for Ray Data's `map_batches`."""
 
-import math
 import os
 from collections.abc import Mapping
 from functools import partial
@@ -85,8 +84,6 @@ def _plain(value: Any) -> Any:
         return list(map(_plain, value))
     if isinstance(value, dict):  # It has gained the keys of the other rows, as nulls.
         return {name: _plain(item) for name, item in value.items() if item is not None}
-    if isinstance(value, float):  # Integers with nulls among them have become floats and NaN.
-        return None if math.isnan(value) else int(value) if value.is_integer() else value
     return value
 
 

@@ -91,7 +91,7 @@ def test_a_rows_options_beat_the_flags(job, tiny_pipeline):
     rows = job.answer(
         "a",
         {"prompt": "a", "n": 2, "max_new_tokens": 9, **sampled},
-        {"prompt": "a", "do_sample": True, "seed": 1},
+        {"prompt": "a", "do_sample": True, "seed": 1.0, "top_k": float("nan")},
         {"prompt": [5, 6], "logprobs": 1},
         {"prompt": "a", "choice": ["yes"], "max_new_tokens": 9},
         flags=FEW,
@@ -148,7 +148,7 @@ def test_a_misspelt_option_gets_one_warning(job):
         (b'{"question": "a"}\n', "it has 'question'"),
         (json.dumps([{"prompt": "a"}, "b"], indent=1).encode(), "JSON over several lines"),
         ('"a"\n"café"'.encode("cp1252"), "is not UTF-8"),
-        (b'{"prompt": ""}', "every row failed"),
+        (b'{"prompt": ""}', "The first: prompt: must not be empty"),
     ],
 )
 def test_a_file_with_nothing_to_run_is_an_error(job, content, cause):

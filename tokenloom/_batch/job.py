@@ -23,6 +23,7 @@ logger = logging.getLogger("tokenloom")
 class Summary(NamedTuple):
     rows: int
     failed: int
+    first_error: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,7 @@ class Job:
                 endpoint = stack.enter_context(closing(self._load(lines.first_usable)))
                 todo = (line for line in lines if not output.has(line))
                 self._answer_all(todo, lines.count, endpoint, output)
-            return Summary(output.done, output.failed)
+            return Summary(output.done, output.failed, output.first_error)
 
     def _load(self, first: Line) -> LocalEndpoint | LocalTask:
         if first.is_openai:

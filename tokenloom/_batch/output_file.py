@@ -44,6 +44,7 @@ class Output:
     """Counts the rows, those from before a resume included."""
 
     done = failed = 0
+    first_error = ""
 
     def has(self, line: Line) -> bool:
         return False
@@ -53,7 +54,10 @@ class Output:
 
     def _count(self, row: Json) -> None:
         self.done += 1
-        self.failed += bool(row.get("error"))
+        if error := row.get("error"):
+            self.failed += 1
+            message = error.get("message") if isinstance(error, dict) else error
+            self.first_error = self.first_error or str(message)
 
 
 class PrintedOutput(Output):

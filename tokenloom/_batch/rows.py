@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -44,7 +45,7 @@ async def generate_row(row: Mapping[str, Any], endpoint: LocalEndpoint, *, chat:
     try:
         fields = _input_fields(row, chat)
         if endpoint.rows_name_adapters:  # Otherwise it is a likely name for a field of the user's.
-            fields["model"] = row.get("model") or None
+            fields["model"] = _from_table(row.get("model")) or None
         return _result(await _generate(fields, endpoint))
     except (InvalidRequestError, GenerationError) as error:
         endpoint.check_running()
@@ -55,7 +56,7 @@ async def generate_row(row: Mapping[str, Any], endpoint: LocalEndpoint, *, chat:
 
 
 def _input_fields(row: Mapping[str, Any], chat: bool) -> Json:
-    given = {name: value for name, value in row.items() if value is not None}
+    given = {name: own for name, value in row.items() if (own := _from_table(value)) is not None}
     if problem := missing_prompt(given):
         raise InvalidRequestError(problem)
     for name in given.keys() & _ONLY_IN_OPENAI_LINES:
@@ -68,6 +69,13 @@ def _input_fields(row: Mapping[str, Any], chat: bool) -> Json:
             raise FieldError("prompt", "must be a string to go into a chat, and not an empty one")
         fields["messages"] = [{"role": "user", "content": prompt}]
     return fields
+
+
+def _from_table(value: Any) -> Any:
+    """pandas and numpy turn a column of integers with nulls into floats and NaN."""
+    if not isinstance(value, float):
+        return value
+    return None if math.isnan(value) else int(value) if value.is_integer() else value
 
 
 async def _generate(fields: Json, endpoint: LocalEndpoint) -> TextGenerationOutput:

@@ -38,12 +38,15 @@ def job_for(model: str, flags: dict[str, Any], **layout: bool) -> Job:
 
 def run_job(job: Job, source: Path, target: Path | None, *, is_json: bool) -> None:
     try:
-        rows, failed = job.run(source, target, is_json=is_json)
+        rows, failed, first_error = job.run(source, target, is_json=is_json)
     except KeyboardInterrupt:
         if target:
             click.echo("The same command resumes the job.", err=True)
         raise
-    if failed == rows:
-        raise click.ClickException("every row failed; each has the cause in `error`")
     if failed:
-        click.echo(f"{failed} of {rows} rows failed; each has the cause in `error`.", err=True)
+        retry = f" To retry them, delete them from {target}." if target else ""
+        report = f"{failed} of {rows} rows failed, and have an `error`.{retry}"
+        report += f"\nThe first: {first_error}"
+        if failed == rows:
+            raise click.ClickException(report)
+        click.echo(report, err=True)

@@ -2,7 +2,7 @@
 
 import argparse
 import itertools
-import statistics
+import json
 import sys
 from collections import defaultdict
 from contextlib import ExitStack, nullcontext
@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import sides
 from benchmarks.common import DEFAULT_MODEL, print_table, spread
 from benchmarks.load import Case, Prompts, Run
-from benchmarks.quality import measure
+from benchmarks.memory import beside_weights_and_kv_gb
 from operators.models.prepare import prepare_model
 
 CASES = {
@@ -28,6 +28,7 @@ CASES = {
 }
 PLAIN = ["1", "4", "16"]
 RATIOS = [("served", "peer"), ("served", "pipeline"), ("pipeline", "openvino")]
+WAITS = {"first_token_ms": "First token", "p99_gap_ms": "p99 gap"}
 Results = dict[tuple[str, str], list[Run]]  # By side and case, one for each round.
 
 
@@ -57,32 +58,21 @@ def report(results: Results, memory: dict[tuple[str, str], list[float]], cases: 
     rows = []
     for case in cases:
         rates = (ratios(results, (a, case), (b, case), "tokens_a_second") for a, b in RATIOS)
-        first = ratios(results, ("served", case), ("peer", case), "first_token_ms")
-        rows.append([case, *rates, first])
+        waits = (ratios(results, ("served", case), ("peer", case), of) for of in WAITS)
+        rows.append([case, *rates, *waits])
     rows = [row for row in rows if any(row[1:])]
     titles = [f"{a} over {b}" for a, b in RATIOS]
-    print_table(["Case", *titles, "First token, served over peer"], rows)
+    print_table(["Case", *titles, *(f"{name}, served over peer" for name in WAITS.values())], rows)
     if sampled := ratios(results, ("served", "16-sampled"), ("served", "16"), "tokens_a_second"):
         print(f"\nServed, sampled over greedy: {sampled}")
 
 
-def plot(results: Results, cases: list[str], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    axes = Figure(figsize=(8, 3.6), layout="constrained").subplots()
-    names = list(dict.fromkeys(side for side, _ in results))
-    width = 0.8 / len(names)
-    for offset, side in enumerate(names):
-        own = {n: results[side, c] for n, c in enumerate(cases) if (side, c) in results}
-        rates = [[run.tokens_a_second for run in runs] for runs in own.values()]
-        medians = [statistics.median(each) for each in rates]
-        errors = [[m - min(r), max(r) - m] for m, r in zip(medians, rates, strict=True)]
-        places = [n - 0.4 + (offset + 0.5) * width for n in own]
-        axes.bar(places, medians, width, yerr=list(zip(*errors, strict=True)), label=side)
-    axes.set_xticks(range(len(cases)), cases)
-    axes.set(title=title, xlabel="Clients", ylabel="Tokens a second (median and range)")
-    axes.legend()
-    axes.figure.savefig(path, dpi=110)
+def save(results: Results, path: Path) -> None:
+    """For benchmarks.plot."""
+    rates = defaultdict(dict)
+    for (side, case), runs in results.items():
+        rates[side][case] = [run.tokens_a_second for run in runs]
+    path.write_text(json.dumps(rates))
 
 
 def main() -> None:
@@ -90,7 +80,6 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--precision", default="int8")
     parser.add_argument("--peer", help="starts an OpenAI-compatible server on {port}")
-    parser.add_argument("--peer-kl", help="as the peer's own tool measures it, for the report")
     parser.add_argument("--openvino", nargs=2, metavar=("PYTHON", "MODEL_FILE"))
     parser.add_argument("--no-pipeline", action="store_true", help="leave the in-process side out")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES)[:5])
@@ -98,7 +87,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, help="in and out, in place of 128")
     parser.add_argument("--config", default="throughput.yaml", help="one of configs/")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--plot", type=Path, default=Path("serving.png"))
+    parser.add_argument("--save", type=Path, help="write the rates there, for benchmarks.plot")
     args = parser.parse_args()
 
     model, precision = prepare_model(args.model, args.precision), args.precision
@@ -118,6 +107,7 @@ def main() -> None:
         plan["openvino"] = partial(sides.openvino, *args.openvino), plain
 
     results, memory, prompts = defaultdict(list), defaultdict(list), Prompts(model)
+    overheads = []
     with ExitStack() as stack:
         running = {name: stack.enter_context(start()) for name, (start, _) in plan.items()}
         for side in running.values():
@@ -132,11 +122,12 @@ def main() -> None:
                 with sides.frozen(running["served"]) if name != "served" else nullcontext():
                     results[name, case].append(run_case(running[name], work, prompts))
                 memory[name, case].append(running[name].memory_gb())
+                overheads.append(beside_weights_and_kv_gb(running["served"].pid))
                 print(name, case, results[name, case][-1], file=sys.stderr)
     report(results, memory, args.cases)
-    plot(results, args.cases, args.model, args.plot)
-    if args.peer_kl and precision != "float32":
-        print(f"Mean KL: tokenloom {measure(args.model, precision).kl:.4f}, peer {args.peer_kl}")
+    print(f"\nServed, beside weights and KV: at most {max(overheads):.2f} GB (PSS)")
+    if args.save:
+        save(results, args.save)
 
 
 if __name__ == "__main__":

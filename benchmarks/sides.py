@@ -61,11 +61,19 @@ def served(model: str, file: str, **kwargs: object) -> Iterator[Side]:
 
 
 @contextlib.contextmanager
-def peer_server(command: str) -> Iterator[Side]:
+def peer_process(command: str) -> Iterator[tuple[str, int]]:
+    """Its URL and process id, once it answers."""
     port = free_port()
     url, quiet = f"http://127.0.0.1:{port}", subprocess.DEVNULL
     with _running(shlex.split(command.format(port=port)), stdout=quiet, stderr=quiet) as process:
-        yield _over_http(url, process.pid)
+        _wait_until_healthy(url, process.pid)
+        yield url, process.pid
+
+
+@contextlib.contextmanager
+def peer_server(command: str) -> Iterator[Side]:
+    with peer_process(command) as (url, pid):
+        yield _over_http(url, pid)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,16 @@
-"""One client's tokens a second with speculation over without: two endpoints of one server."""
+"""One client's tokens a second with speculation over without."""
 
 import argparse
 import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import httpx
 
 from benchmarks.common import DEFAULT_MODEL, HELD_OUT, print_table, spread
+from benchmarks.sides import peer_process
 from tests.support.server import config_for_model, serve_run
 
 _TEXT = HELD_OUT.read_text(encoding="utf-8")
@@ -44,45 +49,80 @@ WORK = {
     "Chat": [_chat(q) for q in QUESTIONS],
     "Code": [_chat(f"Write a Python function that {task}.") for task in PROGRAMS],
     "Sampled": [_chat(q) | {"do_sample": True, "seed": 0} for q in QUESTIONS],
+    # Nearly random tokens, which nothing can guess.
+    "Noise": [
+        _chat(q)
+        | {"do_sample": True, "seed": 0, "temperature": 2.0, "top_k": 0, "ignore_eos": True}
+        for q in QUESTIONS
+    ],
 }
 
 
-def timed(http: httpx.Client, endpoint: str, body: dict[str, object]) -> tuple[float, list[int]]:
-    start = time.perf_counter()
-    response = http.post(f"/v2/models/{endpoint}/infer", json=body)
-    seconds = time.perf_counter() - start
-    return seconds, response.raise_for_status().json()["generations"][0]["token_ids"]
+Timer = Callable[[dict[str, Any]], tuple[float, object]]  # A body's seconds, and its reply.
+
+
+def timed(url: str, body: dict[str, Any]) -> tuple[float, dict[str, Any]]:
+    with httpx.Client(trust_env=False, timeout=300) as http:
+        start = time.perf_counter()
+        response = http.post(url, json=body)
+        return time.perf_counter() - start, response.raise_for_status().json()
+
+
+@contextmanager
+def ours(model: str, draft_model: str | None) -> Iterator[list[Timer]]:
+    """Two endpoints of one server: without speculation, and with it."""
+    config = config_for_model(model, prefix_cache_memory=0)  # Prompts repeat here.
+    server_config = config["applications"][0]["args"]
+    [base] = server_config["endpoints"]
+    settings = {"without": {"speculation": False}, "with": {"draft_model": draft_model}}
+    server_config["endpoints"] = [
+        base | {"name": name, "kwargs": base["kwargs"] | own} for name, own in settings.items()
+    ]
+
+    def timer(url: str, body: dict[str, Any]) -> tuple[float, object]:
+        seconds, reply = timed(url, body)
+        return seconds, reply["generations"][0]["token_ids"]
+
+    with serve_run(config) as server:
+        yield [partial(timer, f"{server.url}/v2/models/{name}/infer") for name in settings]
+
+
+@contextmanager
+def peers(commands: list[str]) -> Iterator[list[Timer]]:
+    def timer(url: str, body: dict[str, Any]) -> tuple[float, object]:
+        route = "chat/completions" if "messages" in body else "completions"
+        temperature = body.get("temperature", 1 if body.get("do_sample") else 0)
+        options = {"max_tokens": body["max_new_tokens"], "temperature": temperature}
+        seconds, reply = timed(f"{url}/v1/{route}", body | options | {"cache_prompt": False})
+        # Its speculation may change the reply, so the time is for each token.
+        return seconds / reply["usage"]["completion_tokens"], None
+
+    with ExitStack() as stack:
+        yield [partial(timer, stack.enter_context(peer_process(c))[0]) for c in commands]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--draft-model")
+    parser.add_argument(
+        "--peer",
+        nargs=2,
+        metavar=("WITHOUT", "WITH"),
+        help="measure the servers that these commands start on {port} instead",
+    )
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    config = config_for_model(args.model, prefix_cache_memory=0)  # Prompts repeat here.
-    server_config = config["applications"][0]["args"]
-    [base] = server_config["endpoints"]
-    server_config["endpoints"] = [
-        base | {"name": name, "kwargs": base["kwargs"] | kwargs}
-        for name, kwargs in {
-            "without": {"speculation": False},
-            "with": {"draft_model": args.draft_model},
-        }.items()
-    ]
     rows = []
-    with serve_run(config) as server, httpx.Client(base_url=server.url, trust_env=False) as http:
-        http.timeout = 300
-        for endpoint in ("without", "with"):
-            timed(http, endpoint, {"prompt": "Warming up", "max_new_tokens": 16})
+    with peers(args.peer) if args.peer else ours(args.model, args.draft_model) as timers:
+        for timer in timers:
+            timer({"prompt": "Warming up", "max_new_tokens": 16})
         for name in args.work:
             gains, bodies = [], [body | {"max_new_tokens": args.tokens} for body in WORK[name]]
             for body in bodies * args.rounds:
-                (slow, expected), (fast, tokens) = (
-                    timed(http, e, body) for e in ("without", "with")
-                )
+                (slow, expected), (fast, tokens) = (timer(body) for timer in timers)
                 if tokens != expected:
                     raise RuntimeError(f"speculation changed the reply to {body}")
                 gains.append(slow / fast)

@@ -31,9 +31,10 @@ def test_an_idle_server_takes_large_chunks():
 
 @pytest.mark.parametrize("rows", [1, 4, 16])
 def test_a_chunk_keeps_running_streams_within_three_times_their_pace(rows):
-    pace = LARGE.seconds(rows)
-    riding = LARGE.seconds(rows + paced_budget(LARGE, rows, 0, 128))
-    between = pace + LARGE.seconds(paced_budget(LARGE, 0, pace, 128))
+    cost = measured(0.066, 0.0046)  # Quick enough that no chunk is at the floor of 16 tokens.
+    pace = cost.seconds(rows)
+    riding = cost.seconds(rows + paced_budget(cost, rows, 0, 128))
+    between = pace + cost.seconds(paced_budget(cost, 0, pace, 128))
     assert 2.7 * pace < min(riding, between) <= max(riding, between) <= 3 * pace
 
 

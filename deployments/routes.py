@@ -15,7 +15,7 @@ from deployments.http.responses import error_response, json_response
 from deployments.openai.catalog import ModelCatalog
 from deployments.openai.routes import openai_routes
 from deployments.playground.routes import playground_routes
-from operators.errors import GenerationError, InvalidRequestError, unknown_name
+from operators.errors import GenerationError, InvalidRequestError, unknown_option
 from scheduler.session_store import StoreError
 
 _HEALTH = ("/health", "/ping", "/v2/health/live", "/v2/health/ready")
@@ -73,7 +73,7 @@ def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> Fas
 
     async def not_found(request: Request, error: Exception) -> Response:
         if "endpoint" not in request.scope:  # No route matched, so none has said what is missing.
-            error = HTTPException(404, unknown_name("route", request.url.path, paths))
+            error = HTTPException(404, unknown_option(request.url.path, paths, "route"))
         return await error_response(request, error)
 
     app.add_exception_handler(404, not_found)

@@ -1,7 +1,11 @@
 """The errors that callers see, and the wording that they share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
+
+from operators.counterparts import elsewhere, renamed
+
+_MISSPELT = 0.9  # So like a known name that it is no other server's.
 
 
 class InvalidRequestError(ValueError):
@@ -58,6 +62,27 @@ class DeadlineError(GenerationError):
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     """Say that `name` is unknown, and offer the nearest known one or all of them."""
     names = sorted(known)
-    nearest = difflib.get_close_matches(str(name), names, n=1)
-    fix = f"did you mean {nearest[0]!r}?" if nearest else f"use one of: {', '.join(names)}"
+    fix = _nearest(str(name), names) or f"use one of: {', '.join(names)}"
     return f"unknown {kind} {name!r}; {fix}"
+
+
+def unknown_option(name: object, known: Collection[str], kind: str = "option") -> str:
+    """As `unknown_name`, for a name that may be vLLM's or Ollama's."""
+    text = str(name)
+    fix = renamed(text, known) or _nearest(text, known, _MISSPELT) or elsewhere(text)
+    return f"unknown {kind} {name!r}; {fix}" if fix else unknown_name(kind, name, known)
+
+
+def refuse_unsupported(
+    fields: Mapping[str, object], harmless: Mapping[str, tuple[object, ...]], known: Collection[str]
+) -> None:
+    """`harmless` has the fields that cannot be honoured, with the values that ask for nothing."""
+    for name, values in harmless.items():
+        if fields.get(name) not in (None, *values):
+            fix = renamed(name, known) or elsewhere(name) or "leave it out"
+            raise FieldError(name, f"is not supported; {fix}")
+
+
+def _nearest(name: str, known: Collection[str], likeness: float = 0.6) -> str | None:
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=likeness)
+    return f"did you mean {nearest[0]!r}?" if nearest else None

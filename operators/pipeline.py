@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from operators.errors import InvalidRequestError, unknown_name
+from operators.errors import InvalidRequestError, unknown_option
 from operators.graph.calls import call_result, call_result_async
 from operators.graph.checks import check_operators, check_router
 from operators.graph.config import ConfigSource, PipelineConfig, read_config
@@ -53,7 +53,7 @@ class Pipeline(Operator):
     ) -> None:
         for name in without_ignored(ignored, _IGNORED):
             known = ("schedulers", "generator_router", "pipeline_state", *_IGNORED)
-            raise ValueError(unknown_name("option", name, known))
+            raise ValueError(unknown_option(name, known))
         self.ops: Operators = dict(ops.items() if isinstance(ops, Mapping) else enumerate(ops))
         self.router, self.generator_router = router, generator_router
         self.pipeline_state = pipeline_state or PipelineState()
@@ -195,7 +195,7 @@ def _check_arguments(task: str, factory: Any, given: Mapping[str, Any]) -> None:
         for name in given.keys() - named.keys():
             if not named or name == "model_path":
                 raise InvalidRequestError(f"task {task!r} takes no {name}; leave it out")
-            raise InvalidRequestError(unknown_name("option", name, named))
+            raise InvalidRequestError(unknown_option(name, named))
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in given:
             what = "a model; give it as model_path= or as model=" if name == "model_path" else name

@@ -10,7 +10,7 @@ import orjson
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from operators.errors import FieldError, InvalidRequestError, unknown_name
+from operators.errors import FieldError, InvalidRequestError, unknown_option
 
 logger = logging.getLogger("tokenloom")
 
@@ -50,7 +50,7 @@ class Schema(BaseModel):
         fields = cls.translate(dict(data))
         for name in fields:
             if name not in cls.model_fields:
-                raise ValueError(unknown_name("option", name, cls.model_fields))
+                raise ValueError(unknown_option(name, cls.model_fields))
         return fields
 
 

@@ -37,11 +37,13 @@ class Prompt:
     messages: Messages | None = None  # For a session to keep, if the tokens came from messages.
     owner: str = ""  # Only prompts of the same owner share cached prefixes.
     adapter: str | None = None  # The digest of a LoRA adapter's content.
+    salt: str | None = None  # The caller's own way to keep its prefixes apart.
 
     @property
     def prefix_scope(self) -> str:
         """What two prompts must have in common, besides their tokens, to share KV."""
-        return f"{self.owner}\0{self.adapter}" if self.adapter else self.owner
+        scope = f"{self.owner}\0{self.adapter}" if self.adapter else self.owner
+        return f"{scope}\0\0{self.salt}" if self.salt else scope
 
     @cached_property
     def digests(self) -> list[bytes]:

@@ -20,6 +20,8 @@ from scheduler.messages import Request
 MAX_SEQUENCES = 1024
 MAX_PROMPT_BYTES = 4_000_000  # A few seconds of a tokenizer's time.
 _BYTES_PER_TOKEN, _BYTES_PER_LOGPROB, _BYTES_PER_INPUT_TOKEN = 400, 100, 8  # As JSON.
+_TEMPLATE_FIELDS = ("messages", "system", "tools", "documents", "chat_template_kwargs")
+_PROMPT_FIELDS = ("prompt", "sequences", *_TEMPLATE_FIELDS)
 _ARRAYS = orjson.OPT_SERIALIZE_NUMPY
 
 
@@ -91,7 +93,7 @@ def check_body(body: Any) -> int:
     """Refuse what would take long to validate or tokenize. Returns the bytes of the prompts."""
     fields = dict(body) if isinstance(body, TextGenerationInput | Mapping) else {}
     total = 0
-    for name in ("prompt", "sequences", "messages", "tools"):
+    for name in _PROMPT_FIELDS:
         if (value := fields.get(name)) is None:
             continue
         try:

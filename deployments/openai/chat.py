@@ -8,7 +8,7 @@ from typing import Any
 from starlette.responses import Response
 
 from deployments.endpoints.generation import GenerationEndpoint
-from deployments.openai.reply import Json, finish_reason, respond, token_text
+from deployments.openai.reply import Json, finish_reason, respond, token_name
 from deployments.openai.schemas import DEFAULTS, ChatBody, ChatMessage
 from operators.errors import FieldError, unknown_name
 from operators.generation.engine.scores import Scores
@@ -25,7 +25,9 @@ async def complete_chat(body: ChatBody, model: str, endpoint: GenerationEndpoint
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
     request = GenerationRequest(
-        prompts=[Conversation(list(map(template_message, body.messages)), tools)],
+        prompts=[
+            Conversation(list(map(template_message, body.messages)), tools, body.template_kwargs())
+        ],
         options=body.options(limit, body.top_logprobs if body.logprobs else None),
         defaults=DEFAULTS.model_copy(update={"max_new_tokens": endpoint.window}),
         tool_choice=_tool_choice(body),
@@ -85,13 +87,15 @@ class _ChatWriter:
             content["tool_calls"] = [self._call(piece) for piece in completion.tool_calls]
         scored = self._logprobs(completion)
         logprobs = {"content": scored} if self._body.logprobs else None
+        ids = {"token_ids": completion.token_ids} if self._body.return_token_ids else {}
         if self._body.stream:
             chunks, self._opening = self._opening, []
-            if content or scored:
-                chunks.append(_chunk(index, content, logprobs=logprobs if scored else None))
+            if content or scored or ids:
+                chunks.append(_chunk(index, content, logprobs=logprobs if scored else None, **ids))
             return [*chunks, _chunk(index, {}, finish_reason=reason)] if reason else chunks
         message = {"role": "assistant", "content": None if content else ""} | content
-        return [{"index": index, "message": message, "logprobs": logprobs, "finish_reason": reason}]
+        choice = {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reason}
+        return [choice | ids]
 
     def _call(self, piece: ToolCallPiece) -> Json:
         call: Json = {"index": piece.call} if self._body.stream else {}
@@ -114,7 +118,8 @@ class _ChatWriter:
 
     def _token(self, token: int, logprob: float) -> Json:
         spelling = self._spellings[token]
-        return {"token": token_text(spelling), "logprob": logprob, "bytes": list(spelling)}
+        name = token_name(self._body, token, spelling)
+        return {"token": name, "logprob": logprob, "bytes": list(spelling)}
 
 
 def _chunk(index: int, delta: Json, **fields: Any) -> Json:

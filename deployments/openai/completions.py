@@ -5,25 +5,29 @@ from collections.abc import Sequence
 from starlette.responses import Response
 
 from deployments.endpoints.generation import GenerationEndpoint
-from deployments.openai.reply import Json, finish_reason, respond, token_text
+from deployments.openai.reply import Json, finish_reason, respond, token_name
 from deployments.openai.schemas import DEFAULTS, CompletionBody
 from operators.generation.engine.scores import Scores
 from operators.generation.request.events import Completion, Started
 from operators.generation.request.request import GenerationRequest
 from operators.generation.request.schemas import as_prompt_list
+from operators.generation.text.tokenizer import BareText
 
 _DEFAULTS = DEFAULTS.model_copy(update={"max_new_tokens": 16})
 
 
 async def complete(body: CompletionBody, model: str, endpoint: GenerationEndpoint) -> Response:
     scored = body.logprobs is not None
+    prompts = as_prompt_list(body.prompt)
+    if isinstance(prompts[0], str) and not body.add_special_tokens:
+        prompts = list(map(BareText, prompts))
     request = GenerationRequest(
-        prompts=as_prompt_list(body.prompt),
+        prompts=prompts,
         # Evaluation tools tell whether a token was the greedy one by finding the best in its map.
         options=body.options(body.max_tokens, max(1, body.logprobs or 0) if scored else None),
         defaults=_DEFAULTS,
         score_prompt=body.echo and scored,
-        echo_prompt=body.echo,
+        echo_prompt=body.echo or body.return_token_ids,
     )
     writer = _CompletionWriter(body, await endpoint.spellings() if scored or body.echo else [])
     return await respond(body, model, endpoint.generate(request), writer.choices)
@@ -36,10 +40,11 @@ class _CompletionWriter:
 
     def choices(self, completion: Completion, started: Started) -> list[Json]:
         index, text, tokens = completion.sequence, completion.text, completion.token_ids
-        if self._body.echo and index not in self._offsets:
-            echoed = started.prompts[index // started.copies]
-            prompt = as_prompt_list(self._body.prompt)[index // started.copies]
-            if not isinstance(prompt, str):
+        of_prompt, is_first = index // started.copies, index not in self._offsets
+        if self._body.echo and is_first:
+            echoed = started.prompts[of_prompt]
+            prompt = as_prompt_list(self._body.prompt)[of_prompt]
+            if not isinstance(prompt, str) or started.truncated_tokens[of_prompt]:
                 prompt = b"".join(self._spellings[t] for t in echoed).decode(errors="replace")
             text, tokens = prompt + text, [*echoed, *tokens]
             # A BOS or a leading space that the tokenizer added is not in the echoed text.
@@ -48,6 +53,9 @@ class _CompletionWriter:
         logprobs = None if self._body.logprobs is None else self._logprobs(tokens, completion)
         reason = finish_reason(completion)
         choice = {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+        if self._body.return_token_ids:
+            prompt_ids = started.prompts[of_prompt] if is_first else None
+            return [choice | {"token_ids": completion.token_ids, "prompt_token_ids": prompt_ids}]
         return [choice] if text or logprobs or reason else []
 
     def _logprobs(self, tokens: list[int], completion: Completion) -> Json:
@@ -62,11 +70,14 @@ class _CompletionWriter:
             offsets.append(max(0, self._offsets[index]))
             self._offsets[index] += self._characters(token)
         return {
-            "tokens": [token_text(self._spellings[token]) for token in tokens],
+            "tokens": list(map(self._name, tokens)),
             "token_logprobs": [*unscored, *own],
             "top_logprobs": [*unscored, *maps],
             "text_offset": offsets,
         }
+
+    def _name(self, token: int) -> str:
+        return token_name(self._body, token, self._spellings[token])
 
     def _characters(self, token: int) -> int:
         """A character is counted at its first byte."""
@@ -75,5 +86,5 @@ class _CompletionWriter:
     def _best_of_each_text(self, best_first: list[tuple[int, float]]) -> dict[str, float]:
         best: dict[str, float] = {}
         for token, logprob in best_first:
-            best.setdefault(token_text(self._spellings[token]), logprob)
+            best.setdefault(self._name(token), logprob)
         return best

@@ -36,21 +36,34 @@ async def _objects(
 ) -> AsyncGenerator[list[Json], None]:
     async with aclosing(events):
         reply = Reply(await anext(events), streaming=body.stream)
-        envelope = _envelope(body, reply.started.id) | {"created": int(time.time()), "model": model}
+        envelope = _envelope(body, body.request_id or reply.started.id)
+        envelope |= {"created": int(time.time()), "model": model}
+        has_prompt = body.return_token_ids and isinstance(body, ChatBody)
+        once = {"prompt_token_ids": reply.started.prompts[0]} if has_prompt else {}
         yield []
         async for group in events:
             choices = [c for part in reply.add(group) for c in writer(part, reply.started)]
             if body.stream and choices:
-                yield [envelope | {"choices": [choice]} for choice in choices]
+                if body.stream_options.include_usage:
+                    so_far = body.stream_options.continuous_usage_stats
+                    envelope["usage"] = _usage(reply) if so_far else None
+                first, *rest = (envelope | {"choices": [choice]} for choice in choices)
+                yield [first | once, *rest]
+                once = {}
     if not body.stream or body.stream_options.include_usage:
-        prompt_tokens = sum(map(len, reply.started.prompts))
-        usage = {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": reply.usage.generated_tokens,
-            "total_tokens": prompt_tokens + reply.usage.generated_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(reply.usage.cached_tokens)},
-        }
-        yield [envelope | {"choices": [] if body.stream else choices, "usage": usage}]
+        yield [
+            envelope | once | {"choices": [] if body.stream else choices, "usage": _usage(reply)}
+        ]
+
+
+def _usage(reply: Reply) -> Json:
+    prompt_tokens = sum(map(len, reply.started.prompts))
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": reply.usage.generated_tokens,
+        "total_tokens": prompt_tokens + reply.usage.generated_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(reply.usage.cached_tokens)},
+    }
 
 
 def _envelope(body: GenerationBody, request_id: str) -> Json:
@@ -70,6 +83,10 @@ def finish_reason(completion: Completion) -> str | None:
     if (finish := completion.finish) and finish.reason == "stop":
         return "tool_calls" if finish.called_tools else "stop"
     return "length" if finish else None
+
+
+def token_name(body: GenerationBody, token: int, spelling: bytes) -> str:
+    return f"token_id:{token}" if body.return_tokens_as_token_ids else token_text(spelling)
 
 
 def token_text(spelling: bytes) -> str:

@@ -13,6 +13,7 @@ from deployments.openai.catalog import ModelCatalog
 from deployments.openai.chat import complete_chat, template_message
 from deployments.openai.completions import complete
 from deployments.openai.embeddings import embed
+from deployments.openai.reply import token_text
 from operators.errors import FieldError
 from operators.generation.request.tools import template_messages
 from operators.generation.text.chat_template import Conversation
@@ -60,7 +61,11 @@ def openai_routes(
         _, endpoint = generator(body.model)
         tokens = await endpoint.encode(_encodable(body, endpoint))
         sizes = {"count": len(tokens), "max_model_len": endpoint.window}
-        return json_response({"tokens": tokens, **sizes})
+        if not body.return_token_strs:
+            return json_response({"tokens": tokens, **sizes})
+        spellings = await endpoint.spellings()
+        texts = [token_text(spellings[token]) for token in tokens]
+        return json_response({"tokens": tokens, "token_strs": texts, **sizes})
 
     @routes.post("/detokenize", openapi_extra=spec.json_body(schemas.DetokenizeBody))
     async def detokenize(request: Request) -> Response:
@@ -82,7 +87,9 @@ async def _read(request: Request, schema: type[ModelT]) -> ModelT:
 def _encodable(body: schemas.TokenizeBody, endpoint: GenerationEndpoint) -> Encodable:
     if body.messages and body.prompt is None:
         messages = [template_message(message) for message in body.messages]
-        return Conversation(template_messages(messages, endpoint.tokenizer_info["chat_template"]))
+        messages = template_messages(messages, endpoint.tokenizer_info["chat_template"])
+        tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
+        return Conversation(messages, tools or None, body.template_kwargs())
     if body.messages or body.prompt is None:
         raise FieldError("prompt", "give either it or messages")
-    return body.prompt if body.add_special_tokens else BareText(body.prompt)
+    return BareText(body.prompt) if body.add_special_tokens is False else body.prompt

@@ -1,10 +1,11 @@
 """OpenAI's request bodies. Unknown fields are ignored, and null means unset."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from deployments.http.bodies import Body
+from deployments.openai.dialects import in_our_terms
 from operators.errors import FieldError
 from operators.generation.options import Count, GenerationOptions, SharedOptions
 from operators.generation.request.schemas import CheckedPrompts
@@ -13,24 +14,9 @@ from operators.validation import JsonObject, as_list
 DEFAULTS = GenerationOptions(do_sample=True, top_k=0, penalize_prompt=False)
 
 
-class Body(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-    # OpenAI's fields that cannot be honoured, each with the values that ask for nothing.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _set_fields_only(cls, data: Any) -> Any:
-        if not isinstance(data, Mapping):
-            return data
-        for name, harmless in cls.unsupported.items():
-            if data.get(name) not in (None, *harmless):
-                raise FieldError(name, "is not supported; leave it out")
-        return {name: value for name, value in data.items() if value is not None}
-
-
 class StreamOptions(Body):
     include_usage: bool = False
+    continuous_usage_stats: bool = Field(False, description="Every chunk has the usage so far.")
 
 
 class GenerationBody(SharedOptions[None], Body):
@@ -39,6 +25,20 @@ class GenerationBody(SharedOptions[None], Body):
     max_tokens: Count | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    best_of: int | None = Field(None, description="Only the value of n, which ranks nothing.")
+    request_id: str | None = Field(None, max_length=256, description="Goes into the reply's id.")
+    return_token_ids: bool = Field(False, description="Adds `token_ids` and `prompt_token_ids`.")
+    return_tokens_as_token_ids: bool = Field(False, description="In logprobs, as `token_id:7`.")
+
+    @classmethod
+    def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return in_our_terms(fields, cls.model_fields)
+
+    @model_validator(mode="after")
+    def _ranks_nothing(self) -> Self:
+        if self.best_of not in (None, 1, self.n):
+            raise FieldError("best_of", "is not supported unless it equals n; leave it out")
+        return self
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str] | None)
     @classmethod
@@ -66,13 +66,7 @@ class CompletionBody(GenerationBody):
     prompt: CheckedPrompts = Field(description="A string, token ids, or a list of either.")
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=20)
-    best_of: int | None = Field(None, description="Only the value of n, which ranks nothing.")
-
-    @model_validator(mode="after")
-    def _ranks_nothing(self) -> Self:
-        if self.best_of not in (None, 1, self.n):
-            raise FieldError("best_of", "is not supported unless it equals n; leave it out")
-        return self
+    add_special_tokens: bool = Field(True, description="The tokenizer adds its BOS, if it has one.")
 
 
 def _joined_text(content: Any) -> Any:
@@ -119,9 +113,25 @@ class Tool(Body):
     function: Function
 
 
-class ChatBody(GenerationBody):
+class TemplateFields(Body):
+    """vLLM's fields for the chat template."""
+
+    chat_template_kwargs: JsonObject = Field({}, description="The template's variables.")
+    documents: list[JsonObject] | None = Field(None, description="For a template that cites them.")
+    add_generation_prompt: bool | None = Field(None, description="Default: unless continuing.")
+    continue_final_message: bool | None = Field(None, description="Leaves the last message open.")
+    add_special_tokens: bool | None = Field(None, description="Default: only for a `prompt`.")
+
+    def template_kwargs(self) -> dict[str, Any]:
+        given = {n: v for n in TemplateFields.model_fields if (v := getattr(self, n)) is not None}
+        variables: dict[str, Any] = given.pop("chat_template_kwargs")
+        return variables | given
+
+
+class ChatBody(GenerationBody, TemplateFields):
     unsupported = {
         "audio": (),
+        "echo": (False,),
         "function_call": (),
         "functions": ([],),
         "modalities": (["text"],),
@@ -146,11 +156,14 @@ class EmbeddingBody(Body):
     dimensions: int | None = None
 
 
-class TokenizeBody(Body):
+class TokenizeBody(TemplateFields):
+    unsupported = {"chat_template": ("",)}
+
     model: str | None = None
     prompt: str | None = None
     messages: list[ChatMessage] | None = Field(None, min_length=1)
-    add_special_tokens: bool = True
+    tools: list[Tool] = Field([], max_length=128)
+    return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):

@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any, Generic, Never, TypeAlias, TypeVar
+from typing import Annotated, Any, Generic, Literal, Never, TypeAlias, TypeVar
 
 import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -33,7 +33,6 @@ _UNSUPPORTED_KEYS = {
     "no_repeat_ngram_size": 0,
     "min_length": 0,
     "typical_p": 1,
-    "min_new_tokens": 0,
     "length_penalty": 1,
     "early_stopping": False,
     "num_beam_groups": 1,
@@ -50,6 +49,12 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [v.tolist() if isinstance(v, np.ndarray | np.generic) else v for v in value]
     return value
+
+
+def _not_zero(count: int) -> int:
+    if count == 0:
+        raise ValueError("would leave no prompt; give at least 1, or -1 for as many as fit")
+    return count
 
 
 def _as_json_schema(value: Any) -> Any:
@@ -71,6 +76,7 @@ def _load_config(value: Any) -> Any:
 
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
+KeptTokens = Annotated[int, Field(ge=-1), AfterValidator(_not_zero)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Logit = Annotated[float, Field(ge=-100, le=100)]
 TokenIds = Annotated[list[int], Field(max_length=4096), BeforeValidator(as_list)]
@@ -108,11 +114,22 @@ class SharedOptions(BaseModel, Generic[Unset]):
     stop: StopStrings | Unset = option([], "Strings that end the text, and are cut from it.")
     stop_token_ids: TokenIds | Unset = option([], "Token ids that end the text.")
     ignore_eos: bool | Unset = option(False, "Goes on past the end ids, but not `stop_token_ids`.")
+    min_tokens: Count | Unset = option(0, "No end id or stop string counts in this many tokens.")
+    allowed_token_ids: TokenIds | Unset = option([], "If there are any, no other id is chosen.")
+    include_stop_str_in_output: bool | Unset = option(False, "The text keeps what ended it.")
+    skip_special_tokens: bool | Unset = option(True, "Leaves control tokens out of the text.")
+    truncate_prompt_tokens: KeptTokens | None = option(
+        None, "Cuts a prompt to this many tokens. -1 leaves room for the most new tokens."
+    )
+    truncation_side: Literal["left", "right"] | Unset = option("left", "The side that is cut off.")
+    cache_salt: Text | None = option(
+        None, "Only prompts with the same salt share cached prefixes.", max_length=1024
+    )
     json_schema: JsonSchema | None = option(None, "The text is JSON of this schema.")
     response_format: JsonObject | None = option(None, "A JSON constraint in OpenAI's form.")
     regex: Text | None = option(None, "The whole text matches this regular expression.")
     choice: list[Text] | None = option(None, "The text is one of these strings.", min_length=1)
-    grammar: Text | None = option(None, "The text follows this grammar, in llguidance's Lark.")
+    grammar: Text | None = option(None, "The text follows this grammar, in Lark or GBNF.")
 
 
 class AllOptions(SharedOptions[Unset], Generic[Unset]):
@@ -138,6 +155,8 @@ class GenerationOptions(AllOptions[None], Schema):
         for name, off in _UNSUPPORTED_KEYS.items():
             if _plain(fields.pop(name, None)) not in (None, off):
                 raise ValueError(f"{name} is not supported; leave it out or set it to {off}")
+        if (least := fields.pop("min_new_tokens", None)) is not None:  # Hugging Face's name.
+            fields["min_tokens"] = least
         kept = {k: v for k, v in fields.items() if v is not None or k in cls.model_fields}
         return {k: _plain(v) for k, v in kept.items() if k not in _BOOKKEEPING_KEYS}
 

@@ -48,12 +48,19 @@ class Apis:
 
 
 @contextlib.contextmanager
-def in_process(model, **settings):
-    config = ServerConfig(endpoints=[{"task": "text_generation", "name": "m", "model": str(model)}])
+def in_process(model, server=None, **settings):
+    """`server` holds further keys of the server's config."""
+    endpoints = [{"task": "text_generation", "name": "m", "model": str(model)}]
+    config = ServerConfig(endpoints=endpoints, **server or {})
     with Pipeline.create("text_generation", model, **settings) as pipeline:
         prepared, tokenizer = pipeline._model, pipeline._tokenizer
         spellings = tokenizer.vocabulary.spellings(prepared.graph.vocab_size)
-        handle = Mock(**{"spellings.remote": AsyncMock(return_value=spellings)})
+        answers = {
+            "spellings.remote": AsyncMock(return_value=spellings),
+            "encode.remote": AsyncMock(side_effect=tokenizer.encode),
+            "decode.remote": AsyncMock(side_effect=tokenizer.decode),
+        }
+        handle = Mock(**answers)
         without_ray = {
             "RemoteChannel": lambda *_: AsyncChannel(pipeline._host, tokenizer),
             "RouterClient": Mock(),

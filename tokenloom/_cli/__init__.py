@@ -12,12 +12,13 @@ from tokenloom._cli.cache import cache
 from tokenloom._cli.generate import chat, generate
 from tokenloom._cli.perplexity import perplexity
 from tokenloom._cli.serve import config, serve
+from tokenloom._cli.unknown import offering_our_names
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with resolving_once():
+            with resolving_once(), offering_our_names(self):
                 return super().invoke(ctx)
         except (InvalidRequestError, ModelLoadError, GenerationError) as error:
             raise click.ClickException(str(error)) from None

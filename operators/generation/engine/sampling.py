@@ -1,7 +1,7 @@
 """Chooses a token from logits, by Hugging Face's rules and in their order."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,6 +78,16 @@ def _passing(weights: Floats, chance: float) -> tuple[int, float]:
     target = min(chance, _BELOW_ONE) * totals[-1]
     index = int(totals.searchsorted(target, side="right"))
     return index, max(0.0, 1 - (totals[index] - target) / weights[index])
+
+
+def masked(logits: Floats, allowed: Sequence[int], banned: Collection[int]) -> Floats:
+    """An empty `allowed` stands for all tokens."""
+    if not allowed and not banned:
+        return logits
+    kept = np.full(len(logits), not allowed)
+    kept[list(allowed)] = True
+    kept[list(banned)] = False
+    return np.where(kept, logits, -np.inf)
 
 
 def adjusted(

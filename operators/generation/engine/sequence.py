@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from operators.generation.engine.sampling import adjusted, choose_token, draw
+from operators.generation.engine.sampling import adjusted, choose_token, draw, masked
 from operators.generation.engine.scores import Scores
 from operators.generation.options import ResolvedOptions, resolve_options
 from operators.generation.text.detokenizer import IncrementalDetokenizer, Vocabulary
@@ -33,7 +33,13 @@ class RunningSequence:
         self._options = job.options
         self._sampling: ResolvedOptions = job.options.sampling or resolve_options()
         self._context = context
-        self._text = IncrementalDetokenizer(context.vocabulary, job.options.stop)
+        self._text = IncrementalDetokenizer(
+            context.vocabulary,
+            job.options.stop,
+            min_tokens=self._sampling.min_tokens,
+            keep_stop=self._sampling.include_stop_str_in_output,
+            keep_controls=not self._sampling.skip_special_tokens,
+        )
         for token in job.generated:
             self._text.push(token)
 
@@ -54,7 +60,8 @@ class RunningSequence:
             self._matcher.accept(token)
         self.tokens.append(token)
         self.num_generated += 1
-        text = "" if token in options.stop_token_ids else self._text.push(token)
+        is_cut = token in options.stop_token_ids and not self._sampling.include_stop_str_in_output
+        text = "" if is_cut else self._text.push(token)
         if reason := self._finish_reason(token):
             text += self._text.flush()
         return Update(self.id, token, text, reason, self._scores(prompt_scores, logits, token))
@@ -64,6 +71,9 @@ class RunningSequence:
         and gets the same random draw. The grammar applies only to the first token of a draft."""
         tokens = [*self.tokens, *draft] if draft else self.tokens
         allowed = adjusted(logits, tokens, len(self._prompt.tokens), self._sampling)
+        too_early = len(tokens) - len(self._prompt.tokens) < self._sampling.min_tokens
+        banned = self._options.stop_token_ids if too_early else ()
+        allowed = masked(allowed, self._sampling.allowed_token_ids, banned)
         if self._matcher and not draft:
             allowed = self._matcher.mask(allowed)
         chance = draw(self._prompt.seed, self.id.copy, len(tokens))

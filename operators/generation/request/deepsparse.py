@@ -46,7 +46,8 @@ def parse_remote(schema: type[TextGenerationInput], body: object) -> TextGenerat
 
 def to_request(inp: TextGenerationInput) -> GenerationRequest:
     options = given_options(inp.generation_config) | given_options(inp)
-    conversations = [Conversation(messages, inp.tools) for messages in _messages(inp)]
+    variables = inp.chat_template_kwargs or {}
+    conversations = [Conversation(messages, inp.tools, variables) for messages in _messages(inp)]
     return GenerationRequest(
         prompts=conversations or schemas.as_prompt_list(inp.prompt),
         options=GenerationOptions.model_construct(**options | given_options(inp.generation_kwargs)),
@@ -73,7 +74,7 @@ async def to_outputs(
         if inp.return_input_tokens:
             width = window if inp.fixed_sequences_length else 0
             fields["input_tokens"] = _input_tokens(started, width, pad_id)
-        if inp.fixed_sequences_length:
+        if inp.fixed_sequences_length or any(started.truncated_tokens):
             fields["truncated_tokens"] = started.truncated_tokens
         yield []
         async for group in events:

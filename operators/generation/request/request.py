@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from operators.generation.options import GenerationOptions
 from operators.generation.text.chat_template import Conversation
+from operators.generation.text.tokenizer import BareText
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class ToolChoice:
 class GenerationRequest:
     """Its API's schema has checked its values. `RequestValidator` checks it against the model."""
 
-    prompts: Sequence[str | list[int] | Conversation]  # All of one kind.
+    prompts: Sequence[str | BareText | list[int] | Conversation]  # All of one kind.
     options: GenerationOptions  # The caller's, which beat the endpoint's generation_config.
     defaults: GenerationOptions | None = None  # The API's, which that config beats.
     use_endpoint_config: bool = True

@@ -81,6 +81,7 @@ class TextGenerationInput(GenerationOptions):
         None, description="In place of a prompt: a conversation, or several, for the chat template."
     )
     tools: list[JsonObject] | None = Field(None, description="For the chat template.")
+    chat_template_kwargs: JsonObject | None = Field(None, description="The template's variables.")
     model: Text | None = Field(None, description="The name of one of `adapters`, to apply it.")
     streaming: bool = False
     interleave: bool = Field(False, description="Stream all sequences at once, not one by one.")
@@ -106,8 +107,9 @@ class TextGenerationInput(GenerationOptions):
             raise FieldError("prompt", "Field required, unless messages is given")
         if self.prompt is not None and self.messages is not None:
             raise FieldError("prompt", "give either it or messages, not both")
-        if self.tools and self.messages is None:
-            raise FieldError("tools", "go into the chat template, so they need messages")
+        for name in ("tools", "chat_template_kwargs"):
+            if getattr(self, name) and self.messages is None:
+                raise FieldError(name, "go into the chat template, so they need messages")
         return self
 
     @property
@@ -140,6 +142,8 @@ class ChatInput(TextGenerationInput):
             )
         if self.fixed_sequences_length:
             raise FieldError("fixed_sequences_length", "a session is never cut; leave it out")
+        if (self.chat_template_kwargs or {}).get("continue_final_message"):
+            raise FieldError("continue_final_message", "a session's reply is a message of its own")
         return self
 
 
@@ -166,7 +170,7 @@ class TextGenerationOutput(BaseModel):
     )
     input_tokens: dict[str, Array] | None = None
     truncated_tokens: list[int] | None = Field(
-        None, description="With fixed_sequences_length: how many tokens each prompt lost."
+        None, description="If prompts may be cut: how many tokens each one lost."
     )
     prompt_tokens: list[int] = Field([], description="How many tokens each prompt has.")
     cached_tokens: list[int] = Field([], description="How many of those needed no computing.")

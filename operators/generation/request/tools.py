@@ -25,7 +25,7 @@ def with_tools(request: GenerationRequest, template: str | None) -> GenerationRe
     assert isinstance(given, Conversation)
     messages = template_messages(given.messages, template)
     if choice is None:
-        return replace(request, prompts=[Conversation(messages)])
+        return replace(request, prompts=[replace(given, messages=messages, tools=None)])
     for name in CONSTRAINTS:
         if name != "response_format" and getattr(options, name) is not None:
             raise FieldError(
@@ -41,7 +41,7 @@ def with_tools(request: GenerationRequest, template: str | None) -> GenerationRe
                 "or serve another model.",
             )
         messages[-1]["content"] += _instructions(functions)
-        request = replace(request, prompts=[Conversation(messages)])
+        request = replace(request, prompts=[replace(given, messages=messages, tools=None)])
 
     calls = [_call_schema(function) for function in functions]
     answer = schema_of(options.response_format) if options.response_format else None

@@ -18,7 +18,7 @@ from operators.generation.request.request import GenerationRequest
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.chat_template import Conversation
 from operators.generation.text.constraints import grammar_of
-from operators.generation.text.tokenizer import Encodable, MoreText
+from operators.generation.text.tokenizer import BareText, Encodable, MoreText
 from operators.graph.remote import OWNER, owned
 from operators.models.info import OWN_ADAPTER, PreparedModel
 from scheduler.messages import History, Messages, Options, Prompt, Request
@@ -40,11 +40,25 @@ def to_encode(request: GenerationRequest, histories: Sequence[History]) -> list[
             texts.append(replace(prompt, messages=_all_messages(history, prompt)))
         elif isinstance(prompt, str):
             texts.append(MoreText(prompt) if history.tokens else prompt)
+        elif isinstance(prompt, BareText):
+            texts.append(prompt)
     return texts
 
 
 def _all_messages(history: History, new: Conversation) -> Messages:
     return (*(history.messages or ()), *new.messages)
+
+
+def _check_masks(request: GenerationRequest, resolved: ResolvedOptions, stop_ids: set[int]) -> None:
+    """Some token must be left to choose at every step."""
+    for name in ("min_tokens", "allowed_token_ids"):
+        if getattr(resolved, name) and (request.tool_choice or grammar_of(resolved)):
+            raise FieldError(name, "could contradict the constraint or the tools; leave it out")
+    least, allowed = resolved.min_tokens, resolved.allowed_token_ids
+    if least > (most := resolved.max_length or resolved.max_new_tokens):
+        raise FieldError("min_tokens", f"is {least}, but the most is {most}; raise that limit")
+    if least and allowed and stop_ids.issuperset(allowed):
+        raise FieldError("min_tokens", "every allowed token ends the text; allow another")
 
 
 class RequestValidator:
@@ -104,12 +118,13 @@ class RequestValidator:
                 "must be 1 in a chat, where a session has one history; "
                 "use the text_generation task for more",
             )
-        for name in ("stop_token_ids", "eos_token_id", "logit_bias"):
+        for name in ("stop_token_ids", "eos_token_id", "logit_bias", "allowed_token_ids"):
             self.check_ids(name, getattr(resolved, name))
         constraint = grammar_of(resolved)
         end_ids = () if resolved.ignore_eos else (*self._model.end_ids, *resolved.eos_token_id)
         if constraint:  # Only the grammar may end the text, which it does with the model's ids.
             end_ids = tuple(self._model.end_ids)
+        _check_masks(request, resolved, {*resolved.stop_token_ids, *end_ids})
         return Options(
             max_new_tokens=resolved.max_length or resolved.max_new_tokens,
             limit_reason="length" if resolved.max_length else "max_new_tokens",
@@ -145,6 +160,12 @@ class RequestValidator:
         window = self.limits.window
         generates = resolved.max_length or resolved.max_new_tokens
         room = window - 1 if generates and not self._one_token else window
+        if keep := resolved.truncate_prompt_tokens:
+            if session:
+                raise FieldError("truncate_prompt_tokens", "a session is never cut; leave it out")
+            if keep == -1:
+                keep = window - generates if generates < window else room
+            tokens = tokens[-keep:] if resolved.truncation_side == "left" else tokens[:keep]
         if len(tokens) > room and not request.truncate_prompt:
             whole = " with its session's history" if history.tokens else ""
             fix = "start a new session" if session else "raise sequence_length if the model allows"
@@ -165,6 +186,7 @@ class RequestValidator:
             messages=messages if session else None,
             owner=OWNER.get(),
             adapter=self._adapter(request.adapter, history),
+            salt=resolved.cache_salt,
         )
 
     def _adapter(self, name: str | None, history: History) -> str | None:

@@ -1,5 +1,7 @@
 """Chat messages to token ids, such that only the template can write a control token."""
 
+import inspect
+import json
 import re
 import secrets
 import threading
@@ -12,21 +14,28 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from operators.errors import FieldError
-from operators.models.tokenizer import load_tokenizer
+from operators.generation.text.control_tokens import control_tokens
+from operators.models.tokenizer import load_tokenizer, saved_templates
+
+# The arguments of transformers' `apply_chat_template` that a caller may give beside variables.
+_SWITCHES = ("add_generation_prompt", "continue_final_message", "add_special_tokens")
+_ARGUMENTS = {"documents", *_SWITCHES}
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: Sequence[dict[str, Any]]
     tools: Sequence[dict[str, Any]] | None = None
-    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # The template's variables.
+    # The template's variables, and any of `_ARGUMENTS`.
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, folder: Path, template: str | None) -> None:
         self._tokenizer, self._folder, self._template = tokenizer, folder, template
-        added = tokenizer.get_added_tokens_decoder()
-        self._controls = {id: token for id, token in added.items() if token.special}
+        self._controls = control_tokens(
+            tokenizer, [template] if template else saved_templates(folder).values()
+        )
         self._id_of = {token.content: id for id, token in self._controls.items()}
         spellings = sorted(self._id_of, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
@@ -45,14 +54,16 @@ class ChatEncoder:
     def encode(self, conversation: Conversation) -> list[int]:
         given = conversation.messages, conversation.tools, dict(conversation.template_kwargs)
         text = self._render(*self._hide_controls(given))
+        # The template writes its own BOS, so the tokenizer adds one only if it is asked to.
+        specials = bool(conversation.template_kwargs.get("add_special_tokens"))
         if self._mark not in text:
-            return _ids(self._tokenizer, text)
+            return _ids(self._tokenizer, text, specials)
         # Swap the two: the template's controls become marks, and the callers' their spelling.
         text = self._control.sub(lambda found: self._stand_in(self._id_of[found[0]]), text)
         hidden = re.compile(f"{self._mark}hidden([0-9]+)x")
         text = hidden.sub(lambda found: self._controls[int(found[1])].content, text)
         literal, real_id = self._literal_tokenizer
-        return [real_id.get(token, token) for token in _ids(literal, text)]
+        return [real_id.get(token, token) for token in _ids(literal, text, specials)]
 
     def _render(self, messages: Any, tools: Any, variables: dict[str, Any]) -> str:
         templated = self.load_template()
@@ -60,11 +71,11 @@ class ChatEncoder:
             raise FieldError(
                 "messages", "this model has no chat template; send a prompt, or set chat_template"
             )
+        _check_variables(variables, templated, tools)
+        variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
         try:
             return str(
-                templated.apply_chat_template(
-                    messages, tools=tools, tokenize=False, add_generation_prompt=True, **variables
-                )
+                templated.apply_chat_template(messages, tools=tools, tokenize=False, **variables)
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise FieldError(
@@ -86,7 +97,10 @@ class ChatEncoder:
     @cached_property
     def _literal_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
         """Reads control spellings as plain text, and has a stand-in for each control token."""
-        literal = Tokenizer.from_str(self._tokenizer.to_str())
+        saved = json.loads(self._tokenizer.to_str())
+        for token in saved["added_tokens"]:
+            token["special"] = token["id"] in self._controls
+        literal = Tokenizer.from_str(json.dumps(saved))
         literal.encode_special_tokens = True
         literal.add_tokens(
             [
@@ -97,6 +111,26 @@ class ChatEncoder:
         return literal, {literal.token_to_id(self._stand_in(id)) or 0: id for id in self._controls}
 
 
-def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    # The template writes its own BOS, so the tokenizer must not add another.
-    return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+def _check_variables(variables: Mapping[str, Any], templated: Any, tools: Any) -> None:
+    if not variables:
+        return
+    # Any other argument would steer transformers, and a template of the caller's would be run.
+    taken = {"messages", "conversations", "self"}
+    taken |= inspect.signature(templated.apply_chat_template).parameters.keys() - _ARGUMENTS
+    for name in sorted(variables.keys() & taken):
+        raise FieldError("chat_template_kwargs", f"{name!r} is not a variable; leave it out")
+    for name in _SWITCHES:
+        if not isinstance(variables.get(name, False), bool):
+            raise FieldError("chat_template_kwargs", f"{name!r} must be true or false")
+    if variables.get("continue_final_message") and variables.get("add_generation_prompt"):
+        raise FieldError(
+            "continue_final_message", "add_generation_prompt would begin a new one; leave that out"
+        )
+    if variables.get("documents") and "documents" not in templated.get_chat_template(None, tools):
+        raise FieldError(
+            "documents", "the model's chat template has no place for them; put them in a message"
+        )
+
+
+def _ids(tokenizer: Tokenizer, text: str, specials: bool) -> list[int]:
+    return list(tokenizer.encode_batch_fast([text], add_special_tokens=specials)[0].ids)

@@ -1,16 +1,21 @@
 """A caller's constraint on the output, as a grammar in llguidance's dialect of Lark."""
 
 import json
+import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from operators.errors import FieldError
 from operators.generation.options import CONSTRAINTS, ResolvedOptions
 
 Constraint = tuple[str, str]  # The option that constrains the output, and its grammar.
 MAX_GRAMMAR_CHARACTERS = 200_000
+MAX_GBNF_CHARACTERS = 10_000  # Its translation takes quadratic time.
+_GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 
 # With free whitespace, a model can pad for ever. These also replace a schema's own settings,
 # which could otherwise switch off the errors for unsupported keywords.
@@ -69,4 +74,15 @@ def _grammar(name: str, value: Any) -> str | None:
             return f"start: /{regex_to_lark(value, use_ascii='d')}/"
         case "choice":
             return f"start: {' | '.join(json.dumps(text, ensure_ascii=False) for text in value)}"
-    return str(value)
+    return _from_gbnf(value) if _GBNF_ROOT.search(value) else str(value)
+
+
+@lru_cache(maxsize=16)
+def _from_gbnf(grammar: str) -> str:
+    if len(grammar) > MAX_GBNF_CHARACTERS:
+        limit = f"the limit for GBNF is {MAX_GBNF_CHARACTERS}"
+        raise FieldError("grammar", f"has {len(grammar)} characters, and {limit}; write it in Lark")
+    try:
+        return gbnf_to_lark(grammar).removeprefix("%llguidance {}")
+    except Exception as error:  # It raises bare Exceptions.
+        raise FieldError("grammar", f"is not valid GBNF: {error}") from None

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SURROGATES = range(0xD800, 0xE000)
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -29,6 +30,8 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._bytes: dict[int, bytes] = {}
+        added = tokenizer.get_added_tokens_decoder()
+        self.controls = {id: token.content for id, token in added.items() if token.special}
         # Decoders strip the space from a text's first token, so each token is read after another.
         plain = (t for t in range(tokenizer.get_vocab_size()) if tokenizer.decode([t]).isalnum())
         self._lead = [token for token in [next(plain, None)] if token is not None]
@@ -58,25 +61,70 @@ class Vocabulary:
 class IncrementalDetokenizer:
     """Holds back the bytes of an unfinished character, and a tail that may become a stop string."""
 
-    def __init__(self, vocabulary: Vocabulary, stop: Sequence[str]) -> None:
-        self.stopped = False
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        stop: Sequence[str],
+        *,
+        min_tokens: int = 0,
+        keep_stop: bool = False,
+        keep_controls: bool = False,
+    ) -> None:
+        self.stop_string: str | None = None  # The one that ended the text.
         self._vocabulary = vocabulary
-        self._stop = stop
+        self._tokens_before_stop, self._keep_stop = min_tokens, keep_stop
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
+        # What each control token adds to the text, and the stop string behind each way to spell it.
+        self._controls, self._stop = vocabulary.controls, {string: string for string in stop}
+        self._unseen: dict[int, None] = {}
+        if stop and not keep_controls:
+            self._watch_for_controls(stop)
+        elif not keep_controls:
+            self._controls = {}
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def push(self, token: int) -> str:
-        text = self._held + self._utf8.decode(self._vocabulary.bytes_of(token))
-        if found := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
+        if control := self._controls.get(token):
+            text = self._held + self._utf8.decode(b"", final=True) + control
+        else:
+            text = self._held + self._utf8.decode(self._vocabulary.bytes_of(token))
+        self._tokens_before_stop -= 1
+        if self._tokens_before_stop < 0 and (found := self._new_stops(text)):
+            at, _, stop = min(found)
+            self.stop_string = self._stop[stop]
+            return self._shown(text[: at + len(stop) if self._keep_stop else at])
         safe = next(
             at
             for at in range(len(text) + 1)
             if at == len(text) or any(stop.startswith(text[at:]) for stop in self._stop)
         )
         self._held = text[safe:]
-        return text[:safe]
+        return self._shown(text[:safe])
 
     def flush(self) -> str:
-        return "" if self.stopped else self._held + self._utf8.decode(b"", final=True)
+        return "" if self.stopped else self._shown(self._held + self._utf8.decode(b"", final=True))
+
+    def _new_stops(self, text: str) -> list[tuple[int, int, str]]:
+        """Where each stop string that ends in the newest token begins, and its length."""
+        starts = ((text.find(s, max(0, len(self._held) - len(s) + 1)), s) for s in self._stop)
+        return [(at, len(stop), stop) for at, stop in starts if at >= 0]
+
+    def _watch_for_controls(self, stop: Sequence[str]) -> None:
+        """A stop string may name a control token that the text leaves out. Half of a surrogate
+        pair, which no decoded text holds, then stands for it until the text is sent."""
+        spelt, named = self._controls, "\0".join(stop)
+        tokens = sorted((t for t in spelt if spelt[t] in named), key=lambda t: -len(spelt[t]))
+        self._controls = dict(zip(tokens, map(chr, _SURROGATES), strict=False))
+        self._unseen = dict.fromkeys(map(ord, self._controls.values()))
+        for string in stop:
+            marked = string
+            for token, mark in self._controls.items():
+                marked = marked.replace(spelt[token], mark)
+            self._stop[marked] = string
+
+    def _shown(self, text: str) -> str:
+        return text.translate(self._unseen) if self._unseen else text

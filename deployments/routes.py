@@ -6,6 +6,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from deployments.anthropic.routes import anthropic_routes
 from deployments.config import ServerConfig
 from deployments.deepsparse.routes import answer, endpoint_routes, readiness
 from deployments.endpoints.base import Endpoint
@@ -62,6 +63,7 @@ def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> Fas
 
     spec, catalog = OpenApiSpec(), ModelCatalog(config, endpoints)
     app.include_router(openai_routes(catalog, spec))
+    app.include_router(anthropic_routes(catalog.generator, spec))
     for endpoint in config.endpoints:
         name = str(endpoint.name)
         app.include_router(endpoint_routes(endpoint, endpoints[name], spec))

@@ -13,6 +13,7 @@ import click
 from pydantic import BaseModel, ByteSize
 
 from deployments.config import EndpointConfig, ServerConfig
+from operators import counterparts
 from operators.generation.settings import GenerationSettings
 from operators.tasks.pipelines.extraction import ExtractionSettings
 from operators.tasks.registry import BUILT_IN
@@ -34,6 +35,13 @@ def tables() -> dict[str, str]:
         "task settings": fields_table("Setting", TextSettings),
         "embedding_extraction settings": fields_table("Setting", ExtractionSettings),
         "flags": flags_table(main),
+        "their commands": counterparts_table("Command", counterparts.COMMANDS),
+        "their endpoint keys": counterparts_table("Endpoint key", counterparts.ENDPOINT_KEYS),
+        "their settings": counterparts_table("Setting", counterparts.SETTINGS),
+        "their server keys": counterparts_table("Server key", counterparts.SERVER_KEYS),
+        "their other settings": counterparts_table("", counterparts.WITHOUT_SETTING),
+        "their fields": counterparts_table("Here", counterparts.FIELDS),
+        "their routes": counterparts_table("Route", counterparts.ROUTES),
     }
     for task in BUILT_IN:
         if schema := getattr(task.load(), "settings_schema", None):
@@ -65,6 +73,13 @@ def flags_table(group: click.Group) -> str:
         for (flag, default, meaning), names in commands.items()
     ]
     return _table(("Flag", "Commands", "Default", "Meaning"), rows)
+
+
+def counterparts_table(heading: str, rows: Iterable[counterparts.Row]) -> str:
+    cells = [
+        (*(", ".join(map(_value, names.split())) for names in row[:3]), row.note) for row in rows
+    ]
+    return _table(("vLLM", "Ollama", heading, "Note"), cells)
 
 
 def with_tables(page: str, by_name: dict[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""Every failure as an HTTP status and an OpenAI error object."""
+"""Every failure as an HTTP status and an error object, in OpenAI's form or Anthropic's."""
 
 import logging
 from typing import Any
@@ -24,15 +24,34 @@ _KINDS: list[tuple[type[Exception], int, str | None]] = [
     (StoreError, 503, None),
     (errors.GenerationError, 500, None),
 ]
+# LiteLLM, and agents that then shorten their history, know this error by these words.
+_TOO_LONG = "The prompt is too long: this model's maximum context length is exceeded."
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 
 def report(error: Exception) -> tuple[int, dict[str, Any]]:
     """Counts the error, and gives its status and body."""
     status, code, message = _classify(error)
     error_counter().inc(tags={"status": str(status)})
+    if code == "context_length_exceeded":
+        message = f"{message.rstrip('.')}. {_TOO_LONG}"
     kind = "invalid_request_error" if status < 500 else "server_error"
     param = error.field if isinstance(error, errors.FieldError) else None
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def report_as_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:
+    status, body = report(error)
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return status, {"type": "error", "error": {"type": kind, "message": body["error"]["message"]}}
 
 
 def _classify(error: Exception) -> tuple[int, str | None, str]:

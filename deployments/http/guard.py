@@ -42,15 +42,17 @@ class GuardMiddleware:
     def _owner(self, request: Request) -> str:
         if not self._digests or get_route_path(request.scope) in self._open_paths:
             return ""
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        owner = owner_of(key.strip().encode("latin-1"), self._digests)
-        if owner is None or scheme.lower() != "bearer":
-            raise HTTPException(
-                401,
-                "the API key is missing or wrong; send it as `Authorization: Bearer <key>`",
-                {"WWW-Authenticate": "Bearer"},
-            )
-        return owner
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        keys = bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+        for key in filter(None, keys):
+            if owner := owner_of(key.strip().encode("latin-1"), self._digests):
+                return owner
+        raise HTTPException(
+            401,
+            "the API key is missing or wrong; "
+            "send it as `Authorization: Bearer <key>` or as `x-api-key: <key>`",
+            {"WWW-Authenticate": "Bearer"},
+        )
 
     def _check_size(self, size: int) -> None:
         if size > self._max_body:

@@ -13,7 +13,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from deployments.endpoints.base import ChunkGroups
-from deployments.http.errors import report
+from deployments.http.errors import report, report_as_anthropic
 from operators.errors import InvalidRequestError, OverloadedError
 
 
@@ -33,8 +33,9 @@ def json_response(content: object, status: int = 200) -> Response:
     return Response(_encode(content), status, media_type="application/json")
 
 
-async def error_response(_: Request, error: Exception) -> Response:
-    status, body = report(error)
+async def error_response(request: Request, error: Exception) -> Response:
+    is_anthropic = "anthropic-version" in request.headers or "/v1/messages" in request.scope["path"]
+    status, body = report_as_anthropic(error) if is_anthropic else report(error)
     response = json_response(body, status)
     response.headers.update(getattr(error, "headers", None) or {})
     if isinstance(error, OverloadedError):
@@ -43,10 +44,15 @@ async def error_response(_: Request, error: Exception) -> Response:
 
 
 class ChunkStream(StreamingResponse):
-    """Each chunk is JSON and two newlines: DeepSparse's format, or with a prefix SSE's."""
+    """Each chunk is JSON and two newlines: DeepSparse's format, or with a prefix SSE's.
 
-    def __init__(self, groups: ChunkGroups, prefix: bytes = b"", closing: bytes = b"") -> None:
-        writes = _writes(groups, prefix, closing)
+    With `named`, a chunk's `type` is also the name of its event.
+    """
+
+    def __init__(
+        self, groups: ChunkGroups, prefix: bytes = b"", closing: bytes = b"", *, named: bool = False
+    ) -> None:
+        writes = _writes(groups, prefix, closing, named)
         super().__init__(
             writes, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
         )
@@ -58,10 +64,16 @@ class ChunkStream(StreamingResponse):
             await super().__call__(scope, receive, send)
 
 
-async def _writes(groups: ChunkGroups, prefix: bytes, closing: bytes) -> AsyncIterator[bytes]:
+async def _writes(
+    groups: ChunkGroups, prefix: bytes, closing: bytes, named: bool
+) -> AsyncIterator[bytes]:
+    def framed(chunk: Any) -> bytes:
+        name = b"event: %s\n" % chunk["type"].encode() if named else b""
+        return name + prefix + _encode_chunk(chunk)
+
     try:
         async for group in groups:
-            yield b"".join(prefix + _encode_chunk(chunk) for chunk in group)
+            yield b"".join(map(framed, group))
     except Exception as error:  # The status has gone out, so the last chunk carries the error.
         yield prefix + _encode_chunk(report(error)[1])
     if closing:

@@ -38,6 +38,11 @@ class ModelCatalog:
         cards = {card["id"]: card for card in self.cards()}
         return cards[self.find(model, cards)]
 
+    def generator(self, model: str | None) -> tuple[str, GenerationEndpoint]:
+        """Also gives the name that a reply states."""
+        name = self.find(model, self.generators)
+        return model or name, self.generators[name]
+
     def find(self, model: str | None, suitable: Mapping[str, object]) -> str:
         """An endpoint's name. Without `model`, it is the first that suits the route."""
         if model is None:

@@ -28,8 +28,7 @@ def openai_routes(
     routes = APIRouter(tags=["OpenAI"])
 
     def generator(model: str | None) -> tuple[str, GenerationEndpoint]:
-        name = catalog.find(model or default, catalog.generators)
-        return model or name, catalog.generators[name]
+        return catalog.generator(model or default)
 
     @routes.post("/v1/completions", openapi_extra=spec.json_body(schemas.CompletionBody))
     async def completions(request: Request) -> Response:

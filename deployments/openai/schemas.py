@@ -7,11 +7,17 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from deployments.http.bodies import Body
 from deployments.openai.dialects import in_our_terms
 from operators.errors import FieldError
-from operators.generation.options import Count, GenerationOptions, SharedOptions
+from operators.generation.options import (
+    VENDOR_DEFAULTS,
+    Count,
+    GenerationOptions,
+    SharedOptions,
+    vendor_options,
+)
 from operators.generation.request.schemas import CheckedPrompts
 from operators.validation import JsonObject, as_list
 
-DEFAULTS = GenerationOptions(do_sample=True, top_k=0, penalize_prompt=False)
+DEFAULTS = VENDOR_DEFAULTS
 
 
 class StreamOptions(Body):
@@ -47,17 +53,8 @@ class GenerationBody(SharedOptions[None], Body):
         return [string for string in stop if string != ""] if isinstance(stop, list) else stop
 
     def options(self, max_tokens: int | None, logprobs: int | None) -> GenerationOptions:
-        shared = {name: getattr(self, name) for name in SharedOptions.model_fields}
-        # OpenAI has no do_sample: a temperature asks for sampling, and a top_p of 0 is greedy.
-        sample = False if self.top_p == 0 else None if self.temperature is None else True
-        return GenerationOptions.model_construct(
-            do_sample=sample,
-            max_new_tokens=max_tokens,
-            num_return_sequences=self.n,
-            logprobs=logprobs,
-            output_scores=False,
-            **shared,
-        )
+        own = {"max_new_tokens": max_tokens, "num_return_sequences": self.n, "logprobs": logprobs}
+        return vendor_options(self, **own)
 
 
 class CompletionBody(GenerationBody):

@@ -171,6 +171,19 @@ _DEFAULTS = {
 }
 
 
+# In OpenAI's and Anthropic's APIs.
+VENDOR_DEFAULTS = GenerationOptions(do_sample=True, top_k=0, penalize_prompt=False)
+
+
+def vendor_options(body: SharedOptions[None], **own: Any) -> GenerationOptions:
+    """The options of a checked body in one of those APIs, with those that it names its own way."""
+    shared = {name: getattr(body, name) for name in SharedOptions.model_fields}
+    # They have no do_sample: a temperature asks for sampling, and a top_p of 0 is greedy.
+    sample = False if body.top_p == 0 else None if body.temperature is None else True
+    shape = {"num_return_sequences": 1, "output_scores": False}
+    return GenerationOptions.model_construct(do_sample=sample, **shared | shape | own)
+
+
 def given_options(layer: GenerationOptions | None) -> dict[str, Any]:
     return {name: value for name, value in layer or () if name in _DEFAULTS and value is not None}
 

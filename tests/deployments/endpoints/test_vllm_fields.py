@@ -37,7 +37,7 @@ def apis(parrot):
         yield running
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def templated(parrot):
     with in_process(parrot, precision="float32", chat_template=TEMPLATE) as running:
         yield running

@@ -1,0 +1,1 @@
+"""Anthropic's Messages API as an adapter: its bodies to requests, and events to its replies."""

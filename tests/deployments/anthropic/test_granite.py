@@ -1,0 +1,32 @@
+"""The anthropic package on a real model that calls tools."""
+
+import anthropic
+
+from tests.operators.models.test_granite import GRANITE
+from tests.support.in_process import in_process
+
+
+def test_the_sdks_tool_runner_streams_a_call_and_then_an_answer():
+    asked = []
+
+    @anthropic.beta_tool
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city."""
+        asked.append(city)
+        return "17 degrees and foggy"
+
+    with in_process(GRANITE, generation_config={"do_sample": False}) as apis:
+        client = anthropic.Anthropic(
+            base_url="http://testserver", api_key="unused", http_client=apis.http
+        )
+        runner = client.beta.messages.tool_runner(
+            model=GRANITE,
+            max_tokens=100,
+            tools=[get_weather],
+            messages=[{"role": "user", "content": "What is the weather in Lima?"}],
+            stream=True,
+            max_iterations=2,
+        )
+        call, answer = (stream.get_final_message() for stream in runner)
+    assert (call.stop_reason, asked, answer.stop_reason) == ("tool_use", ["Lima"], "end_turn")
+    assert "17" in answer.content[0].text

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, lru_cache, reduce
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from operators.errors import FieldError
@@ -16,11 +18,15 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 # Counted repeats can force megabytes, and the whole batch would wait while it did.
 _MAY_FORCE_MUCH = re.compile(r"\)\{[1-9]|\{[0-9]{4}")
 NO_FORCING = '%llguidance {"no_forcing": true}\n'
+_KEPT_GRAMMARS = 32
+# llguidance compiles without the GIL. With several threads, a slow grammar holds up no other.
+_COMPILERS = ThreadPoolExecutor(4, "tokenloom-grammar")
 
 
 class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: Sequence[int]) -> None:
         self._source, self._vocab_size, self._end_ids = tokenizer, vocab_size, list(end_ids)
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
@@ -29,38 +35,61 @@ class Grammars:
 
     def check(self, name: str, grammar: str) -> None:
         try:
-            self.start(grammar, ()).mask(np.zeros(self._vocab_size, np.float32))
+            self._compiled(grammar)
         except ValueError as error:
             raise FieldError(name, str(error)) from None
 
-    def start(self, grammar: str, generated: Sequence[int]) -> "GrammarMatcher":
+    def start(
+        self, grammars: Sequence[str], text: str, tokens: Sequence[int]
+    ) -> "Future[GrammarMatcher]":
+        """On another thread: a matcher of any of the grammars, past `text` and then `tokens`."""
+        return _COMPILERS.submit(self._start, grammars, text, tokens)
+
+    def _start(self, grammars: Sequence[str], text: str, tokens: Sequence[int]) -> "GrammarMatcher":
+        matcher = GrammarMatcher([self._compiled(grammar).deep_copy() for grammar in grammars])
+        for token in (*self._tokenizer.greedy_tokenize(text), *tokens):
+            matcher.accept(token)
+        return matcher
+
+    def _compile(self, grammar: str) -> LLMatcher:
         if _MAY_FORCE_MUCH.search(grammar) and not grammar.startswith(NO_FORCING):
             grammar = NO_FORCING + grammar
-        matcher = GrammarMatcher(LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS))
-        for token in generated:
-            matcher.accept(token)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        _allowed(matcher)  # The first mask is the slowest, and finds most faults.
         return matcher
 
 
 class GrammarMatcher:
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    """Follows several grammars at once, until the text has left all but one.
+
+    Joined into one grammar, they would share a lexer, whose longest match can rule one out.
+    """
+
+    def __init__(self, matchers: list[LLMatcher]) -> None:
+        self._matchers = matchers
 
     @property
     def finished(self) -> bool:
         """Nothing more can follow."""
-        return self._matcher.is_stopped()
+        return all(matcher.is_stopped() for matcher in self._matchers)
 
     def mask(self, logits: Floats) -> Floats:
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
-        self._raise_if_failed()
+        allowed = reduce(np.maximum, map(_allowed, self._matchers))
         return np.where(allowed[: len(logits)], logits, -np.inf)
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._raise_if_failed()
+        alive = [matcher for matcher in self._matchers if matcher.consume_token(token)]
+        self._matchers = alive or self._matchers
+        _raise_if_failed(self._matchers[0])
 
-    def _raise_if_failed(self) -> None:
-        if self._matcher.is_error():  # A matcher never raises by itself.
-            problem = self._matcher.get_error().strip().partition("\n")[0][:500]
-            raise ValueError(f"cannot be enforced: {problem}")
+
+def _allowed(matcher: LLMatcher) -> NDArray[np.uint8]:
+    allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)
+    _raise_if_failed(matcher)
+    return allowed
+
+
+def _raise_if_failed(matcher: LLMatcher) -> None:
+    if matcher.is_error():  # A matcher never raises by itself.
+        problem = matcher.get_error().strip().partition("\n")[0][:500]
+        raise ValueError(f"cannot be enforced: {problem}")

@@ -1,0 +1,204 @@
+"""Fits a chat with tools to a template, whatever that can and cannot write."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Self
+
+from operators.errors import FieldError
+from operators.generation.text.call_formats import CallFormat, format_in, write_calls
+from operators.validation import check_json
+
+Json = dict[str, Any]
+Render = Callable[[list[Json], list[Json] | None], str]
+
+_INSTRUCTIONS = """You can call these functions:
+{functions}
+
+{when}, reply with its name and arguments in this form:
+<tool_call>
+{{"name": "function name", "arguments": {{"argument name": "value"}}}}
+</tool_call>
+Its result comes back between <tool_response> tags. Use it to answer."""
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    names: Sequence[str]  # The functions that may be called.
+    required: bool = False
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class TemplateTraits:
+    """What a template does with some sample chats. Its source would say too little."""
+
+    call_format: CallFormat | None  # None unless it lists tools, for calls in a known format.
+    writes_calls: bool
+    writes_results: bool
+    takes_several_calls: bool
+    takes_any_id: bool
+    takes_system: bool
+    takes_any_order: bool
+
+    @classmethod
+    def of(cls, render: Render, *, with_tools: bool) -> Self:
+        """A model may have another template for requests with tools."""
+        parameters = {"type": "object", "properties": {}}
+        function = {"name": "listed_function", "description": "", "parameters": parameters}
+        tools = [{"type": "function", "function": function}]
+        user = {"role": "user", "content": "Hello"}
+
+        def text(messages: list[Json], with_tools: bool = with_tools) -> str:
+            try:
+                return render(messages, tools if with_tools else None)
+            except FieldError:
+                return ""
+
+        def exchange(*ids: str) -> list[Json]:
+            called = {"name": "called_function", "arguments": {"a": 1}}
+            calls = [{"id": id, "type": "function", "function": called} for id in ids]
+            results = [{"role": "tool", "tool_call_id": id, "content": "Result!"} for id in ids]
+            return [user, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+
+        one_call, offer = text(exchange("123456789")), text(exchange("123456789"), with_tools=True)
+        form = format_in(offer) if "listed_function" in offer else None
+        return cls(
+            call_format=form,
+            writes_calls=bool(form) and "called_function" in one_call,
+            writes_results=bool(form) and "Result!" in one_call,
+            takes_several_calls=bool(text(exchange("123456789", "987654321"))),
+            takes_any_id=bool(text(exchange("call_1"))),
+            takes_system="Rules!" in text([{"role": "system", "content": "Rules!"}, user]),
+            takes_any_order=bool(text([user, user])),
+        )
+
+    def fit(
+        self, messages: list[Json], tools: list[Json] | None, choice: ToolChoice | None
+    ) -> tuple[list[Json], list[Json] | None]:
+        """The messages and the tools to render."""
+        if tools and choice and not self.call_format:
+            messages, tools = _with_instructions(messages, tools, choice), None
+        if not self.writes_calls:
+            messages = [_calls_as_text(message, self.call_format) for message in messages]
+        elif not self.takes_several_calls:
+            messages = list(_one_call_at_a_time(messages))
+        if not self.writes_results:
+            messages = list(_results_as_text(messages))
+        elif not self.takes_any_id:
+            messages = list(map(_with_short_ids, messages))
+        if not self.takes_system:
+            messages = [m | {"role": "user"} if m["role"] == "system" else m for m in messages]
+        if not self.takes_any_order:
+            messages = _alternating(messages)
+        return messages, tools
+
+
+def template_message(message: Json) -> Json:
+    """A message of OpenAI's as templates expect it: they write the arguments' JSON themselves."""
+    fields = {"content": ""} | message
+    if fields["role"] == "developer":
+        fields["role"] = "system"
+    if calls := fields.pop("tool_calls", None):
+        fields["tool_calls"] = [
+            {"id": call.get("id", ""), "type": "function", "function": _parsed(call["function"])}
+            for call in calls
+        ]
+    return fields
+
+
+def _parsed(function: Json) -> Json:
+    arguments = function.get("arguments") or {}
+    try:
+        parsed = check_json(json.loads(arguments)) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):  # A call that was cut short is still history.
+        parsed = arguments
+    return {"name": function["name"], "arguments": parsed}
+
+
+def _with_instructions(messages: list[Json], tools: list[Json], choice: ToolChoice) -> list[Json]:
+    functions = [tool["function"] for tool in tools if tool["function"]["name"] in choice.names]
+    instructions = _INSTRUCTIONS.format(
+        functions="\n".join(json.dumps(function, ensure_ascii=False) for function in functions),
+        when="You must call one now. To do so" if choice.required else "If you need one",
+    )
+    first, *rest = messages
+    if first["role"] == "system":
+        return [_joined(first, {"content": instructions}), *rest]
+    return [{"role": "system", "content": instructions}, *messages]
+
+
+def _calls_as_text(message: Json, form: CallFormat | None) -> Json:
+    if "tool_calls" not in message:
+        return message
+    fields = dict(message)
+    calls = write_calls(form, [call["function"] for call in fields.pop("tool_calls")])
+    return fields | {"content": "\n".join(filter(None, [message["content"], calls]))}
+
+
+def _results_as_text(messages: list[Json]) -> Iterator[Json]:
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in run)
+            yield {"role": "user", "content": "\n".join(results)}
+        else:
+            yield from run
+
+
+def _one_call_at_a_time(messages: list[Json]) -> Iterator[Json]:
+    """Each call gets a message of its own, just before its result."""
+    waiting: dict[str, list[Json]] = {}  # By the call's id, which need not be unique.
+    for message in messages:
+        if message["role"] == "tool":
+            if calls := waiting.get(message.get("tool_call_id", "")):
+                yield calls.pop(0)
+        else:
+            yield from (call for calls in waiting.values() for call in calls)
+            waiting = {}
+        for index, call in enumerate(message.get("tool_calls", ())):
+            alone = message | {"tool_calls": [call], "content": "" if index else message["content"]}
+            waiting.setdefault(call["id"], []).append(alone)
+        if "tool_calls" not in message:
+            yield message
+    yield from (call for calls in waiting.values() for call in calls)
+
+
+def _with_short_ids(message: Json) -> Json:
+    """Mistral's templates take only nine letters and digits, and a chat may come from elsewhere."""
+
+    def short(id: str) -> str:
+        fits = re.fullmatch("[A-Za-z0-9]{9}", id)
+        return id if fits else hashlib.sha256(id.encode()).hexdigest()[:9]
+
+    if message["role"] == "tool":
+        return message | {"tool_call_id": short(message.get("tool_call_id", ""))}
+    if calls := message.get("tool_calls"):
+        return message | {"tool_calls": [call | {"id": short(call["id"])} for call in calls]}
+    return message
+
+
+def _alternating(messages: list[Json]) -> list[Json]:
+    """For a template that wants one system message, and then user and assistant in turn."""
+    turns: list[Json] = []
+    for message in messages:
+        last = turns[-1] if turns else {"role": "system"}
+        role = message["role"]
+        if role == "system" and last["role"] != "system":
+            role = "user"
+        if role == "assistant" and not (message["content"] or "tool_calls" in message):
+            continue  # Such as a reply that the token limit cut while it was thinking.
+        if turns and role == last["role"] != "tool" and "tool_calls" not in last:
+            turns[-1] = _joined(last, message | {"role": role})
+            continue
+        if role == "user" and (last["role"] == "tool" or "tool_calls" in last):
+            turns.append({"role": "assistant", "content": "OK."})
+        turns.append(message | {"role": role})
+    return turns
+
+
+def _joined(first: Json, second: Json) -> Json:
+    content = "\n\n".join(filter(None, [first["content"], second["content"]]))
+    return first | second | {"content": content}

@@ -21,6 +21,7 @@ class Options:
     limit_reason: FinishReason = "max_new_tokens"
     sampling: Any = None  # The resolved options, which only the sampler reads. None is greedy.
     grammar: str | None = None
+    reply_format: Any = None  # How a chat's reply holds thinking and tool calls. None is only text.
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()  # Includes the model's end ids, if they apply.
     output_scores: bool = False
@@ -165,6 +166,10 @@ class Update(NamedTuple):
     error: str | None = None
     is_outage: bool = False  # The error is no fault of the request's, and it may be sent again.
     cached_tokens: int = 0  # With a first token: how much of the prompt needed no computing.
+    reasoning: str | None = None  # None unless the token was part of the model's thinking.
+    calls: tuple[tuple[int, str | None, str], ...] = ()  # A call's index, its name, more arguments.
+    called_tools: bool = False  # With a finish: there were calls, and none was cut short.
+    stop_string: str | None = None
 
     @staticmethod
     def failure(request: str, error: str, *, is_outage: bool = True) -> "Update":

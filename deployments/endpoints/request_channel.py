@@ -14,7 +14,7 @@ from deployments.replicas.tokenizer import ask
 from deployments.transport.router_client import RouterClient
 from operators.errors import UnavailableError
 from operators.generation.text.constraints import Constraint
-from operators.generation.text.tokenizer import Encodable
+from operators.generation.text.tokenizer import Encodable, Encoded
 from scheduler.messages import (
     Cancel,
     Command,
@@ -50,9 +50,10 @@ class RemoteChannel:
         self._deadline = self._admission.enter(self)
         await self._client.wait_until_connected()
 
-    async def encode(self, texts: list[Encodable], grammar: Constraint | None) -> list[list[int]]:
+    async def encode(self, texts: list[Encodable], grammar: Constraint | None) -> Encoded:
         async with self._admission.until(self._deadline):
-            return list(await ask(self._tokenizer.encode, texts, grammar))
+            encoded: Encoded = await ask(self._tokenizer.encode_request, texts, grammar)
+            return encoded
 
     def send(self, command: Command) -> None:
         self._client.listeners[self.request_id] = self._deliver

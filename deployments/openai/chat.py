@@ -1,7 +1,5 @@
 """`/v1/chat/completions`."""
 
-import json
-import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,68 +7,26 @@ from starlette.responses import Response
 
 from deployments.endpoints.generation import GenerationEndpoint
 from deployments.openai.reply import Json, finish_reason, respond, token_name
-from deployments.openai.schemas import DEFAULTS, ChatBody, ChatMessage
-from operators.errors import FieldError, unknown_name
+from deployments.openai.schemas import DEFAULTS, ChatBody
+from operators.errors import FieldError
 from operators.generation.engine.scores import Scores
+from operators.generation.request.chat import chat_request, new_call_id
 from operators.generation.request.events import Completion, Started, ToolCallPiece
-from operators.generation.request.request import GenerationRequest, ToolChoice
-from operators.generation.request.tools import with_tools
-from operators.generation.text.chat_template import Conversation
-from operators.validation import check_json
 
 
 async def complete_chat(body: ChatBody, model: str, endpoint: GenerationEndpoint) -> Response:
     if body.top_logprobs and not body.logprobs:
         raise FieldError("top_logprobs", "needs logprobs set to true")
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
-    request = GenerationRequest(
-        prompts=[
-            Conversation(list(map(template_message, body.messages)), tools, body.template_kwargs())
-        ],
+    request = chat_request(
         options=body.options(limit, body.top_logprobs if body.logprobs else None),
         defaults=DEFAULTS.model_copy(update={"max_new_tokens": endpoint.window}),
-        tool_choice=_tool_choice(body),
+        parallel_tool_calls=body.parallel_tool_calls,
+        **body.chat_fields(body.messages),
     )
-    request = with_tools(request, endpoint.tokenizer_info["chat_template"])
     spellings = await endpoint.spellings() if body.logprobs else []
     writer = _ChatWriter(body, spellings, endpoint.end_ids)
     return await respond(body, model, endpoint.generate(request), writer.choices)
-
-
-def template_message(message: ChatMessage) -> Json:
-    fields = {name: v for name, v in message.model_dump().items() if v not in (None, [])}
-    if message.role == "developer":
-        fields["role"] = "system"
-    for call in fields.get("tool_calls", ()):  # Templates expect objects, and write the JSON.
-        call["function"]["arguments"] = _parsed(call["function"]["arguments"])
-    return fields
-
-
-def _parsed(arguments: str) -> Any:
-    try:
-        return check_json(json.loads(arguments or "{}"))
-    except (ValueError, RecursionError):  # A call that was cut short is still history.
-        return arguments
-
-
-def _tool_choice(body: ChatBody) -> ToolChoice | None:
-    names = {tool.function.name for tool in body.tools}
-    if len(names) < len(body.tools):
-        raise FieldError("tools", "two functions have the same name; give each its own")
-    match body.tool_choice:
-        case "required" | {"type": "function"} if not names:
-            raise FieldError("tool_choice", "asks for a call, so tools must not be empty")
-        case "auto" | "required" if names:
-            return ToolChoice(names, body.tool_choice == "required", body.parallel_tool_calls)
-        case "auto" | "none":
-            return None
-        case {"type": "function", "function": {"name": str(name)}}:
-            if name not in names:
-                raise FieldError("tool_choice", unknown_name("function", name, names))
-            return ToolChoice({name}, required=True, parallel=False)
-    named = '{"type": "function", "function": {"name": ...}}'
-    raise FieldError("tool_choice", f"must be 'auto', 'none', 'required' or {named}")
 
 
 class _ChatWriter:
@@ -83,6 +39,8 @@ class _ChatWriter:
     def choices(self, completion: Completion, started: Started) -> list[Json]:
         index, reason = completion.sequence, finish_reason(completion)
         content: Json = {"content": completion.text} if completion.text else {}
+        if completion.reasoning:
+            content["reasoning_content"] = completion.reasoning
         if completion.tool_calls:
             content["tool_calls"] = [self._call(piece) for piece in completion.tool_calls]
         scored = self._logprobs(completion)
@@ -93,7 +51,7 @@ class _ChatWriter:
             if content or scored or ids:
                 chunks.append(_chunk(index, content, logprobs=logprobs if scored else None, **ids))
             return [*chunks, _chunk(index, {}, finish_reason=reason)] if reason else chunks
-        message = {"role": "assistant", "content": None if content else ""} | content
+        message = {"role": "assistant", "content": None if completion.tool_calls else ""} | content
         choice = {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reason}
         return [choice | ids]
 
@@ -101,7 +59,7 @@ class _ChatWriter:
         call: Json = {"index": piece.call} if self._body.stream else {}
         if piece.name is None:
             return call | {"function": {"arguments": piece.arguments}}
-        call |= {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+        call |= {"id": new_call_id(), "type": "function"}
         return call | {"function": {"name": piece.name, "arguments": piece.arguments}}
 
     def _logprobs(self, completion: Completion) -> list[Json]:

@@ -24,7 +24,7 @@ async def respond(
     try:
         await anext(groups)  # A bad request fails here, before the status goes out.
     except FieldError as error:
-        raise type(error)(_own_name(body, error.field), error.problem) from None
+        raise type(error)(_own_name(error.field), error.problem) from None
     if body.stream:
         return ChunkStream(groups, prefix=b"data: ", closing=b"data: [DONE]\n\n")
     [[whole]] = [group async for group in groups]
@@ -63,6 +63,7 @@ def _usage(reply: Reply) -> Json:
         "completion_tokens": reply.usage.generated_tokens,
         "total_tokens": prompt_tokens + reply.usage.generated_tokens,
         "prompt_tokens_details": {"cached_tokens": sum(reply.usage.cached_tokens)},
+        "completion_tokens_details": {"reasoning_tokens": reply.usage.reasoning_tokens},
     }
 
 
@@ -73,9 +74,7 @@ def _envelope(body: GenerationBody, request_id: str) -> Json:
     return {"id": f"chatcmpl-{request_id}", "object": kind}
 
 
-def _own_name(body: GenerationBody, field: str) -> str:
-    if field == "grammar" and body.grammar is None and isinstance(body, ChatBody) and body.tools:
-        return "tools"  # The grammar was made from them.
+def _own_name(field: str) -> str:
     return {"num_return_sequences": "n", "max_new_tokens": "max_tokens"}.get(field, field)
 
 

@@ -10,13 +10,12 @@ from deployments.http.openapi import OpenApiSpec
 from deployments.http.responses import json_response, read_json
 from deployments.openai import schemas
 from deployments.openai.catalog import ModelCatalog
-from deployments.openai.chat import complete_chat, template_message
+from deployments.openai.chat import complete_chat
 from deployments.openai.completions import complete
 from deployments.openai.embeddings import embed
 from deployments.openai.reply import token_text
 from operators.errors import FieldError
-from operators.generation.request.tools import template_messages
-from operators.generation.text.chat_template import Conversation
+from operators.generation.request.chat import chat_request
 from operators.generation.text.tokenizer import BareText, Encodable
 from operators.validation import ModelT, parse
 
@@ -59,7 +58,7 @@ def openai_routes(
     async def tokenize(request: Request) -> Response:
         body = await _read(request, schemas.TokenizeBody)
         _, endpoint = generator(body.model)
-        tokens = await endpoint.encode(_encodable(body, endpoint))
+        tokens = await endpoint.encode(_encodable(body))
         sizes = {"count": len(tokens), "max_model_len": endpoint.window}
         if not body.return_token_strs:
             return json_response({"tokens": tokens, **sizes})
@@ -84,12 +83,11 @@ async def _read(request: Request, schema: type[ModelT]) -> ModelT:
     return parse(schema, fields)
 
 
-def _encodable(body: schemas.TokenizeBody, endpoint: GenerationEndpoint) -> Encodable:
+def _encodable(body: schemas.TokenizeBody) -> Encodable:
     if body.messages and body.prompt is None:
-        messages = [template_message(message) for message in body.messages]
-        messages = template_messages(messages, endpoint.tokenizer_info["chat_template"])
-        tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
-        return Conversation(messages, tools or None, body.template_kwargs())
+        [chat] = chat_request(options=schemas.DEFAULTS, **body.chat_fields(body.messages)).prompts
+        assert not isinstance(chat, list)
+        return chat
     if body.messages or body.prompt is None:
         raise FieldError("prompt", "give either it or messages")
     return BareText(body.prompt) if body.add_special_tokens is False else body.prompt

@@ -2,16 +2,26 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 
 from deployments.http.bodies import Body
 from deployments.openai.dialects import in_our_terms
 from operators.errors import FieldError
 from operators.generation.options import Count, GenerationOptions, SharedOptions
+from operators.generation.request.chat import MAX_TOOLS
 from operators.generation.request.schemas import CheckedPrompts
+from operators.generation.text.call_formats import NAME
 from operators.validation import JsonObject, as_list
 
 DEFAULTS = GenerationOptions(do_sample=True, top_k=0, penalize_prompt=False)
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class StreamOptions(Body):
@@ -98,14 +108,21 @@ class ChatMessage(Body):
         str, BeforeValidator(_joined_text, json_schema_input_type=str | list[dict[str, Any]])
     ] = ""
     name: str | None = None
-    tool_calls: list[ToolCall] = []
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
 
 
+_MESSAGES = TypeAdapter(list[ChatMessage])
+
+
 class Function(Body):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")
+    name: str = Field(pattern=f"^{NAME}$")
     description: str | None = None
-    parameters: JsonObject = {"type": "object", "properties": {}, "additionalProperties": False}
+    parameters: JsonObject | None = None
+    strict: bool = Field(False, description="Refuses a schema that cannot be enforced in full.")
 
 
 class Tool(Body):
@@ -128,7 +145,27 @@ class TemplateFields(Body):
         return variables | given
 
 
-class ChatBody(GenerationBody, TemplateFields):
+class ChatFields(TemplateFields):
+    """All that shapes a chat's prompt, besides its messages."""
+
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Any = Field(
+        "auto", description='"auto", "none", "required", one function, or `allowed_tools`.'
+    )
+    reasoning_effort: Effort | None = Field(None, description='"none" and "minimal" are off.')
+
+    def chat_fields(self, messages: list[ChatMessage]) -> dict[str, Any]:
+        """Arguments for `chat_request`."""
+        return {
+            "messages": _MESSAGES.dump_python(messages, exclude_none=True),
+            "tools": [tool.model_dump(exclude_none=True) for tool in self.tools],
+            "tool_choice": self.tool_choice,
+            "reasoning_effort": self.reasoning_effort,
+            "template_kwargs": self.template_kwargs(),
+        }
+
+
+class ChatBody(GenerationBody, ChatFields):
     unsupported = {
         "audio": (),
         "echo": (False,),
@@ -136,7 +173,6 @@ class ChatBody(GenerationBody, TemplateFields):
         "functions": ([],),
         "modalities": (["text"],),
         "prediction": (),
-        "reasoning_effort": ("none",),
         "web_search_options": (),
     }
 
@@ -144,8 +180,6 @@ class ChatBody(GenerationBody, TemplateFields):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    tools: list[Tool] = Field([], max_length=128)
-    tool_choice: Any = Field("auto", description='"auto", "none", "required" or one function.')
     parallel_tool_calls: bool = True
 
 
@@ -156,13 +190,12 @@ class EmbeddingBody(Body):
     dimensions: int | None = None
 
 
-class TokenizeBody(TemplateFields):
+class TokenizeBody(ChatFields):
     unsupported = {"chat_template": ("",)}
 
     model: str | None = None
     prompt: str | None = None
     messages: list[ChatMessage] | None = Field(None, min_length=1)
-    tools: list[Tool] = Field([], max_length=128)
     return_token_strs: bool = False
 
 

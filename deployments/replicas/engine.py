@@ -20,6 +20,7 @@ from deployments.replicas.run_folder import run_file
 from deployments.transport.kv_transfer import with_kv, with_ticket
 from deployments.transport.router_connection import RouterConnection
 from operators.cpus import Threads, available_cpus
+from operators.generation.engine.engine import GRAMMAR_POLL_SECONDS
 from operators.generation.engine.loading import load_engines
 from operators.generation.settings import GenerationSettings
 from scheduler.messages import Frame, Plan, Stage
@@ -111,6 +112,9 @@ class EngineReplica:
             if self._engine.idle:
                 self._apply(*self._plans.get())
             self._apply_waiting_plans()
+            if self._engine.waits_for_grammars:
+                time.sleep(GRAMMAR_POLL_SECONDS)
+                continue
             with self._turn() as others_seconds:
                 self._apply_waiting_plans()  # Those that came while it waited.
                 with self._watched():

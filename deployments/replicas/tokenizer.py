@@ -11,7 +11,7 @@ from deployments.logs import show_logs
 from operators.errors import InvalidRequestError, UnavailableError
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.constraints import Constraint
-from operators.generation.text.tokenizer import Encodable, PromptTokenizer
+from operators.generation.text.tokenizer import Encodable, Encoded, PromptTokenizer
 
 _TRIES = 3
 _ANSWER_SECONDS = 120
@@ -27,10 +27,13 @@ class TokenizerReplica:
             self._tokenizer.chat.load_template()
         self._tokens = 0
 
-    async def encode(self, prompts: Sequence[Encodable], grammar: Constraint | None = None) -> Any:
-        encoded = await _result_or_refusal(self._tokenizer.encode, prompts, grammar)
-        if isinstance(encoded, list):
-            self._tokens += sum(map(len, encoded))
+    async def encode(self, prompts: Sequence[Encodable]) -> Any:
+        return await _result_or_refusal(self._tokenizer.encode, prompts)
+
+    async def encode_request(self, prompts: Sequence[Encodable], grammar: Constraint | None) -> Any:
+        encoded = await _result_or_refusal(self._tokenizer.encode_request, prompts, grammar)
+        if isinstance(encoded, Encoded):
+            self._tokens += sum(map(len, encoded.prompts))
         return encoded
 
     async def decode(self, tokens: Sequence[int]) -> Any:

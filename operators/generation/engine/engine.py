@@ -20,6 +20,8 @@ from scheduler.step_planner import WaitingPrompt, plan_step
 
 logger = logging.getLogger("tokenloom")
 
+GRAMMAR_POLL_SECONDS = 0.001
+
 
 class Engine:
     def __init__(
@@ -45,6 +47,11 @@ class Engine:
     @property
     def idle(self) -> bool:
         return not self._rows
+
+    @property
+    def waits_for_grammars(self) -> bool:
+        """It has rows, but none can step until another thread has compiled its grammar."""
+        return bool(self._rows) and not any(row.is_ready for row in self._rows.values())
 
     @property
     def backlog_tokens(self) -> int:
@@ -92,14 +99,14 @@ class Engine:
             self._kv.reuse_prefix(row)
             if not row.behind:  # A chat turn that the prefix cache had whole.
                 self._hand_off(row, frame)
-        return [row for row in rows if row.behind and row.needs_prefill]
+        return [row for row in rows if row.behind and row.needs_prefill and row.is_ready]
 
     def _next_batch(self) -> tuple[int, list[Row]]:
         """The planned batch that has waited longest, without its ended and unready rows."""
         ready = []
         for batch in self._batches:
             planned = (self._rows.get(sequence_id) for sequence_id in batch.sequences)
-            if rows := [row for row in planned if row and not row.needs_prefill]:
+            if rows := [row for row in planned if row and not row.needs_prefill and row.is_ready]:
                 ready.append((batch.size, rows))
         return min(ready, key=lambda batch: min(r.last_turn for r in batch[1]), default=(0, []))
 
@@ -163,7 +170,7 @@ class Engine:
         [sequence], draft = row.sequences, tokens[1:]
         updates = [_next_update(sequence, logits[0], ())]
         for guess, next_logits in zip(draft, logits[1:], strict=True):
-            if updates[-1].is_last or updates[-1].token != guess:
+            if updates[-1].is_last or updates[-1].token != guess or not sequence.is_ready:
                 break
             updates.append(_next_update(sequence, next_logits, ()))
         if self._speculator:

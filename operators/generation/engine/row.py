@@ -38,5 +38,10 @@ class Row:
         return len(self.tokens) - self.table.length - (0 if self.samples else 1)
 
     @property
+    def is_ready(self) -> bool:
+        """Asks every sequence, so that all their grammars are compiled at once."""
+        return not self.samples or not [s for s in self.sequences if not s.is_ready]
+
+    @property
     def needs_prefill(self) -> bool:
         return self.behind > 1 or self.job.stage == "prefill" or self.prompt_scores is not None

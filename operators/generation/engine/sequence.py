@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
+from operators.generation.engine.reply import RunningReply
 from operators.generation.engine.sampling import adjusted, choose_token, draw, masked
 from operators.generation.engine.scores import Scores
 from operators.generation.options import ResolvedOptions, resolve_options
-from operators.generation.text.detokenizer import IncrementalDetokenizer, Vocabulary
-from operators.generation.text.grammar import GrammarMatcher, Grammars
+from operators.generation.text.detokenizer import Vocabulary
+from operators.generation.text.grammar import Grammars
 from operators.models.transformer import Floats
 from scheduler.messages import FinishReason, Job, SequenceId, Update
 
@@ -33,15 +33,16 @@ class RunningSequence:
         self._options = job.options
         self._sampling: ResolvedOptions = job.options.sampling or resolve_options()
         self._context = context
-        self._text = IncrementalDetokenizer(
-            context.vocabulary,
-            job.options.stop,
-            min_tokens=self._sampling.min_tokens,
-            keep_stop=self._sampling.include_stop_str_in_output,
-            keep_controls=not self._sampling.skip_special_tokens,
+        self._reply = RunningReply(
+            job.options, self._sampling, context.vocabulary, context.grammars
         )
         for token in job.generated:
-            self._text.push(token)
+            self._reply.push(token)
+
+    @property
+    def is_ready(self) -> bool:
+        """False while its grammar compiles on another thread, so that no step waits for that."""
+        return self._reply.prepare()
 
     @property
     def tokens_to_go(self) -> int:
@@ -56,15 +57,22 @@ class RunningSequence:
             )
 
         token = self.choose(logits)
-        if self._matcher:
-            self._matcher.accept(token)
+        parts, reply = self._reply.push(token), self._reply
         self.tokens.append(token)
         self.num_generated += 1
-        is_cut = token in options.stop_token_ids and not self._sampling.include_stop_str_in_output
-        text = "" if is_cut else self._text.push(token)
         if reason := self._finish_reason(token):
-            text += self._text.flush()
-        return Update(self.id, token, text, reason, self._scores(prompt_scores, logits, token))
+            parts += reply.flush()
+        return Update(
+            self.id,
+            token,
+            parts.text,
+            reason,
+            self._scores(prompt_scores, logits, token),
+            reasoning=parts.reasoning,
+            calls=parts.calls,
+            called_tools=bool(reason) and reply.parser.made_whole_calls and not reply.text.stopped,
+            stop_string=reply.text.stop_string,
+        )
 
     def choose(self, logits: Floats, draft: Sequence[int] = ()) -> int:
         """The token after its own and the draft's. It changes nothing, so a draft model can use it,
@@ -72,20 +80,12 @@ class RunningSequence:
         tokens = [*self.tokens, *draft] if draft else self.tokens
         allowed = adjusted(logits, tokens, len(self._prompt.tokens), self._sampling)
         too_early = len(tokens) - len(self._prompt.tokens) < self._sampling.min_tokens
-        banned = self._options.stop_token_ids if too_early else ()
+        banned = self._options.stop_token_ids if too_early or self._reply.parser.owes_answer else ()
         allowed = masked(allowed, self._sampling.allowed_token_ids, banned)
-        if self._matcher and not draft:
-            allowed = self._matcher.mask(allowed)
+        if not draft:
+            allowed = self._reply.mask(allowed)
         chance = draw(self._prompt.seed, self.id.copy, len(tokens))
         return choose_token(allowed, self._sampling, chance)
-
-    @cached_property
-    def _matcher(self) -> GrammarMatcher | None:
-        """Made at the first step, where a failure ends this sequence alone."""
-        if self._options.grammar is None:
-            return None
-        generated = self.tokens[len(self._prompt.tokens) :]
-        return self._context.grammars.start(self._options.grammar, generated)
 
     def _scores(self, earlier: Sequence[Scores], logits: Floats, *token: int) -> Scores | None:
         if not self._options.output_scores and self._options.logprobs is None:
@@ -97,12 +97,12 @@ class RunningSequence:
     def _finish_reason(self, token: int) -> FinishReason | None:
         options = self._options
         cancelled = options.callback is not None and options.callback(token) is False
-        if self._matcher and self._matcher.finished:
+        if self._reply.is_whole:
             return "stop"  # Even at the limit: the output is whole.
         if self.num_generated >= options.max_new_tokens:
             return options.limit_reason
         if cancelled:
             return "callback"
-        if self._text.stopped or token in options.stop_token_ids:
+        if self._reply.text.stopped or token in options.stop_token_ids:
             return "stop"
         return "capacity" if len(self.tokens) >= self._context.window else None

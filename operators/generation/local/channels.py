@@ -7,7 +7,7 @@ import uuid
 
 from operators.generation.local.host import LocalHost
 from operators.generation.text.constraints import Constraint
-from operators.generation.text.tokenizer import Encodable, PromptTokenizer
+from operators.generation.text.tokenizer import Encodable, Encoded, PromptTokenizer
 from scheduler.messages import Command, Event
 
 
@@ -22,8 +22,8 @@ class BlockingChannel:
     async def open(self) -> None:
         """A pipeline admits every request."""
 
-    async def encode(self, texts: list[Encodable], grammar: Constraint | None) -> list[list[int]]:
-        return self._tokenizer.encode(texts, grammar)
+    async def encode(self, texts: list[Encodable], grammar: Constraint | None) -> Encoded:
+        return self._tokenizer.encode_request(texts, grammar)
 
     def send(self, command: Command) -> None:
         self._host.send(self.request_id, command, self._deliver)
@@ -45,8 +45,8 @@ class AsyncChannel(BlockingChannel):
         self._loop = asyncio.get_running_loop()
         self._queue: asyncio.Queue[list[Event]] = asyncio.Queue()
 
-    async def encode(self, texts: list[Encodable], grammar: Constraint | None) -> list[list[int]]:
-        return await asyncio.to_thread(self._tokenizer.encode, texts, grammar)
+    async def encode(self, texts: list[Encodable], grammar: Constraint | None) -> Encoded:
+        return await asyncio.to_thread(self._tokenizer.encode_request, texts, grammar)
 
     async def receive(self) -> list[Event]:
         return await self._queue.get()

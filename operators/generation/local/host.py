@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from operators.errors import GenerationError
-from operators.generation.engine.engine import Engine
+from operators.generation.engine.engine import GRAMMAR_POLL_SECONDS, Engine
 from scheduler.core import RouterCore
 from scheduler.messages import Cancel, Command, Event, Stage, Update
 
@@ -69,6 +69,9 @@ class LocalHost:
                 worked = [self._take_turn(stage) for stage in self._engines]
                 if not any(worked) or not self._wakeups.empty():
                     self._wakeups.get()
+                busy = [engine for engine in self._engines.values() if not engine.idle]
+                if busy and all(engine.waits_for_grammars for engine in busy):
+                    time.sleep(GRAMMAR_POLL_SECONDS)
         except BaseException as error:
             logger.exception("The engine thread stopped")
             self._ended = f"the engine stopped: {error!r}"

@@ -1,5 +1,6 @@
 """Turns a chat in OpenAI's shape into a request. Every chat-like API translates to that shape."""
 
+import re
 import secrets
 import string
 from collections.abc import Mapping, Sequence
@@ -7,10 +8,15 @@ from typing import Any
 
 from operators.errors import FieldError, unknown_name
 from operators.generation.options import GenerationOptions
-from operators.generation.request.request import GenerationRequest, ToolChoice
-from operators.generation.text.chat_template import Conversation
+from operators.generation.request.request import GenerationRequest
+from operators.generation.text.call_formats import NAME
+from operators.generation.text.chat_template import Chat
+from operators.generation.text.template_fit import ToolChoice
 
 Json = dict[str, Any]
+
+MAX_TOOLS = 128
+_NAMED = '{"type": "function", "function": {"name": ...}}'
 
 
 def new_call_id() -> str:
@@ -29,7 +35,7 @@ def chat_request(
     reasoning_effort: str | None = None,
     template_kwargs: Mapping[str, Any] | None = None,
 ) -> GenerationRequest:
-    """A request whose one prompt is a `Conversation`, and whose reply is read as a chat's.
+    """A request whose one prompt is a `Chat`, and whose reply is read as a chat's.
 
     Its events hold `Reasoning` apart from `Text`, and calls as `ToolCallPiece`s. This does little
     work: the tokenizer fits the conversation to the model's template, and makes the grammar.
@@ -47,27 +53,61 @@ def chat_request(
 
     Errors, here and from the request's run, name `messages`, `tools` or `tool_choice`.
     """
-    choice = _tool_choice(tool_choice, [t["function"]["name"] for t in tools], parallel_tool_calls)
-    conversation = Conversation(messages, tools if choice else None, template_kwargs or {})
-    return GenerationRequest(
-        prompts=[conversation], options=options, defaults=defaults, tool_choice=choice
-    )
+    choice = _tool_choice(tool_choice, _names(tools), parallel_tool_calls)
+    variables = _thinking_switches(reasoning_effort) | dict(template_kwargs or {})
+    chat = Chat(messages, tools if choice else None, variables, choice)
+    return GenerationRequest(prompts=[chat], options=options, defaults=defaults)
 
 
-def _tool_choice(given: Any, listed: Sequence[str], parallel: bool) -> ToolChoice | None:
-    names = set(listed)
-    if len(names) < len(listed):
+def _thinking_switches(effort: str | None) -> Json:
+    """Under each name that templates use. A template reads its own, or none."""
+    if effort is None:
+        return {}
+    thinks = effort not in ("none", "minimal")
+    return {"enable_thinking": thinks, "thinking": thinks, "reasoning_effort": effort}
+
+
+def _names(tools: Sequence[Json]) -> list[str]:
+    names = [tool["function"]["name"] for tool in tools]
+    if len(names) > MAX_TOOLS:
+        raise FieldError(
+            "tools", f"there are {len(names)}, and the limit is {MAX_TOOLS}; give fewer"
+        )
+    if len(set(names)) < len(names):
         raise FieldError("tools", "two functions have the same name; give each its own")
+    if not all(re.fullmatch(NAME, name) for name in names):
+        raise FieldError("tools", f"each function's name must match {NAME}")
+    return names
+
+
+def _tool_choice(given: Any, names: list[str], parallel: bool) -> ToolChoice | None:
     match given:
-        case "required" | {"type": "function"} if not names:
-            raise FieldError("tool_choice", "asks for a call, so tools must not be empty")
+        case "required" if not names:
+            raise FieldError("tool_choice", "asks for a call, but there is no tool to call")
         case "auto" | "required" if names:
             return ToolChoice(names, given == "required", parallel)
         case "auto" | "none":
             return None
+        case {"type": "function"}:
+            return ToolChoice([_chosen(given, names)], required=True, parallel=False)
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)},
+        }:
+            chosen = dict.fromkeys(_chosen(tool, names) for tool in allowed)
+            return _tool_choice(mode, list(chosen), parallel)
+    allowed_form = '{"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}'
+    raise FieldError(
+        "tool_choice", f"must be 'auto', 'none', 'required', {_NAMED} or {allowed_form}"
+    )
+
+
+def _chosen(tool: Any, names: list[str]) -> str:
+    match tool:
+        case _ if not names:
+            raise FieldError("tool_choice", "names a function, so tools must not be empty")
         case {"type": "function", "function": {"name": str(name)}}:
             if name not in names:
                 raise FieldError("tool_choice", unknown_name("function", name, names))
-            return ToolChoice({name}, required=True, parallel=False)
-    named = '{"type": "function", "function": {"name": ...}}'
-    raise FieldError("tool_choice", f"must be 'auto', 'none', 'required' or {named}")
+            return name
+    raise FieldError("tool_choice", f"must name a function as {_NAMED}")

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from operators.errors import GenerationError, UnavailableError
 from operators.generation.engine.scores import Scores
 from operators.generation.request.request import GenerationRequest
-from operators.generation.text.tool_parser import ToolCallParser
 from scheduler.messages import Event, FinishReason, Update
 
 
@@ -74,9 +73,7 @@ class EventBuilder:
         self._held: list[list[Update]] = [[] for _ in range(count)]
         self._current = 0  # Without interleaving: the only sequence that is not held back.
         self._cached, self._generated = [0] * len(request.prompts), 0
-        tools = request.tool_choice
-        self._parsers = [ToolCallParser(tools.names) for _ in range(count)] if tools else []
-        self._parallel = tools and tools.parallel
+        self._reasoning = 0
 
     def add(self, received: list[Event]) -> list[Update]:
         """Returns the updates that can be delivered now."""
@@ -85,6 +82,7 @@ class EventBuilder:
             raise_if_failed(update)
             self.unfinished -= update.is_last
             self._generated += update.token is not None
+            self._reasoning += update.reasoning is not None
             if update.cached_tokens and update.sequence.copy == 0:
                 self._cached[update.sequence.prompt] = update.cached_tokens
             if not self._interleave:
@@ -95,16 +93,15 @@ class EventBuilder:
         events: list[ReplyEvent] = []
         for update in updates:
             index = self._index(update)
-            parser = self._parsers[index] if self._parsers else None
             events.append(Token(index, update.token, update.scores))
-            for part in parser.feed(update.text, last=update.is_last) if parser else [update.text]:
-                if isinstance(part, str):
-                    events += [Text(index, part)] if part else []
-                elif part.call == 0 or self._parallel:
-                    events.append(ToolCallPiece(index, *part))
+            if update.reasoning:
+                events.append(Reasoning(index, update.reasoning))
+            if update.text:
+                events.append(Text(index, update.text))
+            events += [ToolCallPiece(index, *piece) for piece in update.calls]
             if reason := update.finish_reason:
-                events.append(Finish(index, reason, bool(parser and parser.made_whole_calls)))
-        return [*events, Usage(list(self._cached), self._generated)]
+                events.append(Finish(index, reason, update.called_tools, update.stop_string))
+        return [*events, Usage(list(self._cached), self._generated, self._reasoning)]
 
     def _index(self, update: Update) -> int:
         return update.sequence.prompt * self._copies + update.sequence.copy

@@ -1,18 +1,12 @@
 """The request that every API translates its own body into."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from operators.generation.options import GenerationOptions
-from operators.generation.text.chat_template import Conversation
+from operators.generation.text.chat_template import Chat, Conversation
+from operators.generation.text.template_fit import ToolChoice
 from operators.generation.text.tokenizer import BareText
-
-
-@dataclass(frozen=True)
-class ToolChoice:
-    names: Collection[str]  # The functions that may be called.
-    required: bool = False
-    parallel: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,9 +19,13 @@ class GenerationRequest:
     use_endpoint_config: bool = True
     adapter: str | None = None  # Its name.
     sessions: Sequence[str] = ()  # For a chat turn: one for each prompt.
-    tool_choice: ToolChoice | None = None  # Without one, a tool call stays text.
     score_prompt: bool = False
     truncate_prompt: bool = False
     echo_prompt: bool = False  # The reply will hold the prompts' tokens.
     interleave: bool = True  # If false, each sequence's events wait for the previous one's end.
     callback: Callable[[int], object] | None = None
+
+    @property
+    def tool_choice(self) -> ToolChoice | None:
+        """Without one, a tool call stays text."""
+        return self.prompts[0].tool_choice if isinstance(self.prompts[0], Chat) else None

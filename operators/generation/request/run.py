@@ -8,7 +8,7 @@ from operators.generation.request.events import EventBuilder, EventStream, Start
 from operators.generation.request.request import GenerationRequest
 from operators.generation.request.validator import RequestValidator, to_encode
 from operators.generation.text.constraints import Constraint, grammar_of
-from operators.generation.text.tokenizer import Encodable
+from operators.generation.text.tokenizer import Encodable, Encoded
 from operators.graph.remote import owned
 from scheduler.messages import Command, Commit, Event, History, OpenTurn, Request, TurnOpened
 
@@ -21,7 +21,7 @@ class RequestChannel(Protocol):
     async def open(self) -> None:
         """Admission control may refuse the request here."""
 
-    async def encode(self, texts: list[Encodable], grammar: Constraint | None) -> list[list[int]]:
+    async def encode(self, texts: list[Encodable], grammar: Constraint | None) -> Encoded:
         """Also checks that the grammar can be enforced."""
 
     def send(self, command: Command) -> None: ...
@@ -46,7 +46,7 @@ async def run_request(
         constraint = grammar_of(options)
         histories = await _open_turn(request, channel)
         texts = to_encode(request, histories)
-        encoded = await channel.encode(texts, constraint) if texts or constraint else []
+        encoded = await channel.encode(texts, constraint) if texts or constraint else Encoded([])
         valid, cut = validator.validate(channel.request_id, request, options, encoded, histories)
         if check:
             check(valid)

@@ -18,7 +18,7 @@ from operators.generation.request.request import GenerationRequest
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.chat_template import Conversation
 from operators.generation.text.constraints import grammar_of
-from operators.generation.text.tokenizer import BareText, Encodable, MoreText
+from operators.generation.text.tokenizer import BareText, Encodable, Encoded, MoreText
 from operators.graph.remote import OWNER, owned
 from operators.models.info import OWN_ADAPTER, PreparedModel
 from scheduler.messages import History, Messages, Options, Prompt, Request
@@ -93,14 +93,14 @@ class RequestValidator:
         request_id: str,
         request: GenerationRequest,
         resolved: ResolvedOptions,
-        encoded: list[list[int]],
+        encoded: Encoded,
         histories: Sequence[History],
     ) -> tuple[Request, list[int]]:
         """`encoded` holds the ids of `to_encode`'s texts. Also returns each prompt's tokens cut."""
-        options = self._options(request, resolved)
+        options = replace(self._options(request, resolved), reply_format=encoded.reply_format)
         if request.sessions and self._one_token:
             raise InvalidRequestError("chat needs a graph with a KV cache, and this one has none")
-        given = encoded or [ids for ids in request.prompts if isinstance(ids, list)]
+        given = encoded.prompts or [ids for ids in request.prompts if isinstance(ids, list)]
         prompts = tuple(
             self._prompt(request, index, tokens, histories[index], resolved)
             for index, tokens in enumerate(given)

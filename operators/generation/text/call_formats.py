@@ -61,7 +61,8 @@ def format_in(prompt: str) -> CallFormat | None:
     if GRANITE_3.tag in prompt:
         return GRANITE_3
     if HERMES.tag in prompt:
-        return HERMES if '"arguments"' in prompt else None  # Some put XML between these tags.
+        is_xml = "<function=" in prompt or "<arg_key>" in prompt
+        return None if is_xml else HERMES
     return LLAMA if "ipython" in prompt and '"parameters": dictionary' in prompt else None
 
 

@@ -7,7 +7,7 @@ import secrets
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,12 @@ from tokenizers import AddedToken, Tokenizer
 
 from operators.errors import FieldError
 from operators.generation.text.control_tokens import control_tokens
+from operators.generation.text.template_fit import (
+    TemplateTraits,
+    ToolChoice,
+    template_message,
+    template_tool,
+)
 from operators.models.tokenizer import load_tokenizer, saved_templates
 
 # The arguments of transformers' `apply_chat_template` that a caller may give beside variables.
@@ -30,6 +36,13 @@ class Conversation:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Chat(Conversation):
+    """One in OpenAI's shape. It is fitted to the template, and its reply is parsed."""
+
+    tool_choice: ToolChoice | None = None
+
+
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, folder: Path, template: str | None) -> None:
         self._tokenizer, self._folder, self._template = tokenizer, folder, template
@@ -43,6 +56,7 @@ class ChatEncoder:
         self._mark = secrets.token_hex(12)
         self._lock = threading.Lock()
         self._templated: Any = None
+        self._traits: dict[bool, TemplateTraits] = {}
 
     def load_template(self) -> Any:
         """Takes seconds the first time, so a server that expects chat calls it at its start."""
@@ -51,9 +65,26 @@ class ChatEncoder:
                 self._templated = load_tokenizer(self._folder, self._template)
         return self._templated
 
+    def template_text(self, tools: Any) -> str:
+        return str(self.load_template().get_chat_template(None, tools))
+
+    def traits(self, *, with_tools: bool) -> TemplateTraits:
+        if with_tools not in self._traits:
+            render = partial(self._render, variables={})
+            self._traits[with_tools] = TemplateTraits.of(render, with_tools=with_tools)
+        return self._traits[with_tools]
+
     def encode(self, conversation: Conversation) -> list[int]:
-        given = conversation.messages, conversation.tools, dict(conversation.template_kwargs)
-        text = self._render(*self._hide_controls(given))
+        messages, tools = conversation.messages, conversation.tools
+        if isinstance(conversation, Chat):
+            messages = list(map(template_message, messages))
+            tools = list(map(template_tool, tools)) if tools else None
+        given = messages, tools, dict(conversation.template_kwargs)
+        messages, tools, variables = self._hide_controls(given)
+        if isinstance(conversation, Chat):  # Only now, since it may add control tokens.
+            traits = self.traits(with_tools=bool(tools))
+            messages, tools = traits.fit(messages, tools, conversation.tool_choice)
+        text = self._render(messages, tools, variables)
         # The template writes its own BOS, so the tokenizer adds one only if it is asked to.
         specials = bool(conversation.template_kwargs.get("add_special_tokens"))
         if self._mark not in text:
@@ -72,7 +103,9 @@ class ChatEncoder:
                 "messages", "this model has no chat template; send a prompt, or set chat_template"
             )
         _check_variables(variables, templated, tools)
-        variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
+        variables = {
+            "add_generation_prompt": not variables.get("continue_final_message")
+        } | variables
         try:
             return str(
                 templated.apply_chat_template(messages, tools=tools, tokenize=False, **variables)

@@ -22,11 +22,19 @@ _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def json_rule(schema: Mapping[str, Any]) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': _JSON_STYLE})}"
+def json_rule(schema: Mapping[str, Any], *, lenient: bool = False) -> str:
+    """A lenient rule ignores the keywords and formats that llguidance lacks."""
+    style = _JSON_STYLE | ({"lenient": True} if lenient else {})
+    return f"%json {json.dumps({**schema, 'x-guidance': style})}"
 
 
-def schema_of(response_format: Mapping[str, Any]) -> Mapping[str, Any] | None:
+def check_size(name: str, grammar: str) -> None:
+    if len(grammar) > MAX_GRAMMAR_CHARACTERS:
+        limit = f"the limit is {MAX_GRAMMAR_CHARACTERS}"
+        raise FieldError(name, f"has {len(grammar)} characters, and {limit}; simplify it")
+
+
+def _schema_of(response_format: Mapping[str, Any]) -> Mapping[str, Any] | None:
     """The JSON schema that OpenAI's `response_format` asks for, or None for free text."""
     match response_format:
         case {"type": "text"}:
@@ -35,6 +43,8 @@ def schema_of(response_format: Mapping[str, Any]) -> Mapping[str, Any] | None:
             return {"type": "object"}
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return schema
+        case {"type": "json_schema", "json_schema": dict(named)} if named.get("schema") is None:
+            return {"type": "object"}
     raise FieldError(
         "response_format",
         'must be {"type": "text"}, {"type": "json_object"} or '
@@ -53,9 +63,7 @@ def grammar_of(options: ResolvedOptions) -> Constraint | None:
     name, grammar = next(iter(grammars.items()))
     if len(grammars) > 1:
         raise FieldError(name, f"give only one of {', '.join(grammars)}")
-    if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-        limit = f"the limit is {MAX_GRAMMAR_CHARACTERS}"
-        raise FieldError(name, f"has {len(grammar)} characters, and {limit}; simplify it")
+    check_size(name, grammar)
     for stop in ("stop", "stop_token_ids"):
         if getattr(options, stop):
             fix = "leave it out, since the constraint ends the text"
@@ -66,7 +74,7 @@ def grammar_of(options: ResolvedOptions) -> Constraint | None:
 def _grammar(name: str, value: Any) -> str | None:
     match name:
         case "response_format":
-            schema = schema_of(value)
+            schema = _schema_of(value)
             return None if schema is None else _grammar("json_schema", schema)
         case "json_schema":
             return f"start: {json_rule(value)}"

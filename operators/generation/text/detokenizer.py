@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tokenizers import Tokenizer
 
@@ -69,7 +69,9 @@ class IncrementalDetokenizer:
         min_tokens: int = 0,
         keep_stop: bool = False,
         keep_controls: bool = False,
+        tags: Mapping[int, str] | None = None,
     ) -> None:
+        """`tags` are spelt even if they are control tokens, for a parser to find."""
         self.stop_string: str | None = None  # The one that ended the text.
         self._vocabulary = vocabulary
         self._tokens_before_stop, self._keep_stop = min_tokens, keep_stop
@@ -82,31 +84,40 @@ class IncrementalDetokenizer:
             self._watch_for_controls(stop)
         elif not keep_controls:
             self._controls = {}
+        if tags:
+            self._controls = {**self._controls, **tags}
 
     @property
     def stopped(self) -> bool:
         return self.stop_string is not None
 
-    def push(self, token: int) -> str:
-        if control := self._controls.get(token):
-            text = self._held + self._utf8.decode(b"", final=True) + control
-        else:
-            text = self._held + self._utf8.decode(self._vocabulary.bytes_of(token))
+    def decode(self, token: int) -> str:
+        """The token's whole characters. They go through `cut` or `shown` before they are sent."""
         self._tokens_before_stop -= 1
+        if control := self._controls.get(token):
+            return self.decode_rest() + control
+        return self._utf8.decode(self._vocabulary.bytes_of(token))
+
+    def decode_rest(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+    def cut(self, new: str, *, is_last: bool = False) -> str:
+        """The text that is safe to send: what comes before a stop string, or the start of one."""
+        text = self._held + new
         if self._tokens_before_stop < 0 and (found := self._new_stops(text)):
             at, _, stop = min(found)
             self.stop_string = self._stop[stop]
-            return self._shown(text[: at + len(stop) if self._keep_stop else at])
+            return self.shown(text[: at + len(stop) if self._keep_stop else at])
+        starts = range(len(text)) if self._stop and not is_last else ()
         safe = next(
-            at
-            for at in range(len(text) + 1)
-            if at == len(text) or any(stop.startswith(text[at:]) for stop in self._stop)
+            (at for at in starts if any(stop.startswith(text[at:]) for stop in self._stop)),
+            len(text),
         )
         self._held = text[safe:]
-        return self._shown(text[:safe])
+        return self.shown(text[:safe])
 
-    def flush(self) -> str:
-        return "" if self.stopped else self._shown(self._held + self._utf8.decode(b"", final=True))
+    def shown(self, text: str) -> str:
+        return text.translate(self._unseen) if self._unseen else text
 
     def _new_stops(self, text: str) -> list[tuple[int, int, str]]:
         """Where each stop string that ends in the newest token begins, and its length."""
@@ -125,6 +136,3 @@ class IncrementalDetokenizer:
             for token, mark in self._controls.items():
                 marked = marked.replace(spelt[token], mark)
             self._stop[marked] = string
-
-    def _shown(self, text: str) -> str:
-        return text.translate(self._unseen) if self._unseen else text

@@ -55,6 +55,11 @@ class Parts:
     text: str = ""
     calls: tuple[CallPiece, ...] = ()
 
+    def __add__(self, later: "Parts") -> "Parts":
+        thought = [part.reasoning for part in (self, later) if part.reasoning is not None]
+        reasoning = "".join(thought) if thought else None
+        return Parts(reasoning, self.text + later.text, self.calls + later.calls)
+
 
 class _Braces:
     """Follows JSON far enough to know where an object ends."""

@@ -110,6 +110,17 @@ def template_message(message: Json) -> Json:
     return fields
 
 
+def template_tool(tool: Json) -> Json:
+    """Some templates fail without a description."""
+    function = tool["function"]
+    described = {"name": function["name"], "description": function.get("description") or ""}
+    return {"type": "function", "function": described | {"parameters": parameters_of(function)}}
+
+
+def parameters_of(function: Json) -> Json:
+    return function.get("parameters") or {"type": "object", "properties": {}}
+
+
 def _parsed(function: Json) -> Json:
     arguments = function.get("arguments") or {}
     try:
@@ -127,7 +138,7 @@ def _with_instructions(messages: list[Json], tools: list[Json], choice: ToolChoi
     )
     first, *rest = messages
     if first["role"] == "system":
-        return [_joined(first, {"content": instructions}), *rest]
+        return [_joined(first, first | {"content": instructions}), *rest]
     return [{"role": "system", "content": instructions}, *messages]
 
 
@@ -182,23 +193,21 @@ def _with_short_ids(message: Json) -> Json:
 
 def _alternating(messages: list[Json]) -> list[Json]:
     """For a template that wants one system message, and then user and assistant in turn."""
-    turns: list[Json] = []
+    turns: list[list[Json]] = []
     for message in messages:
-        last = turns[-1] if turns else {"role": "system"}
-        role = message["role"]
+        last = turns[-1][-1] if turns else {"role": "system"}
+        role, has_called = message["role"], "tool_calls" in last
         if role == "system" and last["role"] != "system":
             role = "user"
         if role == "assistant" and not (message["content"] or "tool_calls" in message):
             continue  # Such as a reply that the token limit cut while it was thinking.
-        if turns and role == last["role"] != "tool" and "tool_calls" not in last:
-            turns[-1] = _joined(last, message | {"role": role})
-            continue
-        if role == "user" and (last["role"] == "tool" or "tool_calls" in last):
-            turns.append({"role": "assistant", "content": "OK."})
-        turns.append(message | {"role": role})
-    return turns
+        if role == "user" and (last["role"] == "tool" or has_called):
+            turns.append([{"role": "assistant", "content": "OK."}])
+        if not turns or role != last["role"] or role == "tool" or has_called:
+            turns.append([])
+        turns[-1].append(message | {"role": role})
+    return [_joined(*turn) for turn in turns]
 
 
-def _joined(first: Json, second: Json) -> Json:
-    content = "\n\n".join(filter(None, [first["content"], second["content"]]))
-    return first | second | {"content": content}
+def _joined(*messages: Json) -> Json:
+    return messages[-1] | {"content": "\n\n".join(m["content"] for m in messages if m["content"])}

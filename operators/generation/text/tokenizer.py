@@ -5,13 +5,16 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from operators.generation.text.chat_template import ChatEncoder, Conversation
+from operators.generation.text.chat_template import Chat, ChatEncoder, Conversation
 from operators.generation.text.constraints import Constraint
 from operators.generation.text.detokenizer import Vocabulary
 from operators.generation.text.grammar import Grammars
+from operators.generation.text.reply_formats import ReplyFormats
+from operators.generation.text.reply_parser import ReplyFormat
 from operators.models.info import PreparedModel
 from operators.models.source import read_json
 from operators.models.tokenizer import saved_templates
@@ -32,6 +35,11 @@ class BareText:
 
 
 Encodable = str | BareText | MoreText | Conversation
+
+
+class Encoded(NamedTuple):
+    prompts: list[list[int]]
+    reply_format: ReplyFormat | None = None  # For a `Chat`.
 
 
 def open_tokenizer(model: PreparedModel) -> Tokenizer:
@@ -62,15 +70,20 @@ class PromptTokenizer:
         self._tokenizer = open_tokenizer(model)
         self.chat = ChatEncoder(self._tokenizer, model.tokenizer_folder, model.chat_template)
         self._grammars = Grammars(self._tokenizer, model.graph.vocab_size, model.end_ids)
+        self._reply_formats = ReplyFormats(self._tokenizer, self.chat, self._grammars)
         self.vocabulary = Vocabulary(self._tokenizer)
 
-    def encode(
-        self, prompts: Sequence[Encodable], grammar: Constraint | None = None
-    ) -> list[list[int]]:
+    def encode(self, prompts: Sequence[Encodable]) -> list[list[int]]:
+        return [self._encode(prompt) for prompt in prompts]
+
+    def encode_request(self, prompts: Sequence[Encodable], grammar: Constraint | None) -> Encoded:
         """Also refuses a grammar that cannot be enforced with this vocabulary."""
         if grammar:
             self._grammars.check(*grammar)
-        return [self._encode(prompt) for prompt in prompts]
+        encoded = self.encode(prompts)
+        if not (prompts and isinstance(chat := prompts[0], Chat)):
+            return Encoded(encoded)
+        return Encoded(encoded, self._reply_formats.of(chat, encoded[0], has_grammar=bool(grammar)))
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))

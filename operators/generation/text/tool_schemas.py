@@ -1,13 +1,14 @@
 """A function's `parameters` as a grammar rule, relaxed where it must be unless it is `strict`."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
 from operators.errors import FieldError
 from operators.generation.text.constraints import check_size, json_rule
 from operators.generation.text.grammar import NO_FORCING, Grammars
+from operators.generation.text.template_fit import parameters_of
 
 Json = dict[str, Any]
 
@@ -27,29 +28,32 @@ class ArgumentRules:
         self._grammars = grammars
         self._cached_rule = lru_cache(_KEPT_SCHEMAS)(self._rule)
 
-    def of(self, function: Mapping[str, Any]) -> str:
+    def of(self, function: Json) -> str:
         try:
-            return self._cached_rule(json.dumps(function["parameters"]), function.get("strict"))
+            return self._cached_rule(json.dumps(parameters_of(function)), function.get("strict"))
         except FieldError as error:
             problem = f"the schema of {function['name']!r} {error.problem}"
-            raise FieldError("tools", f"{problem}. Change it, or leave out strict") from None
+            fix = ". Without strict, that part would be relaxed" if function.get("strict") else ""
+            raise FieldError("tools", problem + fix) from None
 
     def _rule(self, parameters: str, strict: bool | None) -> str:
         schema = _closed(json.loads(parameters) | {"type": "object"})
-        if strict:
-            self._check(rule := json_rule(schema))
-            return rule
-        return json_rule(next(filter(self._compiles, self._ever_looser(schema))), lenient=True)
+        if not strict:
+            schema = next(filter(self._compiles, self._ever_looser(schema)), {"type": "object"})
+        self._check(rule := json_rule(schema, lenient=not strict))
+        return rule
 
     def _ever_looser(self, schema: Json) -> Iterator[Json]:
         yield schema
         yield (schema := self._without_faults(schema))
         if isinstance(properties := schema.get("properties"), dict):
             shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-            kept = {k: v if self._compiles(shared | {"allOf": [v]}) else {} for k, v in properties.items()}
+            kept = {
+                name: value if self._compiles(shared | {"allOf": [value]}) else {}
+                for name, value in properties.items()
+            }
             required = schema.get("required", [])
             yield _closed(shared | {"type": "object", "properties": kept, "required": required})
-        yield {"type": "object"}
 
     def _without_faults(self, schema: Any) -> Any:
         """Without each keyword that fails by itself, such as a pattern with look-around."""

@@ -175,8 +175,12 @@ def test_a_forced_call_works_on_a_model_that_knows_no_tools(client, choice):
     for name, arguments in calls_of(reply):
         assert name == "mul" or choice == "required"
         assert json.loads(arguments).keys() == {"a", "b"}
-    with pytest.raises(openai.BadRequestError, match="'auto' needs a chat template"):
-        client.chat.completions.create(**body)
+
+
+def test_auto_on_a_model_that_knows_no_tools_gives_a_call_or_an_answer(client):
+    body = {"model": "smol", "tools": TOOLS, "messages": user("What is 3 times 4?"), "seed": 1}
+    reply = both_ways(client, max_tokens=40, **body)
+    assert reply.message.content or reply.message.tool_calls
 
 
 def test_embeddings_in_both_encodings(client):

@@ -27,8 +27,8 @@ def post(http, path, **body):
     return response.json()
 
 
-def function_of(parameters):
-    return {"type": "function", "function": {"name": "f", "parameters": parameters}}
+def function_of(parameters, **fields):
+    return {"type": "function", "function": {"name": "f", "parameters": parameters, **fields}}
 
 
 def test_echo_scores_every_prompt_token(http):
@@ -154,7 +154,7 @@ def test_a_stream_is_sse_with_its_usage_last(http):
         (
             {
                 "messages": USER,
-                "tools": [function_of({"not": {}})],
+                "tools": [function_of({"not": {}}, strict=True)],
                 "tool_choice": "required",
             },
             "tools",
@@ -166,7 +166,7 @@ def test_a_stream_is_sse_with_its_usage_last(http):
             },
             "response_format",
         ),
-        ({"messages": USER, "tools": [FUNCTION], "grammar": 'start: "a"'}, "grammar"),
+        ({"messages": USER, "reasoning_effort": "hard"}, "reasoning_effort"),
         ({"messages": USER, "response_format": json.loads(DEEP)}, "response_format"),
         (
             {"messages": USER, "tools": [function_of(json.loads(DEEP))]},

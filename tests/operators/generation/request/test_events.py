@@ -5,6 +5,7 @@ from operators.generation.options import GenerationOptions
 from operators.generation.request.events import (
     EventBuilder,
     Finish,
+    Reasoning,
     Reply,
     Started,
     Text,
@@ -12,13 +13,13 @@ from operators.generation.request.events import (
     ToolCallPiece,
     Usage,
 )
-from operators.generation.request.request import GenerationRequest, ToolChoice
+from operators.generation.request.request import GenerationRequest
 from scheduler.messages import SequenceId, Update
 
 PIECES = [
-    "!<tool_call>",
-    '{"name": "f", "arguments": {"a"',
-    ': 1}}{"name": "f", "arguments": {}}',
+    {"reasoning": "Hm", "text": "!"},
+    {"calls": ((0, "f", ""), (0, None, '{"a"'))},
+    {"calls": ((0, None, ": 1}"), (1, "f", ""), (1, None, "{}")), "called_tools": True},
 ]
 
 
@@ -29,9 +30,10 @@ def builder(prompts=1, **fields):
 
 def updates(pieces, prompt=0):
     reasons = [None] * (len(pieces) - 1) + ["stop"]
+    fields = [{"text": piece} if isinstance(piece, str) else piece for piece in pieces]
     return [
-        Update(SequenceId("r", prompt, 0), token, text, reason)
-        for token, (text, reason) in enumerate(zip(pieces, reasons, strict=True))
+        Update(SequenceId("r", prompt, 0), token, finish_reason=reason, **fields[token])
+        for token, reason in enumerate(reasons)
     ]
 
 
@@ -40,8 +42,9 @@ def events_of(source, received):
 
 
 def test_each_token_is_followed_by_what_it_caused():
-    assert events_of(builder(tool_choice=ToolChoice({"f"})), updates(PIECES)) == [
+    assert events_of(builder(), updates(PIECES)) == [
         Token(0, 0, None),
+        Reasoning(0, "Hm"),
         Text(0, "!"),
         Token(0, 1, None),
         ToolCallPiece(0, 0, "f", ""),
@@ -51,12 +54,12 @@ def test_each_token_is_followed_by_what_it_caused():
         ToolCallPiece(0, 1, "f", ""),
         ToolCallPiece(0, 1, None, "{}"),
         Finish(0, "stop", called_tools=True),
-        Usage([0], 3),
+        Usage([0], 3, reasoning_tokens=1),
     ]
 
 
 def test_a_whole_reply_is_its_stream_added_up():
-    source = builder(prompts=2, tool_choice=ToolChoice({"f"}))
+    source = builder(prompts=2)
     started = [Started("r", [(1,), (1,)], 1, [0, 0])]
     streamed, whole = Reply(started, streaming=True), Reply(started, streaming=False)
     pairs = zip(updates(PIECES), updates(["x", "", "y"], prompt=1), strict=True)
@@ -72,7 +75,7 @@ def test_a_whole_reply_is_its_stream_added_up():
     assert (plain.text, plain.token_ids, plain.finish.called_tools) == ("xy", [0, 1, 2], False)
     assert [(c.name, c.arguments) for c in calling.tool_calls] == [("f", '{"a": 1}'), ("f", "{}")]
     assert "".join(c.arguments for p in pieces for c in p.tool_calls) == '{"a": 1}{}'
-    assert streamed.usage == whole.usage == Usage([0, 0], 6)
+    assert streamed.usage == whole.usage == Usage([0, 0], 6, reasoning_tokens=1)
 
 
 def test_without_interleaving_a_sequence_waits_for_the_one_before_it():

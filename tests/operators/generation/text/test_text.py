@@ -112,13 +112,14 @@ BYTES = byte_level_tokenizer().backend_tokenizer
 @given(st.lists(st.integers(0, 287), max_size=30))
 def test_any_tokens_stream_as_the_tokenizer_decodes_them(tokens):
     stream = IncrementalDetokenizer(Vocabulary(BYTES), ())
-    assert "".join(map(stream.push, tokens)) + stream.flush() == BYTES.decode(tokens)
+    assert "".join(map(stream.decode, tokens)) + stream.decode_rest() == BYTES.decode(tokens)
 
 
 @given(st.text("abé", max_size=15), st.lists(st.text("abé", min_size=1, max_size=4), max_size=3))
 def test_text_ends_before_the_first_stop_string_to_complete(text, stop):
     stream, sent = IncrementalDetokenizer(Vocabulary(BYTES), stop), ""
     for token in BYTES.encode(text).ids:
-        sent += "" if stream.stopped else stream.push(token)
+        sent += "" if stream.stopped else stream.cut(stream.decode(token))
+    sent += "" if stream.stopped else stream.cut("", is_last=True)
     ends = [(text.find(s) + len(s), text.find(s)) for s in stop if s in text]
-    assert sent + stream.flush() == (text[: min(ends)[1]] if ends else text)
+    assert sent == (text[: min(ends)[1]] if ends else text)

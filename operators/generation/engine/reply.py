@@ -1,0 +1,73 @@
+"""What a sequence's tokens have written so far, and which tokens may follow."""
+
+from concurrent.futures import Future
+
+from operators.generation.options import ResolvedOptions
+from operators.generation.text.detokenizer import IncrementalDetokenizer, Vocabulary
+from operators.generation.text.grammar import GrammarMatcher, Grammars
+from operators.generation.text.reply_parser import Parts, ReplyFormat, ReplyParser
+from operators.models.transformer import Floats
+from scheduler.messages import Options
+
+
+class RunningReply:
+    def __init__(
+        self,
+        options: Options,
+        sampling: ResolvedOptions,
+        vocabulary: Vocabulary,
+        grammars: Grammars,
+    ) -> None:
+        form: ReplyFormat = options.reply_format or ReplyFormat()
+        self.parser = ReplyParser(form, options.grammar)
+        self.text = IncrementalDetokenizer(
+            vocabulary,
+            options.stop,
+            min_tokens=sampling.min_tokens,
+            keep_stop=sampling.include_stop_str_in_output,
+            keep_controls=not sampling.skip_special_tokens,
+            tags={token: tag for tag, token in form.tag_ids.items()},
+        )
+        self._unwritten = () if sampling.include_stop_str_in_output else options.stop_token_ids
+        self._grammars = grammars
+        self._matcher: Future[GrammarMatcher] | None = None  # Of the parser's rule.
+        self._unmatched: list[int] = []  # The tokens under that rule, while there is no matcher.
+
+    @property
+    def is_whole(self) -> bool:
+        """Its grammar or its calls have ended."""
+        return self.parser.is_finished or bool(self._matcher and self._matcher.result().finished)
+
+    def prepare(self) -> bool:
+        """Has the grammar that now holds compiled. Returns whether `mask` would not wait for it."""
+        if (rule := self.parser.rule) and not self._matcher:
+            self._matcher = self._grammars.start(rule.grammars, rule.text, self._unmatched)
+        return not self._matcher or self._matcher.done()
+
+    def mask(self, logits: Floats) -> Floats:
+        self.prepare()
+        return self._matcher.result().mask(logits) if self._matcher else logits
+
+    def push(self, token: int) -> Parts:
+        rule = self.parser.rule
+        parts = self.parser.feed("" if token in self._unwritten else self.text.decode(token))
+        if self.parser.rule is not rule:
+            self._matcher, self._unmatched = None, []
+        elif self._matcher:
+            self._matcher.result().accept(token)
+        elif rule:
+            self._unmatched.append(token)
+        return self._cut(parts, ends_text=bool(parts.calls))
+
+    def flush(self) -> Parts:
+        if self.text.stopped:
+            return Parts()
+        return self._cut(self.parser.feed(self.text.decode_rest()) + self.parser.flush(), True)
+
+    def _cut(self, parts: Parts, ends_text: bool) -> Parts:
+        """Stop strings apply to the text alone."""
+        parts.reasoning = parts.reasoning and self.text.shown(parts.reasoning)
+        parts.text = self.text.cut(parts.text, is_last=ends_text)
+        if self.text.stopped:
+            parts.calls = ()
+        return parts

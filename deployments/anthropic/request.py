@@ -51,6 +51,8 @@ def _options(body: schemas.CountBody) -> GenerationOptions:
     own: dict[str, Any] = {}
     if isinstance(body, schemas.MessagesBody):
         own["max_new_tokens"] = body.max_tokens
+    if body.thinking.budget_tokens is not None:
+        own["thinking_token_budget"] = body.thinking.budget_tokens
     if body.stop_sequences is not None:
         own["stop"] = [*body.stop_sequences, *(body.stop or ())]
     if wanted := body.output_config.format or body.output_format:

@@ -6,6 +6,8 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from deployments.http.bodies import Body
 from operators.generation.options import Count, SharedOptions, StopStrings
+from operators.generation.request.chat import MAX_TOOLS
+from operators.generation.text.call_formats import NAME
 from operators.validation import JsonObject
 
 
@@ -93,7 +95,7 @@ class Message(Body):
 
 class Tool(Cacheable):
     type: Literal["custom"] = "custom"
-    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    name: str = Field(pattern=f"^{NAME}$")
     description: str | None = None
     input_schema: JsonObject
     input_examples: list[JsonObject] = []
@@ -135,7 +137,7 @@ class CountBody(SharedOptions[None], Cacheable):
     model: str | None = Field(None, description="An endpoint's name, or its model string.")
     messages: list[Message] = Field(min_length=1)
     system: Texts = []
-    tools: list[Tool] = Field([], max_length=128)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()

@@ -39,7 +39,7 @@ class _ChatWriter:
     def choices(self, completion: Completion, started: Started) -> list[Json]:
         index, reason = completion.sequence, finish_reason(completion)
         content: Json = {"content": completion.text} if completion.text else {}
-        if completion.reasoning:
+        if completion.reasoning and self._body.include_reasoning:
             content["reasoning_content"] = completion.reasoning
         if completion.tool_calls:
             content["tool_calls"] = [self._call(piece) for piece in completion.tool_calls]

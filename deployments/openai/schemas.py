@@ -178,6 +178,7 @@ class ChatBody(GenerationBody, ChatFields):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     parallel_tool_calls: bool = True
+    include_reasoning: bool = Field(True, description="False leaves `reasoning_content` out.")
 
 
 class EmbeddingBody(Body):

@@ -118,6 +118,9 @@ class SharedOptions(BaseModel, Generic[Unset]):
     allowed_token_ids: TokenIds | Unset = option([], "If there are any, no other id is chosen.")
     include_stop_str_in_output: bool | Unset = option(False, "The text keeps what ended it.")
     skip_special_tokens: bool | Unset = option(True, "Leaves control tokens out of the text.")
+    thinking_token_budget: int | Unset = option(
+        -1, "Ends the thinking after this many tokens, where it is kept apart. -1 is off.", ge=-1
+    )
     truncate_prompt_tokens: KeptTokens | None = option(
         None, "Cuts a prompt to this many tokens. -1 leaves room for the most new tokens."
     )

@@ -32,6 +32,8 @@ class RunningReply:
         self._grammars = grammars
         self._matcher: Future[GrammarMatcher] | None = None  # Of the parser's rule.
         self._unmatched: list[int] = []  # The tokens under that rule, while there is no matcher.
+        self._thinking_budget, self._thinking_tokens = sampling.thinking_token_budget, 0
+        self._keep_thinking_budget()
 
     @property
     def is_whole(self) -> bool:
@@ -50,7 +52,9 @@ class RunningReply:
 
     def push(self, token: int) -> Parts:
         rule = self.parser.rule
+        self._thinking_tokens += self.parser.is_thinking
         parts = self.parser.feed("" if token in self._unwritten else self.text.decode(token))
+        self._keep_thinking_budget()
         if self.parser.rule is not rule:
             self._matcher, self._unmatched = None, []
         elif self._matcher:
@@ -63,6 +67,10 @@ class RunningReply:
         if self.text.stopped:
             return Parts()
         return self._cut(self.parser.feed(self.text.decode_rest()) + self.parser.flush(), True)
+
+    def _keep_thinking_budget(self) -> None:
+        if self.parser.is_thinking and 0 <= self._thinking_budget <= self._thinking_tokens:
+            self.parser.end_thinking()
 
     def _cut(self, parts: Parts, ends_text: bool) -> Parts:
         """Stop strings apply to the text alone."""

@@ -16,7 +16,7 @@ from operators.errors import (
 from operators.generation.options import CONSTRAINTS, ResolvedOptions, resolve_options
 from operators.generation.request.request import GenerationRequest
 from operators.generation.settings import GenerationSettings
-from operators.generation.text.chat_template import Conversation
+from operators.generation.text.chat_template import Chat, Conversation
 from operators.generation.text.constraints import grammar_of
 from operators.generation.text.tokenizer import BareText, Encodable, Encoded, MoreText
 from operators.graph.remote import OWNER, owned
@@ -54,6 +54,8 @@ def _check_masks(request: GenerationRequest, resolved: ResolvedOptions, stop_ids
     for name in ("min_tokens", "allowed_token_ids"):
         if getattr(resolved, name) and (request.tool_choice or grammar_of(resolved)):
             raise FieldError(name, "could contradict the constraint or the tools; leave it out")
+    if resolved.allowed_token_ids and resolved.thinking_token_budget >= 0:
+        raise FieldError("allowed_token_ids", "could contradict thinking_token_budget; give one")
     least, allowed = resolved.min_tokens, resolved.allowed_token_ids
     if least > (most := resolved.max_length or resolved.max_new_tokens):
         raise FieldError("min_tokens", f"is {least}, but the most is {most}; raise that limit")
@@ -117,6 +119,11 @@ class RequestValidator:
                 "num_return_sequences",
                 "must be 1 in a chat, where a session has one history; "
                 "use the text_generation task for more",
+            )
+        budget = request.options.thinking_token_budget
+        if budget not in (None, -1) and not isinstance(request.prompts[0], Chat):
+            raise FieldError(
+                "thinking_token_budget", "needs a route that reads thinking: /v1/chat/completions"
             )
         for name in ("stop_token_ids", "eos_token_id", "logit_bias", "allowed_token_ids"):
             self.check_ids(name, getattr(resolved, name))

@@ -110,13 +110,21 @@ class ReplyParser:
         return self._state == self._finished
 
     @property
+    def is_thinking(self) -> bool:
+        return self._state == self._in_thinking
+
+    @property
     def owes_answer(self) -> bool:
         """It is thinking, and to stop here would break a constraint."""
-        return bool(self._answer_grammars) and self._state == self._in_thinking
+        return bool(self._answer_grammars) and self.is_thinking
 
     @property
     def made_whole_calls(self) -> bool:
         return self._calls > 0 and self._state not in (self._before_arguments, self._in_arguments)
+
+    def end_thinking(self) -> None:
+        """Only the closing tag may follow."""
+        self.rule = self.rule or Rule((self._grammars.tag(self._closing_tag),))
 
     def feed(self, text: str) -> Parts:
         self._held += text

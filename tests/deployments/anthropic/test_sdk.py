@@ -178,6 +178,8 @@ def test_thinking_is_a_block_and_is_taken_back(apis, client):
     thought, text = message.content
     assert (thought.thinking, text.text) == ("Hm, three.", "Three.")
     assert 0 < message.usage.output_tokens_details.thinking_tokens < message.usage.output_tokens
+    brief = both_ways(client, "[think]", thinking=THINKING | {"budget_tokens": 1})
+    assert (brief.content[0].thinking, brief.content[1].text) == ("Hm,", "Three.")
     hidden = both_ways(client, "[think]", thinking={"type": "adaptive", "display": "omitted"})
     assert (hidden.content[0].thinking, hidden.content[1].text) == ("", "Three.")
 

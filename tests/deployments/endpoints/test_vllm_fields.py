@@ -12,12 +12,13 @@ OPENAI = ("completions", "chat")
 SCRIPTS = {
     "[count]": [" one", " two", " three", " four"],
     "[control]": [" before", "<unk>", " after"],
+    "[think]": ["<think>", "Hm,", " well,", " maybe.", "</think>", "Yes."],
     "[turn]": [" a new turn"],
 }
 TEMPLATE = (
     "{% if enable_thinking is false %}No thinking.{% endif %}{{ note }}"
     "{% for d in documents or [] %}({{ d.text }}){% endfor %}"
-    "{% if tools %}<tool_call>{{ tools[0].function.name }}{% endif %}"
+    '{% if tools %}<tool_call>{{ tools[0].function.name }} "arguments"{% endif %}'
     "{% for m in messages %}<s>{{ m.role }} {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}[turn]{% endif %}"
 )
@@ -176,6 +177,19 @@ def test_a_control_token_is_shown_on_request_and_always_seen_by_a_stop_string(ap
     assert apis.text(api, "[control]", stop="<unk> other") == " before after"
 
 
+def test_thinking_can_be_cut_short_or_left_out(apis):
+    def reply(**fields):
+        message = apis.post("chat", "[think]", **fields).json()["choices"][0]["message"]
+        return message.get("reasoning_content"), message["content"]
+
+    assert reply(thinking_token_budget=-1) == reply(thinking_token_budget=3)
+    assert reply() == ("Hm, well, maybe.", "Yes.")
+    assert reply(thinking_token_budget=2) == ("Hm, well,", "Yes.")
+    assert reply(thinking_token_budget=0) == reply(include_reasoning=False) == (None, "Yes.")
+    error = refusal(apis.post("completions", "[think]", thinking_token_budget=2))
+    assert error["param"] == "thinking_token_budget"
+
+
 def test_a_prompt_is_cut_only_on_request(apis):
     def kept(**fields):
         body = {"max_tokens": 8, "return_token_ids": True, **fields}
@@ -254,7 +268,7 @@ def test_variables_documents_and_tools_reach_the_template(templated):
     assert rendered(templated, chat_template_kwargs=documents) == f"(Read me){plain}"
     assert rendered(templated, add_generation_prompt=False) == "<s>user Hi</s>"
     tools = [{"type": "function", "function": {"name": "add"}}]
-    assert rendered(templated, tools=tools) == f"<tool_call>add{plain}"
+    assert rendered(templated, tools=tools) == f'<tool_call>add "arguments"{plain}'
     native = templated.pipeline(messages=USER, chat_template_kwargs=off, return_input_tokens=True)
     assert templated.pipeline.tokenizer.decode(native.input_tokens["input_ids"][0])[:3] == "No "
 

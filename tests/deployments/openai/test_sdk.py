@@ -4,6 +4,7 @@ import asyncio
 import json
 from typing import Literal
 
+import anthropic
 import numpy as np
 import openai
 import pytest
@@ -208,6 +209,16 @@ def test_errors_raise_the_sdks_own_classes(client):
         model="parrot", prompt=[5] * 1023, extra_body={"ignore_eos": True}
     ).choices
     assert full.finish_reason == "length"
+
+
+def test_anthropics_package_streams_and_counts_on_the_same_server(server):
+    body = {"model": "smol", "messages": user("Name three colours.")}
+    body["messages"].append({"role": "assistant", "content": "The three colours are red,"})
+    with anthropic.Anthropic(base_url=server.url, api_key="unused") as sdk:
+        with sdk.messages.stream(max_tokens=2, extra_body={"temperature": 0}, **body) as stream:
+            assert stream.get_final_text() in (" blue,", " green,", " yellow,", " orange,")
+            usage = stream.get_final_message().usage
+        assert sdk.messages.count_tokens(**body).input_tokens == usage.input_tokens
 
 
 def langchain(server, model):

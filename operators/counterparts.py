@@ -111,9 +111,8 @@ FIELDS = (
         "Set `additionalProperties` to false in the schema.",
     ),
     Row("", "think", "reasoning_effort chat_template_kwargs"),
-    Row(
-        "", "system images", "messages", "They hold text only, and may begin with a system message."
-    ),
+    Row("", "system", "messages", "They may begin with a system message."),
+    Row("", "images", "", "Models that generate read only text."),
     Row("", "raw", "prompt", "A prompt never goes through the chat template."),
     Row("", "options", "", "Put its fields at the top of the body."),
     Row("", "truncate shift", "truncate_prompt_tokens"),
@@ -125,8 +124,9 @@ FIELDS = (
     Row(
         "prompt_logprobs",
         "",
-        "include_prompt_logits",
-        "On `/v1/completions`, `echo` with `logprobs` scores the prompt.",
+        "",
+        "A prompt is scored by `echo` with `logprobs` on `/v1/completions`, "
+        "and by `include_prompt_logits` on `infer`.",
     ),
     Row("prompt_embeds", "", "prompt", "It is text or token ids."),
     Row("return_prompt_text", "", "", "`/tokenize` and `/detokenize` show the prompt."),
@@ -145,7 +145,7 @@ _PLACES = (
     (ENDPOINT_KEYS, "a key of an endpoint"),
     (SERVER_KEYS, "a key of the server config"),
     (WITHOUT_SETTING, ""),
-    (FIELDS, "a field of a request"),
+    (FIELDS, "a field of a request to generate"),
 )
 
 
@@ -163,7 +163,8 @@ def elsewhere(name: str) -> str | None:
     """Says what does the work of vLLM's or Ollama's `name`, where no known name does."""
     for table, place in _PLACES:
         for row in _rows(name, table):
-            fix = f"use {row.ours.split()[0]!r}, {place}" if row.ours else "leave it out"
+            ours = " or ".join(repr(ours) for ours in row.ours.split() if ours[0] != "-")
+            fix = f"use {ours}, {place}" if ours else "leave it out"
             return f"{fix}. {row.note}" if row.note else fix
     return None
 

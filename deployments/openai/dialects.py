@@ -35,10 +35,12 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "options": ({},),
     "raw": (False,),
     "repeat_penalty": (1,),
+    "shift": (False,),
     "system": ("",),
     "template": ("",),
     "tfs_z": (1,),
     "think": (),
+    "truncate": (False,),
     "typical_p": (1,),
 }
 _CONSTRAINTS = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}

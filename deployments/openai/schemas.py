@@ -98,7 +98,7 @@ class ToolCall(Body):
 
 
 class ChatMessage(Body):
-    unsupported = {"function_call": (), "audio": ()}
+    unsupported = {"function_call": (), "audio": (), "images": ([],)}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[

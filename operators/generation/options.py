@@ -183,8 +183,8 @@ def vendor_options(body: SharedOptions[None], **own: Any) -> GenerationOptions:
     shared = {name: getattr(body, name) for name in SharedOptions.model_fields}
     # They have no do_sample: a temperature asks for sampling, and a top_p of 0 is greedy.
     sample = False if body.top_p == 0 else None if body.temperature is None else True
-    shape = {"num_return_sequences": 1, "output_scores": False}
-    return GenerationOptions.model_construct(do_sample=sample, **shared | shape | own)
+    shared |= {"do_sample": sample, "num_return_sequences": 1, "output_scores": False}
+    return GenerationOptions.model_construct(**shared | own)
 
 
 def given_options(layer: GenerationOptions | None) -> dict[str, Any]:

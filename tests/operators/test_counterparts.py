@@ -61,6 +61,15 @@ def test_an_unknown_flag_or_command(command, advice):
     assert (result.exit_code, advice in result.output) == (2, True), result.output
 
 
+def test_no_request_field_of_theirs_is_dropped():
+    names = {name for row in counterparts.FIELDS for name in f"{row.vllm} {row.ollama}".split()}
+    nested = {"disable_additional_properties", "whitespace_pattern"}
+    for name in names - ChatBody.model_fields.keys():
+        fields = {"structured_outputs": {name: 7}} if name in nested else {name: 7}
+        with pytest.raises(InvalidRequestError):
+            parse(ChatBody, {"messages": [{"role": "user"}], **fields})
+
+
 @pytest.mark.parametrize(
     ("table", "schemas"),
     [

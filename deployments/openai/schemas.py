@@ -26,8 +26,8 @@ from operators.generation.request.schemas import CheckedPrompts
 from operators.generation.text.call_formats import NAME
 from operators.validation import JsonObject, as_list
 
-DEFAULTS = VENDOR_DEFAULTS
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+DEFAULTS = VENDOR_DEFAULTS
 
 
 class StreamOptions(Body):

@@ -181,13 +181,6 @@ class ChatBody(GenerationBody, ChatFields):
     include_reasoning: bool = Field(True, description="False leaves `reasoning_content` out.")
 
 
-class EmbeddingBody(Body):
-    model: str | None = None
-    input: Any = Field(description="A string, or a list of strings.")
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = None
-
-
 class TokenizeBody(ChatFields):
     unsupported = {"chat_template": ("",)}
 

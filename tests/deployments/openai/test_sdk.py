@@ -66,7 +66,7 @@ def both_ways(client, **body):
 
 
 def test_models_are_listed_and_found_by_any_of_their_names(client):
-    assert [model.id for model in client.models.list()] == ["smol", "parrot", "minilm"]
+    assert [model.id for model in client.models.list()] == ["smol", "parrot", "minilm", "reranker"]
     assert client.models.retrieve(SMOL).id == "smol"
     for name in ("smol", SMOL, f"hf:{SMOL}"):
         body = {"prompt": "The capital of France is", "max_tokens": 1, "temperature": 0}
@@ -193,7 +193,7 @@ def test_embeddings_in_both_encodings(client):
         np.testing.assert_allclose([item.embedding for item in reply.data], expected, atol=1e-5)
         assert reply.usage.prompt_tokens == 6 + 8
     inputs = ([[1, 2]], "word " * 600, ["a"] * 1025)
-    for bad in (*({"input": given} for given in inputs), {"input": "a", "dimensions": 3}):
+    for bad in (*({"input": given} for given in inputs), {"input": "a", "dimensions": 385}):
         with pytest.raises(openai.BadRequestError):
             client.embeddings.create(model="minilm", **bad)
 

@@ -21,6 +21,7 @@ class Options:
     limit_reason: FinishReason = "max_new_tokens"
     sampling: Any = None  # The resolved options, which only the sampler reads. None is greedy.
     grammar: str | None = None
+    reply_format: Any = None  # How a chat's reply holds thinking and tool calls. None is only text.
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()  # Includes the model's end ids, if they apply.
     output_scores: bool = False
@@ -37,11 +38,13 @@ class Prompt:
     messages: Messages | None = None  # For a session to keep, if the tokens came from messages.
     owner: str = ""  # Only prompts of the same owner share cached prefixes.
     adapter: str | None = None  # The digest of a LoRA adapter's content.
+    salt: str | None = None  # The caller's own way to keep its prefixes apart.
 
     @property
     def prefix_scope(self) -> str:
         """What two prompts must have in common, besides their tokens, to share KV."""
-        return f"{self.owner}\0{self.adapter}" if self.adapter else self.owner
+        scope = f"{self.owner}\0{self.adapter}" if self.adapter else self.owner
+        return f"{scope}\0\0{self.salt}" if self.salt else scope
 
     @cached_property
     def digests(self) -> list[bytes]:
@@ -163,6 +166,10 @@ class Update(NamedTuple):
     error: str | None = None
     is_outage: bool = False  # The error is no fault of the request's, and it may be sent again.
     cached_tokens: int = 0  # With a first token: how much of the prompt needed no computing.
+    reasoning: str | None = None  # None unless the token was part of the model's thinking.
+    calls: tuple[tuple[int, str | None, str], ...] = ()  # A call's index, its name, more arguments.
+    called_tools: bool = False  # With a finish: there were calls, and none was cut short.
+    stop_string: str | None = None
 
     @staticmethod
     def failure(request: str, error: str, *, is_outage: bool = True) -> "Update":

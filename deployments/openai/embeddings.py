@@ -8,8 +8,8 @@ from pydantic import Field, PositiveInt
 from starlette.responses import Response
 
 from deployments.endpoints.base import Endpoint
+from deployments.http.bodies import Body
 from deployments.http.responses import json_response
-from deployments.openai.schemas import Body
 from operators.errors import FieldError, PromptTooLongError
 from operators.tasks.engine import MAX_REMOTE_ROWS
 

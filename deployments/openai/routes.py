@@ -10,13 +10,13 @@ from deployments.http.openapi import OpenApiSpec
 from deployments.http.responses import json_response, read_json
 from deployments.openai import schemas
 from deployments.openai.catalog import ModelCatalog
-from deployments.openai.chat import complete_chat, template_message
+from deployments.openai.chat import complete_chat
 from deployments.openai.completions import complete
 from deployments.openai.embeddings import EmbeddingBody, embed
+from deployments.openai.reply import token_text
 from deployments.openai.rerank import RerankBody, rerank
 from operators.errors import FieldError, UnknownModelError
-from operators.generation.request.tools import template_messages
-from operators.generation.text.chat_template import Conversation
+from operators.generation.request.chat import chat_request
 from operators.generation.text.tokenizer import BareText, Encodable
 from operators.validation import ModelT, parse
 
@@ -28,8 +28,7 @@ def openai_routes(
     routes = APIRouter(tags=["OpenAI"])
 
     def generator(model: str | None) -> tuple[str, GenerationEndpoint]:
-        name = catalog.find(model or default, catalog.generators)
-        return model or name, catalog.generators[name]
+        return catalog.generator(model or default)
 
     @routes.post("/v1/completions", openapi_extra=spec.json_body(schemas.CompletionBody))
     async def completions(request: Request) -> Response:
@@ -71,9 +70,13 @@ def openai_routes(
     async def tokenize(request: Request) -> Response:
         body = await _read(request, schemas.TokenizeBody)
         _, endpoint = generator(body.model)
-        tokens = await endpoint.encode(_encodable(body, endpoint))
+        tokens = await endpoint.encode(_encodable(body))
         sizes = {"count": len(tokens), "max_model_len": endpoint.window}
-        return json_response({"tokens": tokens, **sizes})
+        if not body.return_token_strs:
+            return json_response({"tokens": tokens, **sizes})
+        spellings = await endpoint.spellings()
+        texts = [token_text(spellings[token]) for token in tokens]
+        return json_response({"tokens": tokens, "token_strs": texts, **sizes})
 
     @routes.post("/detokenize", openapi_extra=spec.json_body(schemas.DetokenizeBody))
     async def detokenize(request: Request) -> Response:
@@ -92,10 +95,11 @@ async def _read(request: Request, schema: type[ModelT]) -> ModelT:
     return parse(schema, fields)
 
 
-def _encodable(body: schemas.TokenizeBody, endpoint: GenerationEndpoint) -> Encodable:
+def _encodable(body: schemas.TokenizeBody) -> Encodable:
     if body.messages and body.prompt is None:
-        messages = [template_message(message) for message in body.messages]
-        return Conversation(template_messages(messages, endpoint.tokenizer_info["chat_template"]))
+        [chat] = chat_request(options=schemas.DEFAULTS, **body.chat_fields(body.messages)).prompts
+        assert not isinstance(chat, list)
+        return chat
     if body.messages or body.prompt is None:
         raise FieldError("prompt", "give either it or messages")
-    return body.prompt if body.add_special_tokens else BareText(body.prompt)
+    return BareText(body.prompt) if body.add_special_tokens is False else body.prompt

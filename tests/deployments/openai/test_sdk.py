@@ -4,6 +4,7 @@ import asyncio
 import json
 from typing import Literal
 
+import anthropic
 import numpy as np
 import openai
 import pytest
@@ -175,8 +176,12 @@ def test_a_forced_call_works_on_a_model_that_knows_no_tools(client, choice):
     for name, arguments in calls_of(reply):
         assert name == "mul" or choice == "required"
         assert json.loads(arguments).keys() == {"a", "b"}
-    with pytest.raises(openai.BadRequestError, match="'auto' needs a chat template"):
-        client.chat.completions.create(**body)
+
+
+def test_auto_on_a_model_that_knows_no_tools_gives_a_call_or_an_answer(client):
+    body = {"model": "smol", "tools": TOOLS, "messages": user("What is 3 times 4?"), "seed": 1}
+    reply = both_ways(client, max_tokens=40, **body)
+    assert reply.message.content or reply.message.tool_calls
 
 
 def test_embeddings_in_both_encodings(client):
@@ -204,6 +209,16 @@ def test_errors_raise_the_sdks_own_classes(client):
         model="parrot", prompt=[5] * 1023, extra_body={"ignore_eos": True}
     ).choices
     assert full.finish_reason == "length"
+
+
+def test_anthropics_package_streams_and_counts_on_the_same_server(server):
+    body = {"model": "smol", "messages": user("Name three colours.")}
+    body["messages"].append({"role": "assistant", "content": "The three colours are red,"})
+    with anthropic.Anthropic(base_url=server.url, api_key="unused") as sdk:
+        with sdk.messages.stream(max_tokens=2, extra_body={"temperature": 0}, **body) as stream:
+            assert stream.get_final_text() in (" blue,", " green,", " yellow,", " orange,")
+            usage = stream.get_final_message().usage
+        assert sdk.messages.count_tokens(**body).input_tokens == usage.input_tokens
 
 
 def langchain(server, model):

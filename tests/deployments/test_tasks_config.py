@@ -7,14 +7,15 @@ from tests.support.server import shipped_config
 from tokenloom import build_app
 
 
-def test_the_example_has_the_settings_of_the_generation_config():
-    example, textgen = shipped_config("multitask.yaml"), shipped_config()
+@pytest.mark.parametrize(("file", "other_tasks"), [("multitask.yaml", 4), ("agent.yaml", 2)])
+def test_the_example_has_the_settings_of_the_generation_config(file, other_tasks):
+    example, textgen = shipped_config(file), shipped_config()
     (application,) = example["applications"]
     assert example["http_options"] == textgen["http_options"]
     ours, theirs = (c["controller_options"]["runtime_env"]["env_vars"] for c in (example, textgen))
     assert ours.items() >= theirs.items()
     tasks = [find_task(e.task) for e in parse(ServerConfig, application["args"]).endpoints]
-    assert [task.generates for task in tasks] == [True, False, False, False, False]
+    assert [task.generates for task in tasks] == [True] + [False] * other_tasks
 
 
 @pytest.mark.parametrize(

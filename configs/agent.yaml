@@ -1,0 +1,35 @@
+# serve run configs/agent.yaml
+http_options:
+  host: 127.0.0.1
+  port: 5543
+
+controller_options:
+  runtime_env:
+    env_vars:
+      # These cut Serve's cost for each streamed message. They apply when Serve first starts.
+      RAY_SERVE_PROXY_USE_GRPC: "1"
+      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"  # Many embeddings pass 4 MiB.
+      RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
+      RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+      # Each time that Serve wakes, it takes a core from a step.
+      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.3"
+      RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
+      # Otherwise a second server would share the port without a word.
+      SERVE_SOCKET_REUSE_PORT_ENABLED: "0"
+
+applications:
+  - name: agent
+    import_path: tokenloom:build_app
+    args:
+      endpoints:
+        - task: text_generation
+          name: granite
+          model: hf:ibm-granite/granite-4.0-350m
+          kwargs:
+            continuous_batch_sizes: [2, 4]
+        - task: embeddings
+          name: embeddings
+          model: hf:Xenova/all-MiniLM-L6-v2
+        - task: rerank
+          name: rerank
+          model: hf:cross-encoder/ms-marco-MiniLM-L6-v2

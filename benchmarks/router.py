@@ -11,6 +11,7 @@ from typing import Any
 
 from benchmarks.invented import InventedEngine
 from deployments.standalone import SERVE_SWITCHES
+from operators.stores.address import StoreAddress
 from scheduler.limits import Limits
 from scheduler.messages import Frame, Options, Plan, Prompt, Request
 from scheduler.sessions import SessionLimits
@@ -103,7 +104,9 @@ def main() -> None:
         ray.init(address="local", include_dashboard=False, log_to_driver=False)
         try:
             serve.start(proxy_location="Disabled")
-            serve.run(deployment.bind("router", limits, SessionLimits(1, 1), None))
+            serve.run(
+                deployment.bind("router", limits, SessionLimits(1, 1), StoreAddress("", "router"))
+            )
             router = serve.get_app_handle("default")
             asyncio.run(measure(router, args.replicas, args.seconds))
         finally:

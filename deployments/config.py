@@ -66,7 +66,7 @@ class ServerConfig(Schema):
         [], exclude=True, description="Keys that clients must send, or their `sha256:` digests."
     )
     session_store: StorePlace | None = Field(
-        None, exclude=True, repr=False, description="The default for every chat endpoint."
+        None, exclude=True, repr=False, description="The default for generating endpoints."
     )
     max_queued_requests: PositiveInt = Field(256, description="Each endpoint's queue limit.")
     request_timeout: PositiveFloat = Field(3600, description="Seconds from arrival to completion.")

@@ -4,31 +4,23 @@ The router deployment and the in-process pipeline each add their own transport.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 
-from scheduler.messages import (
-    Cancel,
-    Command,
-    Commit,
-    Event,
-    Frame,
-    OpenTurn,
-    Request,
-    TurnStored,
-    Update,
-)
+from scheduler.messages import Cancel, Command, Commit, Event, Frame, OpenTurn, Request, Update
 from scheduler.scheduler import Deliveries, Scheduler
 from scheduler.session_store import SessionStore
-from scheduler.sessions import SessionLimits, Sessions
+from scheduler.sessions import Sessions
 from scheduler.stats import Stats
 
 
 class RouterCore:
     def __init__(
-        self, scheduler: Scheduler, session_limits: SessionLimits, store: SessionStore
+        self, scheduler: Scheduler, store: SessionStore, wake: Callable[[], object]
     ) -> None:
+        """`wake` is called, on any thread, when the store has answered and `take_events` is due."""
         self.scheduler = scheduler
         self.stats = Stats(scheduler)
-        self.sessions = Sessions(store, session_limits, self.scheduler.evict)
+        self.sessions = Sessions(store, self.scheduler.evict, wake)
         self._events: defaultdict[str, list[Event]] = defaultdict(list)
 
     def command(self, client: str, command: Command) -> None:
@@ -39,10 +31,9 @@ class RouterCore:
                 self.sessions.watch(command)
                 self.scheduler.submit(client, command)
             case Commit(request_id):
-                self.sessions.commit(request_id)
-                error = self.sessions.close(request_id)
-                answer = Update.failure(request_id, error) if error else TurnStored(request_id)
-                self._events[client].append(answer)
+                if not self.sessions.commit(request_id):
+                    failure = Update.failure(request_id, "the turn ended before it was stored")
+                    self._events[client].append(failure)
             case Cancel(request_id):
                 self.scheduler.cancel(request_id)
                 self.sessions.close(request_id)
@@ -65,8 +56,8 @@ class RouterCore:
 
     def take_events(self) -> dict[str, list[Event]]:
         """What each client is to be told. Call it after every change."""
-        for client, opened in self.sessions.open_turns():
-            self._events[client].append(opened)
+        for client, event in self.sessions.take_events():
+            self._events[client].append(event)
         events, self._events = self._events, defaultdict(list)
         return events
 

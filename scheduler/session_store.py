@@ -1,5 +1,7 @@
-"""The interface of a session store. The implementations are in operators/stores."""
+"""What chat sessions need of their store, which is in operators/stores."""
 
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -17,25 +19,34 @@ class SessionSummary:
     last_used: float  # Unix time.
 
 
+@dataclass(frozen=True)
+class StoredSession:
+    """A session as it was read. One that was never stored has none of these."""
+
+    history: History | None = None
+    last_used: float | None = None
+    why_ended: str | None = None
+
+
 class SessionStore(Protocol):
-    """One endpoint's sessions. Every method may raise StoreError."""
+    """One endpoint's sessions. No call waits, and calls take effect in the order they were made.
 
-    def claim(self, vocabulary: str) -> str:
-        """Store the vocabulary's digest if there are no sessions. Returns the stored digest."""
+    Any future may hold a StoreError.
+    """
 
-    def get(self, session: str) -> History | None: ...
+    def read(self, sessions: Sequence[str]) -> Future[dict[str, StoredSession]]: ...
 
-    def put(self, histories: dict[str, History], now: float) -> None:
-        """Store the histories atomically."""
+    def write(
+        self, histories: Mapping[str, History], read: Mapping[str, StoredSession]
+    ) -> Future[None]:
+        """Store all of them, or none if another router has changed one since it was `read`."""
 
-    def end(self, session: str, reason: str) -> None:
-        """Drop its history but keep the reason, to report to a later turn."""
+    def history(self, session: str) -> Future[History | None]: ...
 
-    def why_ended(self, session: str) -> str | None: ...
+    def summaries(self, owner: str | None = None) -> Future[list[SessionSummary]]:
+        """Least recently used first."""
 
-    def delete(self, session: str) -> bool: ...
+    def delete(self, session: str) -> Future[bool]: ...
 
-    def oldest_first(self, limit: int | None = None) -> list[SessionSummary]: ...
-
-    def size(self) -> int:
-        """The total size of the histories, in bytes."""
+    def expire(self, busy: Collection[str]) -> Future[list[str]]:
+        """End what is too old or over the budget, unless it is busy. Gives the ended sessions."""

@@ -11,6 +11,7 @@ from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoints.admission import Admission, check_body
 from deployments.endpoints.base import EndpointPlan, probe, replica_stats
 from deployments.endpoints.request_channel import RemoteChannel
+from deployments.endpoints.stored_responses import StoredResponses
 from deployments.metrics import IngressMetrics
 from deployments.options import deployment_options
 from deployments.replicas.engine import EngineReplica
@@ -26,7 +27,7 @@ from operators.generation.request.run import run_request
 from operators.generation.request.validator import RequestValidator
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.tokenizer import Encodable, describe_tokenizer, vocabulary_digest
-from operators.graph.remote import owned
+from operators.graph.remote import OWNER, owned
 from operators.models.info import OWN_ADAPTER, PreparedModel
 from operators.stores.address import StoreAddress
 from operators.tasks.registry import find_task
@@ -49,7 +50,7 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
     model = settings.prepare(pinned)
     prepare_draft_model(model, settings)
     is_chat = find_task(config.task).name == "chat"
-    store = _store_address(str(config.name), model, settings) if is_chat else None
+    store = _store_address(str(config.name), vocabulary_digest(model) if is_chat else "", settings)
 
     def bind(replica_class: type, stage: str, *args: Any, **options: Any) -> Any:
         # A router's replacement must find the sessions' file, so it stays on the head node.
@@ -70,11 +71,11 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
     return config, endpoint, {"name": config.name, "server": server, **facts, **handles}
 
 
-def _store_address(name: str, model: PreparedModel, settings: GenerationSettings) -> StoreAddress:
+def _store_address(name: str, vocabulary: str, settings: GenerationSettings) -> StoreAddress:
     """Without a place, the router keeps a file of its own."""
-    address = StoreAddress(settings.session_store or "", name, vocabulary_digest(model))
+    address = StoreAddress(settings.session_store or "", name, vocabulary)
     if address.place:
-        address.open()  # So that a bad store gives one error, at start-up.
+        address.open(settings.session_limits)  # So that a bad store gives one error, at start-up.
     return address
 
 
@@ -97,6 +98,7 @@ class GenerationEndpoint:
         self._validator = RequestValidator(model, settings, MAX_SCORE_VALUES)
         self._tokenizer, self._router = direct(tokenizer), router
         self._client = RouterClient(router)
+        self.responses = StoredResponses(name, self._client, settings.session_memory)
         self._admission = Admission(server)
         self._metrics = IngressMetrics(name)
         self._spellings: list[bytes] = []
@@ -176,7 +178,7 @@ class ChatEndpoint(GenerationEndpoint):
 
     async def list_sessions(self) -> list[SessionSummary]:
         prefix = owned("")
-        summaries = await self._client.ask("list_sessions", prefix)
+        summaries = await self._client.ask("list_sessions", OWNER.get() or None)
         return [replace(summary, id=summary.id.removeprefix(prefix)) for summary in summaries]
 
     async def get_session(self, session_id: str) -> History | None:

@@ -4,6 +4,8 @@ import asyncio
 import logging
 import time
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ray
@@ -15,12 +17,12 @@ from deployments.transport.listener import Listener
 from deployments.transport.message_stream import HEARTBEAT_SECONDS, Address
 from deployments.transport.router_connection import background
 from operators.stores.address import StoreAddress
-from operators.stores.sqlite import SqliteStore
+from operators.stores.store import Store
 from scheduler.core import RouterCore
 from scheduler.limits import Limits
 from scheduler.messages import Command, Frame, History, Stage
 from scheduler.scheduler import Scheduler
-from scheduler.session_store import SessionStore, SessionSummary
+from scheduler.session_store import SessionSummary
 from scheduler.sessions import SessionLimits
 
 logger = logging.getLogger("tokenloom")
@@ -34,12 +36,14 @@ class Router:
         endpoint: str,
         limits: Limits,
         session_limits: SessionLimits,
-        store: StoreAddress | None,
+        store: StoreAddress,
     ) -> None:
         show_logs()
         self._metrics = RouterMetrics(endpoint)
         scheduler = Scheduler(limits, self._metrics.queue_wait.observe)
-        self._core = RouterCore(scheduler, session_limits, _open(store))
+        self._store = await asyncio.to_thread(_open, store, session_limits)
+        wake = partial(asyncio.get_running_loop().call_soon_threadsafe, self._flush_soon)
+        self._core = RouterCore(scheduler, self._store, wake)
         self._scheduler, self._sessions = self._core.scheduler, self._core.sessions
         self._messages: Counter[str] = Counter(commands=0, plans=0, frames=0, events=0)
         self._flush_is_due = False
@@ -81,16 +85,27 @@ class Router:
         else:
             self._core.remove_client(peer)
 
-    async def list_sessions(self, prefix: str) -> list[SessionSummary]:
-        return [summary for summary in self._sessions.summaries() if summary.id.startswith(prefix)]
+    async def list_sessions(self, owner: str | None) -> list[SessionSummary]:
+        return await asyncio.wrap_future(self._sessions.summaries(owner))
 
     async def get_session(self, session: str) -> History | None:
-        return self._sessions.history(session)
+        return await asyncio.wrap_future(self._sessions.history(session))
 
     async def delete_session(self, session: str) -> bool:
-        existed = self._sessions.delete(session)
+        running, deleting = self._sessions.delete(session)
         self._flush_soon()
-        return existed
+        return await asyncio.wrap_future(deleting) or running
+
+    async def put_response(self, id: str, record: str) -> None:
+        writing = self._store.put_response(id, record)
+        self._sessions.expire()
+        await asyncio.wrap_future(writing)
+
+    async def get_response(self, id: str) -> str | None:
+        return await asyncio.wrap_future(self._store.get_response(id))
+
+    async def delete_response(self, id: str) -> bool:
+        return await asyncio.wrap_future(self._store.delete_response(id))
 
     async def can_serve(self) -> bool:
         return self._scheduler.can_serve()
@@ -131,10 +146,8 @@ class Router:
                 self._listener.peers[peer].send(plan)
 
 
-def _open(store: StoreAddress | None) -> SessionStore:
-    if store is None:
-        return SqliteStore()  # It stays empty: only a chat has sessions.
-    if store.place:
-        return store.open()
-    path = run_file(f"sessions-{store.vocabulary}.sqlite")
-    return SqliteStore(str(path), store.endpoint, durable=False)
+def _open(address: StoreAddress, limits: SessionLimits) -> Store:
+    if address.place:
+        return address.open(limits)
+    name = f"sessions-{address.vocabulary}" if address.vocabulary else "responses"
+    return replace(address, place=str(run_file(f"{name}.sqlite"))).open(limits, durable=False)

@@ -83,10 +83,14 @@ class GenerationSettings(Schema):
     num_cores: PositiveInt | None = Field(None, description="The most cores to use. Default: all.")
     generation_config: GenerationConfig = Field(None, description="Default generation options.")
     force_max_tokens: bool = Field(False, description="The default of `ignore_eos`.")
-    session_lifetime: PositiveFloat = Field(24 * 3600, description="Seconds a session may be idle.")
-    session_memory: ByteSize = Field(ByteSize(256 * 2**20), description="For all chat histories.")
+    session_lifetime: PositiveFloat = Field(
+        24 * 3600, description="Seconds that an idle session or a stored response is kept."
+    )
+    session_memory: ByteSize = Field(
+        ByteSize(256 * 2**20), description="For all chat histories and stored responses."
+    )
     session_store: StorePlace | None = Field(
-        None, repr=False, description="A SQLite file or a Redis URL in which sessions persist."
+        None, repr=False, description="A SQLite file or a Redis URL in which both persist."
     )
     engine_type: Literal["deepsparse", "onnxruntime"] = Field("onnxruntime", description=_NO_EFFECT)
     internal_kv_cache: bool = Field(True, description=_NO_EFFECT)

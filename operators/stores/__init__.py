@@ -1,1 +1,1 @@
-"""Session stores, which persist chat histories."""
+"""The session store, which persists chat histories and stored responses."""

@@ -3,8 +3,11 @@
 import re
 from dataclasses import dataclass, field
 
-from operators.stores.sqlite import SqliteStore
-from scheduler.session_store import SessionStore, StoreError
+from operators.stores.backend import Backend
+from operators.stores.sqlite import SqliteBackend
+from operators.stores.store import Store, check_vocabulary
+from scheduler.session_store import StoreError
+from scheduler.sessions import SessionLimits
 
 
 def is_url(place: str) -> bool:
@@ -24,24 +27,20 @@ def without_password(place: str) -> str:
 class StoreAddress:
     place: str = field(repr=False)  # A path or a Redis URL.
     endpoint: str
-    vocabulary: str  # A digest. Histories are token ids, which another vocabulary would misread.
+    vocabulary: str = ""  # The tokenizer's digest, if the endpoint has chat sessions.
 
-    def open(self) -> SessionStore:
+    def open(self, limits: SessionLimits, *, durable: bool = True) -> Store:
         try:
-            store = self._connect()
-            if store.claim(self.vocabulary) != self.vocabulary:
-                raise StoreError(
-                    f"its sessions of {self.endpoint!r} were made with another tokenizer; "
-                    "use another store, or another name for the endpoint"
-                )
+            backend = self._connect(durable)
+            check_vocabulary(backend, self.vocabulary)
         except StoreError as error:
             shown = without_password(self.place)
             raise StoreError(f"session_store: cannot use {shown}: {error}") from None
-        return store
+        return Store(backend, limits, self.vocabulary)
 
-    def _connect(self) -> SessionStore:
+    def _connect(self, durable: bool) -> Backend:
         if not is_url(self.place):
-            return SqliteStore(self.place, self.endpoint)
-        from operators.stores.redis import RedisStore  # Slow to import, and seldom needed.
+            return SqliteBackend(self.place, self.endpoint, durable=durable)
+        from operators.stores.redis import RedisBackend  # Slow to import, and seldom needed.
 
-        return RedisStore(self.place, self.endpoint)
+        return RedisBackend(self.place, self.endpoint)

@@ -1,22 +1,27 @@
-"""The versioned format in which every store keeps a history."""
+"""The versioned format in which every backend keeps its entries."""
 
 import json
+import re
 
 from scheduler.messages import History
 from scheduler.session_store import StoreError
 
-FORMAT_VERSION = 1
-# A history may also name its adapter. A store takes this version with its first such history, so
-# that until then an earlier release can still open it.
-ADAPTER_VERSION = 2
+# 2 let a history name its adapter. 3 added responses, each owner's size and the order of ended
+# sessions. A backend upgrades an earlier format when it opens it.
+FORMAT_VERSION = 3
 
 
 def check_version(version: int) -> None:
-    if version not in (FORMAT_VERSION, ADAPTER_VERSION):
+    if version > FORMAT_VERSION:
         raise StoreError(
-            f"it holds sessions in format {version}, and this tokenloom reads "
-            f"{FORMAT_VERSION} and {ADAPTER_VERSION}; upgrade it"
+            f"it holds sessions in format {version}, and this tokenloom reads formats up to "
+            f"{FORMAT_VERSION}; upgrade it"
         )
+
+
+def owner_of(id: str) -> str:
+    """An entry that was made with an API key has the key's digest before its id."""
+    return id[:16] if re.match(r"[0-9a-f]{16}:", id) else ""
 
 
 def encode(history: History) -> str:

@@ -1,116 +1,127 @@
-"""Chat histories in Redis.
+"""A store's entries in Redis.
 
-Under `tokenloom:{<endpoint>}:` there are `about` (version, vocabulary, size), the hashes `history`,
-`tokens` and `ended` by session, and `live`, a sorted set by time of last use.
+Under `tokenloom:{<endpoint>}:` there are `about` (version, vocabulary, size) and `owners`, a sorted
+set by size. Sessions have the hashes `history`, `tokens` and `ended`, and the sorted sets
+`ended_order`, `live` and `live:<owner>`, the last two by time of last use. Responses have the same
+under `responses:`.
 """
 
 import contextlib
-import time
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from redis import Redis, RedisError
-from redis.backoff import NoBackoff
+import redis
+from redis.backoff import ExponentialBackoff
 from redis.retry import Retry
 
-from operators.stores.format import ADAPTER_VERSION, FORMAT_VERSION, check_version, decode, encode
-from scheduler.messages import History
-from scheduler.session_store import SessionSummary, StoreError
+from operators.stores import redis_scripts as scripts
+from operators.stores.backend import MAX_ENDED, Entry, Kind, Write
+from operators.stores.format import FORMAT_VERSION, check_version, owner_of
+from scheduler.session_store import StoreError
 
-_TIMEOUT_SECONDS = 1
-# A store call blocks the router and so every stream. After a timeout, calls fail fast this long.
-_PAUSE_SECONDS = 10
+_TIMEOUT_SECONDS = 5
+# After a failover the old primary is read-only. A retry connects anew, which finds the new one.
+_RETRIED = (redis.ReadOnlyError, redis.ConnectionError)
+_UPGRADE_BATCH = 1000
 
 
-class RedisStore:
+class RedisBackend:
     def __init__(self, url: str, endpoint: str) -> None:
-        self._about, self._history, self._tokens, self._ended, self._live = (
-            f"tokenloom:{{{endpoint}}}:{name}"
-            for name in ("about", "history", "tokens", "ended", "live")
-        )
-        self._paused_until = 0.0
+        self._prefix = f"tokenloom:{{{endpoint}}}:"
+        self._about, self._owners = f"{self._prefix}about", f"{self._prefix}owners"
         try:
-            self._client = Redis.from_url(
+            self._client = redis.Redis.from_url(
                 url,
                 decode_responses=True,
                 socket_timeout=_TIMEOUT_SECONDS,
                 socket_connect_timeout=_TIMEOUT_SECONDS,
-                retry=Retry(NoBackoff(), 0),  # A retry could add to the size twice.
+                retry=Retry(ExponentialBackoff(cap=1, base=0.025), 6, _RETRIED),
+                retry_on_error=list(_RETRIED),
             )
         except (ValueError, TypeError):  # Their text may quote the password.
             raise StoreError("it is not a URL of the form redis://host:port/0") from None
-        with self._redis() as redis:
-            redis.hsetnx(self._about, "version", FORMAT_VERSION)
-            check_version(int(redis.hget(self._about, "version")))
+        with self._redis() as client:
+            check_version(version := int(client.hget(self._about, "version") or 0))
+        if version < FORMAT_VERSION:
+            self._upgrade()
 
-    def claim(self, vocabulary: str) -> str:
-        with self._redis() as redis:
-            record = redis.hsetnx if redis.zcard(self._live) else redis.hset
-            record(self._about, "vocabulary", vocabulary)
-            return str(redis.hget(self._about, "vocabulary"))
+    def vocabulary(self) -> str | None:
+        with self._redis() as client:
+            has_sessions = client.exists(self._key("session", "live"))
+            return str(client.hget(self._about, "vocabulary")) if has_sessions else None
 
-    def get(self, session: str) -> History | None:
-        with self._redis() as redis:
-            stored = redis.hget(self._history, session)
-        return None if stored is None else decode(stored)
+    def get(self, kind: Kind, id: str) -> tuple[str, float] | None:
+        # In this order, a write between the two makes the next `put` fail, and not overwrite it.
+        with self._redis() as client:
+            last_used = client.zscore(self._key(kind, "live"), id)
+            value = None if last_used is None else client.hget(self._key(kind, "history"), id)
+        return None if value is None else (value, last_used)
 
-    def put(self, histories: dict[str, History], now: float) -> None:
-        with self._replacing(*histories) as batch:
-            for session, history in histories.items():
-                stored = encode(history)
-                batch.hset(self._history, session, stored)
-                batch.hset(self._tokens, session, len(history.tokens))
-                batch.zadd(self._live, {session: now})
-                batch.hincrby(self._about, "size", len(stored))
-                if history.adapter:
-                    batch.hset(self._about, "version", ADAPTER_VERSION)
+    def put(self, kind: Kind, writes: Sequence[Write], now: float, vocabulary: str = "") -> bool:
+        fields = [
+            field
+            for id, value, num_tokens, replaces in writes
+            for field in (id, owner_of(id), value, num_tokens, "" if replaces is None else replaces)
+        ]
+        return self._change(scripts.PUT, kind, [w.id for w in writes], now, vocabulary, *fields)
 
-    def end(self, session: str, reason: str) -> None:
-        with self._replacing(session) as batch:
-            batch.hset(self._ended, session, reason)
+    def end(self, entry: Entry, reason: str | None) -> bool:
+        fields = entry.id, owner_of(entry.id), entry.last_used, reason or "", MAX_ENDED
+        return self._change(scripts.END, entry.kind, [entry.id], *fields)
 
     def why_ended(self, session: str) -> str | None:
-        with self._redis() as redis:
-            reason: str | None = redis.hget(self._ended, session)
+        with self._redis() as client:
+            reason: str | None = client.hget(self._key("session", "ended"), session)
             return reason
 
-    def delete(self, session: str) -> bool:
-        existed = self.get(session) is not None or self.why_ended(session) is not None
-        with self._replacing(session):
-            return existed
+    def delete(self, kind: Kind, id: str) -> bool:
+        return self._change(scripts.DELETE, kind, [id], id, owner_of(id))
 
-    def oldest_first(self, limit: int | None = None) -> list[SessionSummary]:
-        with self._redis() as redis:
-            times = dict(redis.zrange(self._live, 0, (limit or 0) - 1, withscores=True))
-            counts = redis.hmget(self._tokens, list(times)) if times else []
+    def oldest_first(
+        self, kind: Kind, owner: str | None = None, limit: int | None = None
+    ) -> list[Entry]:
+        live = self._key(kind, "live" if owner is None else f"live:{owner}")
+        with self._redis() as client:
+            times = dict(client.zrange(live, 0, (limit or 0) - 1, withscores=True))
+            counts = client.hmget(self._key(kind, "tokens"), list(times)) if times else []
         pairs = zip(times.items(), counts, strict=True)
-        return [SessionSummary(id, int(count or 0), used) for (id, used), count in pairs]
+        return [Entry(used, kind, id, int(count or 0)) for (id, used), count in pairs]
 
     def size(self) -> int:
-        with self._redis() as redis:
-            return int(redis.hget(self._about, "size") or 0)
+        with self._redis() as client:
+            return int(client.hget(self._about, "size") or 0)
 
-    @contextlib.contextmanager
-    def _replacing(self, *sessions: str) -> Iterator[Any]:
-        """A transaction that begins by deleting the sessions from every key."""
-        with self._redis() as redis:
-            batch = redis.pipeline()
-            for session in sessions:
-                batch.hincrby(self._about, "size", -redis.hstrlen(self._history, session))
-                batch.zrem(self._live, session)
-                for key in (self._history, self._tokens, self._ended):
-                    batch.hdel(key, session)
-            yield batch
-            batch.execute()
+    def largest_owner(self) -> str | None:
+        with self._redis() as client:
+            return next(iter(client.zrange(self._owners, -1, -1)), None)
+
+    def _upgrade(self) -> None:
+        """In batches, so that Redis's other clients go on. If it is cut short, it starts again."""
+        with self._redis() as client:
+            ids = (
+                id
+                for name in ("tokens", "ended")
+                for id, _ in client.hscan_iter(self._key("session", name), count=_UPGRADE_BATCH)
+            )
+            while batch := list(itertools.islice(ids, _UPGRADE_BATCH)):
+                fields = [field for id in batch for field in (id, owner_of(id))]
+                self._change(scripts.UPGRADE, "session", batch, *fields)
+        self._change(scripts.SET_VERSION, "session", [], FORMAT_VERSION)
+
+    def _change(self, script: str, kind: Kind, ids: Sequence[str], *arguments: object) -> bool:
+        names = ["history", "tokens", "live", "ended", "ended_order"]
+        names += [f"live:{owner_of(id)}" for id in ids]
+        keys = [self._about, self._owners, *(self._key(kind, name) for name in names)]
+        with self._redis() as client:
+            return bool(client.eval(script, len(keys), *keys, *arguments))
+
+    def _key(self, kind: Kind, name: str) -> str:
+        return self._prefix + (name if kind == "session" else f"responses:{name}")
 
     @contextlib.contextmanager
     def _redis(self) -> Iterator[Any]:
-        start = time.monotonic()
-        if start < self._paused_until:
-            raise StoreError("Redis did not answer a moment ago")
         try:
             yield self._client
-        except RedisError as error:
-            if time.monotonic() - start >= _TIMEOUT_SECONDS:
-                self._paused_until = time.monotonic() + _PAUSE_SECONDS
+        except redis.RedisError as error:
             raise StoreError(str(error)) from None

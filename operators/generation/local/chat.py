@@ -49,7 +49,8 @@ class ChatPipeline(TextGenerationPipeline):
         if (place := self._settings.session_store) is None:
             return super()._open_store()
         try:
-            return StoreAddress(place, "pipeline", vocabulary_digest(self._model)).open()
+            address = StoreAddress(place, "pipeline", vocabulary_digest(self._model))
+            return address.open(self._settings.session_limits)
         except StoreError as error:
             raise InvalidRequestError(str(error)) from None
 
@@ -68,20 +69,21 @@ class SessionMap(Mapping[str, History]):
 
     def __getitem__(self, session: str) -> History:
         with self._host.router() as core:
-            history = core.sessions.history(session)
-        if history is None:
+            reading = core.sessions.history(session)
+        if (history := reading.result()) is None:
             raise KeyError(session)
         return history
 
     def __delitem__(self, session: str) -> None:
         with self._host.router() as core:
-            existed = core.sessions.delete(session)
-        if not existed:
+            running, deleting = core.sessions.delete(session)
+        if not (deleting.result() or running):
             raise KeyError(session)
 
     def __iter__(self) -> Iterator[str]:
         with self._host.router() as core:
-            return iter([summary.id for summary in core.sessions.summaries()])
+            listing = core.sessions.summaries()
+        return iter([summary.id for summary in listing.result()])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

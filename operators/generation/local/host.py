@@ -11,6 +11,8 @@ from operators.errors import GenerationError
 from operators.generation.engine.engine import Engine
 from scheduler.core import RouterCore
 from scheduler.messages import Cancel, Command, Event, Stage, Update
+from scheduler.scheduler import Scheduler
+from scheduler.session_store import SessionStore
 
 logger = logging.getLogger("tokenloom")
 
@@ -19,14 +21,18 @@ Listener = Callable[[list[Event]], None]
 
 class LocalHost:
     def __init__(
-        self, core: RouterCore, new_engine: Callable[[Stage], Engine], isa: str | None
+        self,
+        scheduler: Scheduler,
+        store: SessionStore,
+        new_engine: Callable[[Stage], Engine],
+        isa: str | None,
     ) -> None:
-        self._core = core
+        self._core = RouterCore(scheduler, store, lambda: self._wakeups.put(None))
         stages: tuple[Stage, ...] = ("prefill", "decode")
         self._engines = {stage: new_engine(stage) for stage in stages}
         self._decode_seconds = 0.0  # Of its last turn.
         for stage in self._engines:
-            core.scheduler.add_replica(stage, stage, "local", isa=isa)
+            scheduler.add_replica(stage, stage, "local", isa=isa)
         self._listeners: dict[str, Listener] = {}
         self._lock = threading.Lock()  # Guards the core, the listeners and `_ended`.
         self._ended: str | None = None

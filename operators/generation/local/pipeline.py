@@ -22,9 +22,9 @@ from operators.generation.text.tokenizer import PromptTokenizer
 from operators.graph.waiting import drive, next_of
 from operators.models.tokenizer import load_tokenizer
 from operators.pipeline import Pipeline
-from operators.stores.sqlite import SqliteStore
+from operators.stores.sqlite import SqliteBackend
+from operators.stores.store import Store
 from operators.validation import parse
-from scheduler.core import RouterCore
 from scheduler.scheduler import Scheduler
 from scheduler.session_store import SessionStore
 
@@ -53,10 +53,8 @@ class TextGenerationPipeline(Pipeline):
         self._tokenizer = PromptTokenizer(self._model)
         threads = Threads(available_cpus(self._settings.num_cores))
         new_engine = load_engines(self._model, self._settings, threads)
-        core = RouterCore(
-            Scheduler(self._validator.limits), self._settings.session_limits, self._open_store()
-        )
-        self._host = LocalHost(core, new_engine, self._model.isa())
+        scheduler = Scheduler(self._validator.limits)
+        self._host = LocalHost(scheduler, self._open_store(), new_engine, self._model.isa())
         self._close = weakref.finalize(self, self._host.close)
 
         self.model_path = str(self._model.graph_path)
@@ -106,7 +104,7 @@ class TextGenerationPipeline(Pipeline):
         self._close()
 
     def _open_store(self) -> SessionStore:
-        return SqliteStore()  # It stays empty: only a chat has sessions.
+        return Store(SqliteBackend(), self._settings.session_limits)
 
     def _fields(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         kwargs.pop("inference_state", None)  # DeepSparse needed one.

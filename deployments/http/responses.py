@@ -45,8 +45,11 @@ async def error_response(_: Request, error: Exception) -> Response:
 class ChunkStream(StreamingResponse):
     """Each chunk is JSON and two newlines: DeepSparse's format, or with a prefix SSE's."""
 
-    def __init__(self, groups: ChunkGroups, prefix: bytes = b"", closing: bytes = b"") -> None:
-        writes = _writes(groups, prefix, closing)
+    def __init__(
+        self, groups: ChunkGroups, prefix: bytes = b"", closing: bytes = b"", *, named: bool = False
+    ) -> None:
+        """With `named`, each chunk's `type` is also its event's name."""
+        writes = _writes(groups, prefix, closing, named)
         super().__init__(
             writes, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
         )
@@ -58,10 +61,15 @@ class ChunkStream(StreamingResponse):
             await super().__call__(scope, receive, send)
 
 
-async def _writes(groups: ChunkGroups, prefix: bytes, closing: bytes) -> AsyncIterator[bytes]:
+async def _writes(
+    groups: ChunkGroups, prefix: bytes, closing: bytes, named: bool
+) -> AsyncIterator[bytes]:
+    def start(chunk: Any) -> bytes:
+        return b"event: %b\n%b" % (chunk["type"].encode(), prefix) if named else prefix
+
     try:
         async for group in groups:
-            yield b"".join(prefix + _encode_chunk(chunk) for chunk in group)
+            yield b"".join(start(chunk) + _encode_chunk(chunk) for chunk in group)
     except Exception as error:  # The status has gone out, so the last chunk carries the error.
         yield prefix + _encode_chunk(report(error)[1])
     if closing:

@@ -13,6 +13,8 @@ from deployments.openai.catalog import ModelCatalog
 from deployments.openai.chat import complete_chat, template_message
 from deployments.openai.completions import complete
 from deployments.openai.embeddings import embed
+from deployments.openai.responses.records import Records
+from deployments.openai.responses.routes import responses_routes
 from operators.errors import FieldError
 from operators.generation.request.tools import template_messages
 from operators.generation.text.chat_template import Conversation
@@ -39,6 +41,9 @@ def openai_routes(
     async def chat_completions(request: Request) -> Response:
         body = await _read(request, schemas.ChatBody)
         return await complete_chat(body, *generator(body.model))
+
+    records = Records(endpoint.responses for endpoint in catalog.generators.values())
+    routes.include_router(responses_routes(generator, records, spec))
 
     @routes.post("/v1/embeddings", openapi_extra=spec.json_body(schemas.EmbeddingBody))
     async def embeddings(request: Request) -> Response:

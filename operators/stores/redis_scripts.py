@@ -65,7 +65,12 @@ return 1
 
 END = f"""{_PRELUDE}
 local id, owner, expected, reason, max_ended = unpack(ARGV)
-if last_used(id) ~= tonumber(expected) then return 0 end
+if last_used(id) ~= tonumber(expected) then
+  -- A router of format 1 that is still running changes sessions, but not their owners' lists.
+  redis.call('ZREM', KEYS[8], id)
+  if last_used(id) then redis.call('ZADD', KEYS[8], last_used(id), id) end
+  return 0
+end
 drop(id, owner, KEYS[8])
 if reason ~= '' then
   redis.call('HSET', ended, id, reason)

@@ -12,6 +12,8 @@ from deployments.endpoints import generation
 from deployments.routes import build_routes
 from operators.generation.local.channels import AsyncChannel
 from operators.generation.text.tokenizer import describe_tokenizer
+from operators.stores.sqlite import SqliteBackend
+from operators.stores.store import Store
 from tokenloom import Pipeline
 
 APIS = ("pipeline", "handle", "infer", "completions", "chat")
@@ -54,9 +56,15 @@ def in_process(model, **settings):
         prepared, tokenizer = pipeline._model, pipeline._tokenizer
         spellings = tokenizer.vocabulary.spellings(prepared.graph.vocab_size)
         handle = Mock(**{"spellings.remote": AsyncMock(return_value=spellings)})
+        handle.encode.remote = AsyncMock(side_effect=tokenizer.encode)
+        store = Store(SqliteBackend(), pipeline._settings.session_limits)
+
+        async def ask_router(method, *args):
+            return await asyncio.wrap_future(getattr(store, method)(*args))
+
         without_ray = {
             "RemoteChannel": lambda *_: AsyncChannel(pipeline._host, tokenizer),
-            "RouterClient": Mock(),
+            "RouterClient": lambda _: Mock(ask=ask_router),
             "IngressMetrics": Mock(),
             "direct": lambda handle: handle,
         }

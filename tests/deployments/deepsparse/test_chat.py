@@ -1,7 +1,9 @@
 """Chat sessions over HTTP and handles, with two decode replicas."""
 
+import contextlib
 import os
 import signal
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -88,6 +90,25 @@ def test_sessions_are_listed_and_deleted_over_http_and_handles(server, chat):
     for summary in listed[:-1]:
         chat.http.delete(f"{chat.url}/sessions/{summary['id']}").raise_for_status()
     wait_until(chat.is_empty)
+
+
+def test_a_locked_store_holds_up_only_the_turn_that_needs_it(config, server, chat):
+    [endpoint] = config["applications"][0]["args"]["endpoints"]
+    with (
+        ThreadPoolExecutor() as pool,
+        contextlib.closing(sqlite3.connect(endpoint["kwargs"]["session_store"])) as other,
+    ):
+        other.execute("BEGIN IMMEDIATE")
+        generated = chat.tokens("decode") + 6
+        turn = pool.submit(chat.infer, prompt="ab", session_ids="locked out")
+        wait_until(lambda: chat.tokens("decode") == generated)
+        stateless = {"prompt": "a", "max_tokens": 3, "stream": True}
+        assert "[DONE]" in chat.http.post(f"{server.url}/v1/completions", json=stateless).text
+        assert chat.http.get(f"{server.url}/health").status_code == 200
+        assert not turn.done()
+        other.rollback()
+        assert turn.result()["prompt_tokens"] == [2]
+    assert len(history(chat, "locked out")) == 8
 
 
 def test_a_turn_and_its_session_outlive_the_router_and_the_tokenizer(server, chat, tiny_pipeline):

@@ -8,7 +8,6 @@ import pytest
 from deployments.endpoints.admission import Admission
 from deployments.endpoints.request_channel import RemoteChannel
 from operators.errors import UnavailableError
-from operators.stores.sqlite import SqliteStore
 from scheduler.core import RouterCore
 from scheduler.limits import Limits
 from scheduler.messages import (
@@ -23,19 +22,19 @@ from scheduler.messages import (
     Update,
 )
 from scheduler.scheduler import Scheduler
-from scheduler.sessions import SessionLimits
+from tests.support.stores import instant_store, turn
 
 
 class Client:
     is_connected = True
 
     def __init__(self):
-        self.listeners, self.store, self.answers = {}, SqliteStore(), True
+        self.listeners, self.store, self.answers = {}, instant_store(), True
         self.lose_router()
 
     def lose_router(self):
         scheduler = Scheduler(Limits((1,), window=64, kv_tokens=64))
-        self.core, self.answers = RouterCore(scheduler, SessionLimits(60, 10_000), self.store), True
+        self.core, self.answers = RouterCore(scheduler, self.store, Mock()), True
         for listener in self.listeners.values():
             listener(None)
 
@@ -79,7 +78,7 @@ def test_a_turn_is_stored_once_whenever_the_router_is_lost(stored_before_the_los
 
     client = Client()
     asyncio.run(run(client))
-    assert client.store.get("s") == History((5, 9))
+    assert client.store.history("s").result() == History((5, 9))
     assert client.core.sessions.requests_of("client") == []
 
 
@@ -87,7 +86,7 @@ def test_a_turn_whose_session_changed_meanwhile_fails():
     async def run(client):
         channel = await generated_turn(client)
         client.lose_router()
-        client.store.put({"s": History((1, 2))}, now=2e9)
+        turn(client.store, s=History((1, 2)))
         channel.send(Commit(channel.request_id))
         await channel.receive()
 

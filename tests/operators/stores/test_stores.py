@@ -1,18 +1,27 @@
+"""What holds for both backends."""
+
 import contextlib
+import itertools
+import json
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis
 
 from operators.stores.address import StoreAddress
 from scheduler.messages import History
-from scheduler.session_store import SessionSummary, StoreError
+from scheduler.session_store import SessionSummary, StoredSession, StoreError
+from scheduler.sessions import SessionLimits
 from tests.support.redis_server import PASSWORD, redis_server
 from tests.support.server import free_port
+from tests.support.stores import turn
 from tokenloom import GenerationError, InvalidRequestError, Pipeline
 
 RAW, CHAT = History((1, 2)), History((3,), ({"role": "user", "content": "żółw"},))
 STORED_CHAT = r'[[3],[{"role":"user","content":"\u017c\u00f3\u0142w"}]]'
+HUNDRED_BYTES = History((1,) * 46)
+ALICE, BOB = "a" * 16, "b" * 16
 
 
 @pytest.fixture(params=["sqlite", "redis"])
@@ -24,85 +33,187 @@ def place(request, tmp_path):
             yield url
 
 
-def open_store(place, endpoint="chat", vocabulary="v"):
-    return StoreAddress(place, endpoint, vocabulary).open()
+@pytest.fixture
+def open_store(place):
+    """Its stores share a clock, which advances a millisecond at each reading."""
+    ticks = itertools.count(10_000)
+
+    def open_store(endpoint="chat", vocabulary="v", memory=10_000, lifetime=1000):
+        store = StoreAddress(place, endpoint, vocabulary).open(SessionLimits(lifetime, memory))
+        store._clock = lambda: next(ticks) / 1000
+        return store
+
+    return open_store
 
 
-def test_what_one_router_stores_the_next_one_finds(place):
-    first = open_store(place)
-    first.put({"a": CHAT, "b": RAW, "ended": RAW, "deleted": RAW}, now=1)
-    first.put({"a": CHAT}, now=2)
-    first.end("ended", "too old")
-    assert (first.delete("deleted"), first.delete("deleted")) == (True, False)
-
-    second = open_store(place)
-    assert [second.get(s) for s in ("a", "b", "ended", "deleted")] == [CHAT, RAW, None, None]
-    assert (second.why_ended("ended"), second.why_ended("a")) == ("too old", None)
-    assert second.oldest_first() == [SessionSummary("b", 2, 1), SessionSummary("a", 1, 2)]
-    assert len(second.oldest_first(1)) == 1
-    assert second.size() == len(STORED_CHAT) + len("[[1,2],null]")
-    assert second.delete("ended")
-    assert open_store(place, "another endpoint").oldest_first() == []
+def ids(store, owner=None):
+    return [summary.id for summary in store.summaries(owner).result()]
 
 
-def test_another_tokenizer_is_refused_once_there_are_sessions(place):
-    open_store(place, vocabulary="unused")
-    open_store(place).put({"a": RAW}, now=1)
-    with pytest.raises(StoreError, match="made with another tokenizer"):
-        open_store(place, vocabulary="other")
+def expire(store, busy=()):
+    """A pass has a time limit, so on a busy machine one may not be enough."""
+    return [session for _ in range(20) for session in store.expire(busy).result()]
 
 
-def write_format_1(place, version=1):
+def test_what_one_router_stores_the_next_one_finds(open_store):
+    first, adapted = open_store(), History((4,), adapter="digest")
+    turn(first, a=RAW, b=adapted, deleted=RAW)
+    turn(first, a=CHAT)
+    first.put_response("a", "żółw")
+    assert [first.delete("deleted").result() for _ in range(2)] == [True, False]
+
+    second = open_store()
+    assert [second.history(s).result() for s in ("a", "b", "deleted")] == [CHAT, adapted, None]
+    listed = [SessionSummary("b", 1, 10), SessionSummary("a", 1, 10.001)]
+    assert second.summaries().result() == listed
+    assert [second.get_response(id).result() for id in "ab"] == ["żółw", None]
+    assert second._backend.size() == len(STORED_CHAT) + len('[[4],null,"digest"]') + 7
+    assert [second.delete_response("a").result() for _ in range(2)] == [True, False]
+    assert (ids(second), ids(open_store("another endpoint"))) == (["b", "a"], [])
+
+
+def test_another_tokenizer_is_refused_once_there_are_sessions(open_store):
+    early = open_store(vocabulary="other")
+    early.put_response("a response is text", "{}").result()
+    read = early.read(["b"]).result()
+    turn(open_store(), a=RAW)
+    for refused in (
+        lambda: open_store(vocabulary="other"),
+        early.read(["a"]).result,
+        early.write({"b": RAW}, read).result,
+    ):
+        with pytest.raises(StoreError, match="made with another tokenizer"):
+            refused()
+    assert open_store(vocabulary="").get_response("a response is text").result() == "{}"
+
+
+def test_two_routers_lose_no_turn_that_they_confirm(open_store):
+    def count_to_30(_):
+        store, confirmed = open_store(), 0
+        while confirmed < 30:
+            read = store.read(["s"]).result()
+            tokens = (read["s"].history or History()).tokens
+            error = store.write({"s": History((*tokens, 1))}, read).exception()
+            assert not error or "another router changed the session" in str(error)
+            confirmed += not error
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(count_to_30, range(3)))
+    store = open_store()
+    assert store.history("s").result() == History((1,) * 90)
+    assert store.delete("s").result()
+    assert (store._backend.size(), store._backend.largest_owner()) == (0, None)
+
+
+def test_a_turn_on_several_sessions_is_refused_whole(open_store):
+    first, second = open_store(), open_store()
+    read = first.read(["a", "b"]).result()
+    turn(second, b=CHAT)
+    with pytest.raises(StoreError, match="another router changed"):
+        first.write({"a": RAW, "b": RAW}, read).result()
+    assert [first.history(session).result() for session in "ab"] == [None, CHAT]
+
+
+def test_a_router_does_not_end_a_session_that_another_has_just_used(open_store):
+    store = open_store()
+    turn(store, a=RAW)
+    [seen] = store._backend.oldest_first("session")
+    turn(open_store(), a=CHAT)
+    assert not store._backend.end(seen, "too old")
+    assert ids(store) == ids(store, "") == ["a"]
+
+
+def test_the_least_recently_used_idle_session_or_response_makes_room(open_store):
+    store = open_store(memory=300)
+    turn(store, busy=HUNDRED_BYTES)
+    store.put_response("old", "x" * 100)
+    for session in "aba":
+        turn(store, **{session: HUNDRED_BYTES})
+    store.put_response("new", "x" * 100)
+    assert (expire(store, {"busy"}), ids(store)) == (["b"], ["busy", "a"])
+    assert [store.get_response(id).result() for id in ("old", "new")] == [None, "x" * 100]
+    assert "session_memory (300 bytes)" in store.read(["b"]).result()["b"].why_ended
+
+    assert expire(open_store(lifetime=0)) == ["busy", "a"]
+    assert store.get_response("new").result() is None
+
+
+def test_one_key_cannot_push_out_anothers_sessions(open_store):
+    store = open_store(memory=500)
+    bobs, alices = [f"{BOB}:{n}" for n in range(2)], [f"{ALICE}:{n}" for n in range(8)]
+    for session in (*bobs, *alices):
+        turn(store, **{session: HUNDRED_BYTES})
+    assert expire(store, busy=alices) == []
+    store.put_response(f"{ALICE}:response", "x" * 100)
+    assert expire(store) == alices[:6]
+    assert (ids(store, BOB), ids(store, ALICE)) == (bobs, alices[6:])
+
+
+def test_only_the_latest_ended_sessions_are_remembered(open_store, monkeypatch):
+    for backend in ("sqlite", "redis"):
+        monkeypatch.setattr(f"operators.stores.{backend}.MAX_ENDED", 2)
+    store = open_store(memory=0)
+    for session in "dcba":
+        turn(store, **{session: RAW})
+        assert expire(store) == [session]
+    assert [s for s, read in store.read("abcd").result().items() if read.why_ended] == ["a", "b"]
+    assert [store.delete(session).result() for session in "aac"] == [True, False, False]
+
+
+def write_format_1(place, histories, version=1):
     """As released. Later code must still open this."""
+    size, counts = sum(map(len, histories.values())), {}
+    for session, stored in histories.items():
+        counts[session] = len(json.loads(stored)[0])
     if "://" in place:
         with redis.Redis.from_url(place) as client:
-            about = {"version": version, "vocabulary": "v", "size": len(STORED_CHAT)}
+            about = {"version": version, "vocabulary": "v", "size": size}
             client.hset("tokenloom:{chat}:about", mapping=about)
-            client.hset("tokenloom:{chat}:history", "a", STORED_CHAT)
-            client.hset("tokenloom:{chat}:tokens", "a", 1)
-            client.hset("tokenloom:{chat}:ended", "b", "too old")
-            client.zadd("tokenloom:{chat}:live", {"a": 5})
+            client.hset("tokenloom:{chat}:history", mapping=histories)
+            client.hset("tokenloom:{chat}:tokens", mapping=counts)
+            client.hset("tokenloom:{chat}:ended", "ended", "too old")
+            client.zadd("tokenloom:{chat}:live", dict.fromkeys(histories, 5))
         return
     with contextlib.closing(sqlite3.connect(place)) as db:
         db.executescript(f"""
+            PRAGMA journal_mode = WAL;
             CREATE TABLE endpoints (name TEXT PRIMARY KEY, vocabulary TEXT, size INTEGER);
             CREATE TABLE sessions (
                 endpoint TEXT, id TEXT, ended TEXT, last_used REAL, num_tokens INTEGER,
                 history TEXT, PRIMARY KEY (endpoint, id));
-            INSERT INTO endpoints VALUES ('chat', 'v', {len(STORED_CHAT)});
-            INSERT INTO sessions VALUES ('chat', 'a', NULL, 5, 1, '{STORED_CHAT}');
-            INSERT INTO sessions VALUES ('chat', 'b', 'too old', NULL, 0, NULL);
+            INSERT INTO endpoints VALUES ('chat', 'v', {size}), ('other', 'w', 12);
+            INSERT INTO sessions VALUES ('chat', 'ended', 'too old', NULL, 0, NULL);
+            INSERT INTO sessions VALUES ('other', 'a', NULL, 4, 2, '[[1,2],null]');
             PRAGMA user_version = {version};
         """)
+        with db:
+            rows = [(session, counts[session], stored) for session, stored in histories.items()]
+            db.executemany("INSERT INTO sessions VALUES ('chat', ?, NULL, 5, ?, ?)", rows)
 
 
-def test_format_1_opens_whole(place):
-    write_format_1(place)
-    store = open_store(place)
-    assert (store.get("a"), store.why_ended("b")) == (CHAT, "too old")
-    assert (store.oldest_first(), store.size()) == ([SessionSummary("a", 1, 5)], len(STORED_CHAT))
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_format_is_upgraded_whole_by_routers_that_start_together(
+    place, open_store, version
+):
+    alices = {f"{ALICE}:{n}": "[[1,2],null]" for n in range(1500)}
+    write_format_1(place, {"a": STORED_CHAT} | alices, version)
+    with ThreadPoolExecutor() as pool:
+        store, _ = pool.map(open_store, ["chat"] * 2)
+    found = {"a": StoredSession(CHAT, 5), "ended": StoredSession(why_ended="too old")}
+    assert store.read(["a", "ended"]).result() == found
+    assert store.summaries("").result() == [SessionSummary("a", 1, 5)]
+    assert set(ids(store, ALICE)) == alices.keys()
+    assert store._backend.size() == (size := len(STORED_CHAT) + 1500 * 12)
+    [ended] = expire(open_store(memory=size - 1))
+    assert ended in alices
+    if "://" not in place:
+        assert open_store("other", "w").history("a").result() == RAW
 
 
-def stored_version(place):
-    if "://" in place:
-        with redis.Redis.from_url(place) as client:
-            return int(client.hget("tokenloom:{chat}:about", "version"))
-    with contextlib.closing(sqlite3.connect(place)) as db:
-        return db.execute("PRAGMA user_version").fetchone()[0]
-
-
-def test_a_store_stays_in_format_1_until_a_session_has_an_adapter(place):
-    open_store(place).put({"a": CHAT}, now=1)
-    assert stored_version(place) == 1
-    open_store(place).put({"b": (adapted := History((4,), adapter="digest"))}, now=2)
-    assert [open_store(place).get(session) for session in "ab"] == [CHAT, adapted]
-    assert stored_version(place) == 2
-
-
-def test_a_later_format_is_refused(place):
-    write_format_1(place, version=3)
-    with pytest.raises(StoreError, match="format 3"):
-        open_store(place)
+def test_a_later_format_is_refused(place, open_store):
+    write_format_1(place, {"a": STORED_CHAT}, version=4)
+    with pytest.raises(StoreError, match="format 4"):
+        open_store()
 
 
 def test_a_turn_fails_while_redis_is_down_and_the_session_goes_on_after(tiny_llama, tmp_path):

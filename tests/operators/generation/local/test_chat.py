@@ -136,7 +136,7 @@ def test_a_turn_that_cannot_be_stored_says_so(create, monkeypatch):
 
     chat = create()
     with monkeypatch.context() as patch:
-        patch.setattr("operators.stores.sqlite.SqliteStore.put", full)
+        patch.setattr("operators.stores.sqlite.SqliteBackend.put", full)
         with pytest.raises(GenerationError, match="could not be stored: database or disk is full"):
             chat("a", session_ids="s")
     assert chat("b", session_ids="s").prompt_tokens == [1]

@@ -1,0 +1,184 @@
+"""The items of a conversation: read from a request, and turned into chat messages."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from deployments.openai.reply import Json
+from deployments.openai.schemas import Body
+from operators.errors import FieldError, unknown_name
+from operators.validation import parse
+
+_ID_PREFIXES = {
+    "message": "msg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "function_call_output": "fco",
+}
+_TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
+
+
+def item_id(kind: str, response_id: str, place: object) -> str:
+    """It holds its response's id, by which an `item_reference` is found."""
+    return f"{_ID_PREFIXES[kind]}_{response_id.removeprefix('resp_')}_{place}"
+
+
+def response_of(item_id: str) -> str:
+    return "resp_" + item_id.partition("_")[2].partition("_")[0]
+
+
+def output_text(text: str) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def _texts(content: Any) -> Any:
+    return list(map(_text_of, content)) if isinstance(content, list) else [content]
+
+
+def _text_of(part: Any) -> str:
+    match part:
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": kind, "text": str(text)} if kind in _TEXT_PARTS:
+            return text
+    raise ValueError('only text is supported, in parts like {"type": "input_text", "text": ...}')
+
+
+Texts = Annotated[list[str], BeforeValidator(_texts)]
+
+
+class _Item(Body):
+    id: str | None = None
+
+    def fields(self) -> Json:
+        """In the one form in which items are stored and listed."""
+        return self.model_dump(exclude={"id"})
+
+
+class _Message(_Item):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Texts
+
+    def fields(self) -> Json:
+        if self.role == "assistant":
+            return {"role": self.role, "content": list(map(output_text, self.content))}
+        return {"role": self.role, "content": _parts("input_text", self.content)}
+
+
+class _Reasoning(_Item):
+    content: Texts = []
+    summary: Texts = []
+
+    def fields(self) -> Json:
+        content = _parts("reasoning_text", self.content)
+        return {"content": content, "summary": _parts("summary_text", self.summary)}
+
+
+class _Call(_Item):
+    call_id: str
+    name: str
+    arguments: str = "{}"
+
+
+class _CallOutput(_Item):
+    call_id: str
+    output: Texts
+
+    def fields(self) -> Json:
+        return {"call_id": self.call_id, "output": "\n".join(self.output)}
+
+
+class _Reference(_Item):
+    id: str
+
+
+_SCHEMAS: dict[str, type[_Item]] = {
+    "message": _Message,
+    "reasoning": _Reasoning,
+    "function_call": _Call,
+    "function_call_output": _CallOutput,
+    "item_reference": _Reference,
+}
+
+
+def read_items(given: Any) -> list[Json]:
+    if isinstance(given, str):
+        given = [{"role": "user", "content": given}]
+    if not isinstance(given, list):
+        raise FieldError("input", "must be a string or a list of items")
+    return [_read_item(item, f"input.{index}") for index, item in enumerate(given)]
+
+
+def _read_item(given: Any, place: str) -> Json:
+    if not isinstance(given, Mapping):
+        raise FieldError(place, 'must be an object, such as {"role": "user", "content": "Hi"}')
+    is_reference = "id" in given and "role" not in given
+    kind = str(given.get("type") or ("item_reference" if is_reference else "message"))
+    if kind not in _SCHEMAS:
+        raise FieldError(f"{place}.type", unknown_name("item type", kind, _SCHEMAS))
+    try:
+        item = parse(_SCHEMAS[kind], given)
+    except FieldError as error:
+        raise FieldError(f"{place}.{error.field}", error.problem) from None
+    return {"type": kind, "id": item.id, "status": "completed", **item.fields()}
+
+
+def with_own_ids(items: Sequence[Json], response_id: str) -> list[Json]:
+    """Each item keeps its id if that tells it from the others, since a list is paged by id."""
+    by_id: dict[str, Json] = {}
+    for index, item in enumerate(items):
+        if not item["id"] or item["id"] in by_id:
+            item = item | {"id": item_id(item["type"], response_id, f"in{index}")}
+        by_id[item["id"]] = item
+    return list(by_id.values())
+
+
+def chat_messages(instructions: str | None, items: Sequence[Json]) -> list[Json]:
+    """The reasoning, text and calls of one reply are several items, but one message."""
+    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
+    call_ids = set()
+    for item in items:
+        match item:
+            case {"type": "reasoning"}:
+                if text := _joined(item["content"] or item["summary"]):
+                    _append(_reply(messages), "reasoning_content", text)
+            case {"type": "message", "role": "assistant"}:
+                _append(_reply(messages), "content", _joined(item["content"]))
+            case {"type": "function_call", "call_id": id}:
+                call_ids.add(id)
+                function = {"name": item["name"], "arguments": item["arguments"]}
+                call = {"id": id, "type": "function", "function": function}
+                _reply(messages).setdefault("tool_calls", []).append(call)
+            case {"type": "function_call_output", "call_id": id}:
+                if id not in call_ids:
+                    fix = "send that item too, or its response as previous_response_id"
+                    raise FieldError("input", f"no function_call has the call_id {id!r}; {fix}")
+                messages.append({"role": "tool", "tool_call_id": id, "content": item["output"]})
+            case {"role": "user"}:
+                messages.append({"role": "user", "content": _joined(item["content"])})
+            case _:
+                if not messages or messages[-1]["role"] != "system":  # Many templates take one.
+                    messages.append({"role": "system", "content": ""})
+                _append(messages[-1], "content", _joined(item["content"]))
+    if not messages:
+        raise FieldError("input", "is empty; give a string or at least one message")
+    return messages
+
+
+def _reply(messages: list[Json]) -> Json:
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": ""})
+    return messages[-1]
+
+
+def _append(message: Json, field: str, text: str) -> None:
+    message[field] = "\n".join(filter(None, [message.get(field), text]))
+
+
+def _parts(kind: str, texts: Sequence[str]) -> list[Json]:
+    return [{"type": kind, "text": text} for text in texts]
+
+
+def _joined(parts: Sequence[Json]) -> str:
+    return "\n".join(part["text"] for part in parts)

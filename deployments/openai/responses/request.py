@@ -1,0 +1,110 @@
+"""Turns a body and the items of its conversation into a `GenerationRequest`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+
+from deployments.endpoints.admission import MAX_PROMPT_BYTES
+from deployments.endpoints.generation import GenerationEndpoint
+from deployments.openai.reply import Json
+from deployments.openai.responses.items import chat_messages
+from deployments.openai.responses.schemas import ResponseBody
+from deployments.openai.schemas import DEFAULTS
+from operators.errors import FieldError, PromptTooLongError
+from operators.generation.request.chat import chat_request
+from operators.generation.request.request import GenerationRequest
+from operators.generation.text.chat_template import Conversation
+
+
+def check_size(*parts: object) -> int:
+    """Refuse what would take long to validate or tokenize. Returns its bytes."""
+    if (size := len(orjson.dumps(parts))) > MAX_PROMPT_BYTES:
+        raise PromptTooLongError(
+            "input",
+            f"takes {size} bytes with its instructions, tools and earlier responses, and the "
+            f"limit is {MAX_PROMPT_BYTES}; shorten it, or start a new conversation",
+        )
+    return size
+
+
+def generation_request(body: ResponseBody, items: Sequence[Json], window: int) -> GenerationRequest:
+    options = body.options(body.output_limit, body.top_logprobs if body.wants_logprobs else None)
+    if body.text.format.type != "text":
+        if body.response_format:
+            raise FieldError("response_format", "repeats text.format; give only that")
+        described = body.text.format.model_dump(by_alias=True, exclude_none=True)
+        kind = described.pop("type")
+        options.response_format = {"type": kind} | (
+            {kind: described} if kind == "json_schema" else {}
+        )
+    functions = [tool.model_dump(exclude={"type"}, exclude_none=True) for tool in body.tools]
+    return chat_request(
+        chat_messages(body.instructions, items),
+        options,
+        defaults=DEFAULTS.model_copy(update={"max_new_tokens": window}),
+        tools=[{"type": "function", "function": function} for function in functions],
+        tool_choice=_tool_choice(body.tool_choice),
+        parallel_tool_calls=body.parallel_tool_calls,
+        reasoning_effort=body.reasoning.effort,
+    )
+
+
+async def count_tokens(
+    body: ResponseBody, items: Sequence[Json], endpoint: GenerationEndpoint
+) -> int:
+    [conversation] = generation_request(body, items, endpoint.window).prompts
+    assert isinstance(conversation, Conversation)
+    return len(await endpoint.encode(conversation))
+
+
+async def truncated(
+    body: ResponseBody, items: list[Json], endpoint: GenerationEndpoint
+) -> list[Json]:
+    """Without as many of the oldest turns as leaves room for a reply. System messages stay."""
+    room = endpoint.window - max(1, body.output_limit or endpoint.window // 4)
+    if await count_tokens(body, items, endpoint) <= room:
+        return items
+
+    def from_turn(start: int) -> list[Json]:
+        kept = [item for item in items[:start] if item.get("role") in ("system", "developer")]
+        return kept + items[start:]
+
+    starts = [index for index, item in enumerate(items) if item.get("role") == "user"] or [0]
+    while len(starts) > 1:  # A binary search for the first that fits, or else the last.
+        half = len(starts) // 2
+        fits = await count_tokens(body, from_turn(starts[half - 1]), endpoint) <= room
+        starts = starts[:half] if fits else starts[half:]
+    return from_turn(starts[0])
+
+
+def in_own_terms(error: FieldError, body: ResponseBody) -> FieldError:
+    """The request layer names the fields of chat completions."""
+    names = {"messages": "input", "max_new_tokens": "max_output_tokens"}
+    if not body.response_format:
+        names["response_format"] = "text.format"
+    problem = error.problem
+    if isinstance(error, PromptTooLongError) and body.truncation == "disabled":
+        problem = f"{problem.rstrip('.')}. `truncation: auto` drops the oldest turns."
+    return type(error)(names.get(error.field, error.field), problem)
+
+
+def _tool_choice(given: Any) -> Any:
+    match given:
+        case "auto" | "none" | "required":
+            return given
+        case {"type": "allowed_tools", "tools": list(tools)}:
+            allowed = {"mode": given.get("mode", "auto"), "tools": list(map(_named, tools))}
+            return {"type": "allowed_tools", "allowed_tools": allowed}
+    return _named(given)
+
+
+def _named(given: Any) -> Json:
+    match given:
+        case {"type": "function", "name": str(name)}:
+            return {"type": "function", "function": {"name": name}}
+    raise FieldError(
+        "tool_choice",
+        'must be "auto", "none", "required", {"type": "function", "name": ...}, or '
+        '{"type": "allowed_tools", "mode": ..., "tools": [...]} with a list of those',
+    )

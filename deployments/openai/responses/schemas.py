@@ -1,0 +1,78 @@
+"""The request body of the Responses API. items.py reads its `input`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from deployments.openai.schemas import Body, Function, GenerationBody
+from operators.generation.options import Count
+from operators.validation import JsonObject
+
+Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
+
+
+class FunctionTool(Function):
+    unsupported = {"defer_loading": (False,)}
+
+    type: Literal["function"]
+    strict: bool | None = None
+
+
+class TextFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    description: str | None = None
+    json_schema: JsonObject | None = Field(None, alias="schema")
+    strict: bool | None = None
+
+
+class TextConfig(Body):
+    format: TextFormat = TextFormat(type="text")
+    verbosity: Literal["medium"] = Field("medium", description="No model has such a setting.")
+
+
+class ReasoningConfig(Body):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class ResponseBody(GenerationBody):
+    unsupported = {
+        "background": (False,),
+        "context_management": ([],),
+        "conversation": (),
+        "moderation": (),
+        "prompt": (),
+    }
+
+    input: Any = Field([], description="A string, or a list of items.")
+    instructions: str | None = Field(None, description="A system message, for this response only.")
+    previous_response_id: str | None = Field(None, description="A stored response to go on from.")
+    store: bool = True
+    metadata: Metadata = Field({}, max_length=16)
+    max_output_tokens: Count | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+    text: TextConfig = TextConfig()
+    reasoning: ReasoningConfig = ReasoningConfig()
+    tools: list[FunctionTool] = Field([], max_length=128)
+    tool_choice: Any = Field("auto", description='"auto", "none", "required" or some functions.')
+    parallel_tool_calls: bool = True
+    include: list[str] = []
+    top_logprobs: int = Field(0, ge=0, le=20)
+    n: Literal[1] = 1
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _functions_only(cls, tools: Any) -> Any:
+        for tool in tools if isinstance(tools, list) else ():
+            if isinstance(tool, dict) and (tool.get("type") != "function" or "function" in tool):
+                form = '{"type": "function", "name": ..., "parameters": {...}}'
+                raise ValueError(f"the server runs no tools of its own; each must be {form}")
+        return tools
+
+    @property
+    def output_limit(self) -> int | None:
+        return self.max_tokens if self.max_output_tokens is None else self.max_output_tokens
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return bool(self.top_logprobs) or "message.output_text.logprobs" in self.include

@@ -203,7 +203,8 @@ def test_an_earlier_format_is_upgraded_whole_by_routers_that_start_together(
     assert store.read(["a", "ended"]).result() == found
     assert store.summaries("").result() == [SessionSummary("a", 1, 5)]
     assert set(ids(store, ALICE)) == alices.keys()
-    assert store._backend.size() == (size := len(STORED_CHAT) + 1500 * 12)
+    size = len(STORED_CHAT) + 1500 * 12
+    assert store._backend.size() == size
     [ended] = expire(open_store(memory=size - 1))
     assert ended in alices
     if "://" not in place:

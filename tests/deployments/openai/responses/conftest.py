@@ -1,0 +1,63 @@
+"""The real SDK and routes over HTTP, on a parrot that runs in this process."""
+
+import contextlib
+import socket
+import threading
+from unittest.mock import patch
+
+import openai
+import pytest
+import uvicorn
+
+from deployments.keys import KEYS_VARIABLE
+from tests.support.in_process import in_process
+from tests.support.parrot import save_parrot
+
+SCRIPTS = {
+    "[calls]": [
+        "Let me see.\n<tool",
+        '_call>\n{"name": "add",',
+        ' "arguments": {"a"',
+        ': 1, "b": 2}}\n</tool_call>',
+        '\n<tool_call>\n{"name": "mul", "arguments": {"a": 3,',
+        ' "b": 4}}\n</tool_call>',
+    ],
+    "[answer]": ["It is", " żółw\u2028."],
+    "[think]": ["<think>", "Two and", " one.", "</think>", "Three", "!!"],
+    "[nothing]": [],
+}
+
+
+@pytest.fixture(scope="package")
+def parrot(tmp_path_factory):
+    return save_parrot(tmp_path_factory.mktemp("parrot"), SCRIPTS)
+
+
+@pytest.fixture(scope="module")
+def apis(parrot):
+    settings = {"precision": "float32", "sequence_length": 2048, "session_memory": 100_000}
+    with contextlib.ExitStack() as stack:
+        with patch.dict("os.environ", {KEYS_VARIABLE: "alice bob"}):
+            apis = stack.enter_context(in_process(parrot, **settings))
+        yield apis
+
+
+@pytest.fixture(scope="module")
+def sdk(apis):
+    server = uvicorn.Server(uvicorn.Config(apis.http.app, log_config=None, loop="asyncio"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        (thread := threading.Thread(target=server.run, args=([listener],))).start()
+        # Every reply and event must then be what the SDK's types say.
+        strict = {"_strict_response_validation": True, "max_retries": 0}
+        with openai.OpenAI(base_url=url, api_key="alice", **strict) as client:
+            yield client
+        server.should_exit = True
+        thread.join()
+
+
+@pytest.fixture
+def seen(apis):
+    """Gives the last request that reached the request layer."""
+    with patch.object(apis.endpoint, "generate", wraps=apis.endpoint.generate) as generate:
+        yield lambda: generate.call_args.args[0]

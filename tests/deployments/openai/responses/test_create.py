@@ -9,7 +9,7 @@ from operators.errors import UnavailableError
 from tests.support.waiting import wait_until
 
 ANSWER = "It is żółw\u2028."
-NUMBERS = {"type": "object", "properties": dict.fromkeys("ab", {"type": "integer"})}
+NUMBERS = {"type": "object", "properties": {key: {"type": "integer"} for key in "ab"}}
 TOOLS = [{"type": "function", "name": name, "parameters": NUMBERS} for name in ("add", "mul")]
 
 

@@ -50,13 +50,19 @@ class Apis:
 
 
 @contextlib.contextmanager
-def in_process(model, **settings):
-    config = ServerConfig(endpoints=[{"task": "text_generation", "name": "m", "model": str(model)}])
+def in_process(model, server=None, **settings):
+    """`server` holds further keys of the server's config."""
+    endpoints = [{"task": "text_generation", "name": "m", "model": str(model)}]
+    config = ServerConfig(endpoints=endpoints, **server or {})
     with Pipeline.create("text_generation", model, **settings) as pipeline:
         prepared, tokenizer = pipeline._model, pipeline._tokenizer
         spellings = tokenizer.vocabulary.spellings(prepared.graph.vocab_size)
-        handle = Mock(**{"spellings.remote": AsyncMock(return_value=spellings)})
-        handle.encode.remote = AsyncMock(side_effect=tokenizer.encode)
+        answers = {
+            "spellings.remote": AsyncMock(return_value=spellings),
+            "encode.remote": AsyncMock(side_effect=tokenizer.encode),
+            "decode.remote": AsyncMock(side_effect=tokenizer.decode),
+        }
+        handle = Mock(**answers)
         store = Store(SqliteBackend(), pipeline._settings.session_limits)
 
         async def ask_router(method, *args):

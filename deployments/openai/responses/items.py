@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
+from deployments.http.bodies import Body
 from deployments.openai.reply import Json
-from deployments.openai.schemas import Body
 from operators.errors import FieldError, unknown_name
 from operators.validation import parse
 

@@ -47,6 +47,7 @@ def generation_request(body: ResponseBody, items: Sequence[Json], window: int) -
         tool_choice=_tool_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
         reasoning_effort=body.reasoning.effort,
+        template_kwargs=body.template_kwargs(),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
+from deployments.endpoints.admission import check_body
 from deployments.endpoints.generation import GenerationEndpoint
 from deployments.http.openapi import OpenApiSpec
 from deployments.http.responses import json_response, read_json
@@ -83,5 +84,6 @@ def responses_routes(
 
 async def _read(request: Request) -> ResponseBody:
     if isinstance(fields := await read_json(request), dict):
+        check_body(fields)
         check_size(*(fields.get(name) for name in ("input", "instructions", "tools", "text")))
     return await asyncio.to_thread(parse, ResponseBody, fields)

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from deployments.openai.schemas import Body, Function, GenerationBody
+from deployments.http.bodies import Body
+from deployments.openai.schemas import Function, GenerationBody, TemplateFields
 from operators.generation.options import Count
 from operators.validation import JsonObject
 
@@ -35,13 +36,16 @@ class ReasoningConfig(Body):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
 
-class ResponseBody(GenerationBody):
+class ResponseBody(GenerationBody, TemplateFields):
     unsupported = {
         "background": (False,),
         "context_management": ([],),
         "conversation": (),
         "moderation": (),
         "prompt": (),
+        "request_id": (),
+        "return_token_ids": (False,),
+        "return_tokens_as_token_ids": (False,),
     }
 
     input: Any = Field([], description="A string, or a list of items.")

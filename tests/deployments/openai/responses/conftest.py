@@ -1,6 +1,5 @@
 """The real SDK and routes over HTTP, on a parrot that runs in this process."""
 
-import contextlib
 import socket
 import threading
 from unittest.mock import patch
@@ -9,7 +8,6 @@ import openai
 import pytest
 import uvicorn
 
-from deployments.keys import KEYS_VARIABLE
 from tests.support.in_process import in_process
 from tests.support.parrot import save_parrot
 
@@ -25,6 +23,14 @@ SCRIPTS = {
     "[answer]": ["It is", " żółw\u2028."],
     "[think]": ["<think>", "Two and", " one.", "</think>", "Three", "!!"],
     "[nothing]": [],
+    # For examples/agent.py: its question, and what its tools return.
+    "How warm is it where Ada lives?": [
+        '<tool_call>\n{"name": "get_city", "arguments": {"person": "Ada"}}\n</tool_call>'
+    ],
+    "Lisbon, Portugal": [
+        '<tool_call>\n{"name": "get_temperature", "arguments": {"city": "Lisbon"}}\n</tool_call>'
+    ],
+    "23 degrees Celsius": ["It is warm there."],
 }
 
 
@@ -36,9 +42,7 @@ def parrot(tmp_path_factory):
 @pytest.fixture(scope="module")
 def apis(parrot):
     settings = {"precision": "float32", "sequence_length": 2048, "session_memory": 100_000}
-    with contextlib.ExitStack() as stack:
-        with patch.dict("os.environ", {KEYS_VARIABLE: "alice bob"}):
-            apis = stack.enter_context(in_process(parrot, **settings))
+    with in_process(parrot, {"api_keys": ["unused", "bob"]}, **settings) as apis:
         yield apis
 
 
@@ -50,7 +54,7 @@ def sdk(apis):
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         # Every reply and event must then be what the SDK's types say.
         strict = {"_strict_response_validation": True, "max_retries": 0}
-        with openai.OpenAI(base_url=url, api_key="alice", **strict) as client:
+        with openai.OpenAI(base_url=url, api_key="unused", **strict) as client:
             yield client
         server.should_exit = True
         thread.join()

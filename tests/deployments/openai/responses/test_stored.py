@@ -8,6 +8,7 @@ from deployments.endpoints.stored_responses import StoredResponses
 from operators.errors import UnavailableError
 from scheduler.session_store import StoreError
 from tests.deployments.openai.responses.test_create import ANSWER, TOOLS, user
+from tests.support.docs import run_example
 
 
 def results_of(response):
@@ -33,6 +34,14 @@ def test_an_id_references_and_resent_items_all_give_the_same_conversation(sdk, s
         said = [*map(form, first.output), *results_of(first), *map(form, second.output)]
         sdk.responses.create(input=[user("[calls]"), *said, user("[answer]")], tools=TOOLS)
         assert seen().prompts[0].messages == messages
+
+
+def test_the_example_agent_runs_both_of_its_tools(sdk):
+    assert run_example("agent", str(sdk.base_url)).splitlines() == [
+        'get_city({"person": "Ada"}) -> Lisbon, Portugal',
+        'get_temperature({"city": "Lisbon"}) -> 23 degrees Celsius',
+        "It is warm there.",
+    ]
 
 
 def test_a_streamed_response_can_be_retrieved_as_soon_as_it_is_complete(sdk):

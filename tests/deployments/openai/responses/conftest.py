@@ -1,5 +1,6 @@
 """The real SDK and routes over HTTP, on a parrot that runs in this process."""
 
+import json
 import socket
 import threading
 from unittest.mock import patch
@@ -10,6 +11,11 @@ import uvicorn
 
 from tests.support.in_process import in_process
 from tests.support.parrot import save_parrot
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
 
 SCRIPTS = {
     "[calls]": [
@@ -24,12 +30,8 @@ SCRIPTS = {
     "[think]": ["<think>", "Two and", " one.", "</think>", "Three", "!!"],
     "[nothing]": [],
     # For examples/agent.py: its question, and what its tools return.
-    "How warm is it where Ada lives?": [
-        '<tool_call>\n{"name": "get_city", "arguments": {"person": "Ada"}}\n</tool_call>'
-    ],
-    "Lisbon, Portugal": [
-        '<tool_call>\n{"name": "get_temperature", "arguments": {"city": "Lisbon"}}\n</tool_call>'
-    ],
+    "How warm is it where Ada lives?": [call("get_city", person="Ada")],
+    "Lisbon, Portugal": [call("get_temperature", city="Lisbon")],
     "23 degrees Celsius": ["It is warm there."],
 }
 

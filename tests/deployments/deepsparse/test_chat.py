@@ -23,6 +23,7 @@ def config(tiny_llama, tiny_adapters, tmp_path_factory):
     kwargs = {"generation_config": {"max_new_tokens": 6, "ignore_eos": True}}
     kwargs["session_store"] = str(tmp_path_factory.mktemp("store") / "sessions.sqlite")
     kwargs["adapters"] = {name: str(folder) for name, folder in tiny_adapters.items()}
+    kwargs["chat_template"] = "{% for message in messages %}{{ message.content }}{% endfor %}"
     config["applications"][0] |= {
         "args": {"endpoints": [{"task": "chat", "model": str(tiny_llama), "kwargs": kwargs}]},
         "deployments": [{"name": "chat-0-decode", "num_replicas": 2}],
@@ -41,6 +42,10 @@ def chat(server):
     endpoint = Endpoint(server, "chat-0")
     wait_until(lambda: len(endpoint.stats()["replicas"]) == 4)
     return endpoint
+
+
+def responses(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0).responses
 
 
 def history(chat, session):
@@ -117,11 +122,15 @@ def test_a_turn_and_its_session_outlive_the_router_and_the_tokenizer(server, cha
     expected = tiny_pipeline(earlier, max_new_tokens=4000).generations[0].token_ids
     stream = chat.stream(prompt="during", session_ids="r", max_new_tokens=4000)
     first = next(stream)
+    response = responses(server).create(input="during", max_output_tokens=4000, stream=True)
     for stage in ("router", "tokenizer"):
         os.kill(server.replica_pid(f"chat-0-{stage}"), signal.SIGKILL)
     assert chat.infer(prompt="meanwhile")["generations"][0]["finished"]
     assert streamed_ids([first, *stream]) == expected
     assert history(chat, "r") == earlier + expected
+    *_, last = response
+    assert last.response.usage.output_tokens == 4000
+    assert responses(server).retrieve(last.response.id) == last.response
 
 
 def test_adapters_are_models_of_their_own(server, chat, tiny_llama, tiny_adapters):
@@ -166,8 +175,10 @@ def test_an_adapters_name_must_be_its_own(name):
 def test_sessions_outlive_the_whole_server(config, server, chat):
     """The last test here, since it stops the server."""
     chat.infer(prompt="abc", session_ids="kept")
+    response = responses(server).create(input="abc")
     server.stop()
     config["applications"][0]["deployments"] = []
     with serve_run(config) as restarted:
         reply = Endpoint(restarted, "chat-0").infer(prompt="de", session_ids="kept")
         assert reply["prompt_tokens"] == [3 + 6 + 2]
+        assert responses(restarted).retrieve(response.id) == response

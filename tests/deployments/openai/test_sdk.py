@@ -2,11 +2,8 @@
 
 import asyncio
 import json
-import os
-import signal
 from typing import Literal
 
-import httpx
 import numpy as np
 import openai
 import pytest
@@ -15,7 +12,6 @@ from pydantic import BaseModel
 
 from tests.operators.tasks.checkpoints import MINILM_ONNX
 from tests.support.models import SMOL
-from tests.support.waiting import wait_until
 from tokenloom import Pipeline
 
 
@@ -240,17 +236,13 @@ def test_langchain_embeddings(server):
     assert len(embedder.embed_query("hello")) == 384
 
 
-def test_a_stored_response_outlives_its_router_and_goes_on_with_another_model(server, client):
+def test_a_stored_response_goes_on_with_another_model(client):
     first = client.responses.create(model="parrot", input="[answer]")
-    os.kill(server.replica_pid("parrot-router"), signal.SIGKILL)
     question = {"input": "Repeat that.", "max_output_tokens": 4}
-    second = client.with_options(max_retries=2).responses.create(
-        model="smol", previous_response_id=first.id, **question
-    )
+    second = client.responses.create(model="smol", previous_response_id=first.id, **question)
     said = client.responses.input_items.list(second.id, order="asc")
     assert [item.content[0].text for item in said] == ["[answer]", "It is three.", "Repeat that."]
     assert client.responses.retrieve(first.id) == first
     client.responses.delete(first.id)
     with pytest.raises(openai.NotFoundError):
         client.responses.retrieve(first.id)
-    wait_until(lambda: httpx.get(f"{server.url}/health").status_code == 200)

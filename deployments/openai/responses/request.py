@@ -20,7 +20,7 @@ from operators.generation.text.chat_template import Conversation
 def check_size(*parts: object) -> int:
     """Refuse what would take long to validate or tokenize. Returns its bytes."""
     if (size := len(orjson.dumps(parts))) > MAX_PROMPT_BYTES:
-        raise PromptTooLongError(
+        raise FieldError(
             "input",
             f"takes {size} bytes with its instructions, tools and earlier responses, and the "
             f"limit is {MAX_PROMPT_BYTES}; shorten it, or start a new conversation",

@@ -29,8 +29,7 @@ def openai_routes(
     routes = APIRouter(tags=["OpenAI"])
 
     def generator(model: str | None) -> tuple[str, GenerationEndpoint]:
-        name = catalog.find(model or default, catalog.generators)
-        return model or name, catalog.generators[name]
+        return catalog.generator(model or default)
 
     @routes.post("/v1/completions", openapi_extra=spec.json_body(schemas.CompletionBody))
     async def completions(request: Request) -> Response:
@@ -42,7 +41,7 @@ def openai_routes(
         body = await _read(request, schemas.ChatBody)
         return await complete_chat(body, *generator(body.model))
 
-    records = Records(endpoint.responses for endpoint in catalog.generators.values())
+    records = Records(catalog.generators.values())
     routes.include_router(responses_routes(generator, records, spec))
 
     @routes.post("/v1/embeddings", openapi_extra=spec.json_body(schemas.EmbeddingBody))

@@ -47,7 +47,8 @@ def _mistral(calls):
 
 
 MISTRAL_LIST = _mistral(
-    "{% if m.tool_calls %}[TOOL_CALLS]{{ m.tool_calls | map(attribute='function') | list | tojson }}"
+    "{% if m.tool_calls %}[TOOL_CALLS]"
+    "{{ m.tool_calls | map(attribute='function') | list | tojson }}"
     "{% endif %}"
 )
 MISTRAL = _mistral(

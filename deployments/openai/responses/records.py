@@ -1,10 +1,11 @@
 """Stored responses. Each holds its whole conversation, so it outlives those before it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import orjson
 
+from deployments.endpoints.generation import GenerationEndpoint
 from deployments.endpoints.stored_responses import StoredResponses
 from deployments.openai.reply import Json
 from deployments.openai.responses.items import response_of
@@ -30,8 +31,8 @@ class Record(NamedTuple):
 class Records:
     """Those of all endpoints, so that a conversation can move from one model to another."""
 
-    def __init__(self, stores: Iterable[StoredResponses]) -> None:
-        self._stores = list(stores)
+    def __init__(self, endpoints: Collection[GenerationEndpoint]) -> None:
+        self._endpoints = endpoints
 
     async def get(self, id: str, field: str = "response_id") -> Record:
         if (record := await self._find(id)) is None:
@@ -65,7 +66,7 @@ class Records:
         return Record(**orjson.loads(stored)) if stored else None
 
     def _store_of(self, id: str) -> StoredResponses | None:
-        return next((store for store in self._stores if store.issued(id)), None)
+        return next((e.responses for e in self._endpoints if e.responses.issued(id)), None)
 
 
 def _missing(field: str, kind: str, id: str) -> NotFoundError:

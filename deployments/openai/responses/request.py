@@ -46,7 +46,7 @@ def generation_request(body: ResponseBody, items: Sequence[Json], window: int) -
         tools=[{"type": "function", "function": function} for function in functions],
         tool_choice=_tool_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
-        reasoning_effort=body.reasoning.effort,
+        reasoning_effort=body.reasoning.effort or body.reasoning_effort,
         template_kwargs=body.template_kwargs(),
     )
 
@@ -63,7 +63,8 @@ async def truncated(
     body: ResponseBody, items: list[Json], endpoint: GenerationEndpoint
 ) -> list[Json]:
     """Without as many of the oldest turns as leaves room for a reply. System messages stay."""
-    room = endpoint.window - max(1, body.output_limit or endpoint.window // 4)
+    window = endpoint.window
+    room = window - min(body.output_limit or window // 4, window // 2)
     if await count_tokens(body, items, endpoint) <= room:
         return items
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from deployments.http.bodies import Body
-from deployments.openai.schemas import Function, GenerationBody, TemplateFields
+from deployments.openai.schemas import Effort, Function, GenerationBody, TemplateFields
 from operators.generation.options import Count
 from operators.validation import JsonObject
 
@@ -16,7 +16,6 @@ class FunctionTool(Function):
     unsupported = {"defer_loading": (False,)}
 
     type: Literal["function"]
-    strict: bool | None = None
 
 
 class TextFormat(Body):
@@ -33,7 +32,7 @@ class TextConfig(Body):
 
 
 class ReasoningConfig(Body):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
 
 
 class ResponseBody(GenerationBody, TemplateFields):
@@ -57,6 +56,7 @@ class ResponseBody(GenerationBody, TemplateFields):
     truncation: Literal["auto", "disabled"] = "disabled"
     text: TextConfig = TextConfig()
     reasoning: ReasoningConfig = ReasoningConfig()
+    reasoning_effort: Effort | None = Field(None, description="Chat's name for `reasoning.effort`.")
     tools: list[FunctionTool] = Field([], max_length=128)
     tool_choice: Any = Field("auto", description='"auto", "none", "required" or some functions.')
     parallel_tool_calls: bool = True

@@ -172,7 +172,7 @@ def test_truncation_is_opt_in_and_drops_the_oldest_turns(sdk, seen):
     with pytest.raises(openai.BadRequestError, match="truncation: auto") as refusal:
         sdk.responses.create(input=items)
     assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "input")
-    for limit, turns_kept in ((None, 4), (10, 6), (2000, 0)):
+    for limit, turns_kept in ((None, 4), (10, 6), (2000, 3)):
         response = sdk.responses.create(input=items, truncation="auto", max_output_tokens=limit)
         assert response.output_text == ANSWER
         assert seen().prompts[0].messages == [system, *items[-1 - 2 * turns_kept :]]

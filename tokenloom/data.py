@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import ray
 
-from operators.errors import InvalidRequestError, unknown_name
+from operators.errors import InvalidRequestError, unknown_option
 from operators.generation.options import GenerationOptions, given_options
 from operators.generation.settings import GenerationSettings
 from operators.graph.loop_thread import run_blocking
@@ -43,7 +43,7 @@ class Generate:
         settings = {n: kwargs.pop(n) for n in GenerationSettings.model_fields if n in kwargs}
         for name in with_our_names(kwargs).keys() - GenerationOptions.model_fields.keys():
             known = ("chat", *GenerationSettings.model_fields, *GenerationOptions.model_fields)
-            raise InvalidRequestError(unknown_name("option", name, known))
+            raise InvalidRequestError(unknown_option(name, known))
         config = parse(GenerationSettings, settings).generation_config
         options = parse(GenerationOptions, given_options(config) | with_our_names(kwargs))
         settings |= {"generation_config": with_sampling(options)}

@@ -28,7 +28,7 @@ _BOOKKEEPING_KEYS = {
     "use_cache",
 }
 # Hugging Face features that are not built here, with the value that switches each one off.
-_UNSUPPORTED_KEYS = {
+UNSUPPORTED_KEYS = {
     "num_beams": 1,
     "no_repeat_ngram_size": 0,
     "min_length": 0,
@@ -155,7 +155,7 @@ class GenerationOptions(AllOptions[None], Schema):
 
     @classmethod
     def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        for name, off in _UNSUPPORTED_KEYS.items():
+        for name, off in UNSUPPORTED_KEYS.items():
             if _plain(fields.pop(name, None)) not in (None, off):
                 raise ValueError(f"{name} is not supported; leave it out or set it to {off}")
         if (least := fields.pop("min_new_tokens", None)) is not None:  # Hugging Face's name.

@@ -133,10 +133,12 @@ def test_a_bad_row_fails_alone(job):
 
 
 def test_a_misspelt_option_gets_one_warning(job):
-    job.write(*[{"prompt": "a", "temprature": 1, "topic": "b"}] * 3)
+    job.write(*[{"prompt": "a", "temprature": 1, "num_predict": 1, "topic": "b"}] * 3)
     command = [sys.executable, "-m", "tokenloom", "batch", job.model, job.source, job.target]
     log = subprocess.run([*command, "--max-new-tokens=1"], capture_output=True, text=True).stderr
-    assert log.count("is kept") == log.count("Did you mean 'temperature'") == 1
+    assert log.count("is kept") == 2
+    assert "did you mean 'temperature'" in log
+    assert "did you mean 'max_new_tokens'" in log
     assert "3 of 3 rows, 0 failed" in log
 
 
@@ -160,7 +162,7 @@ def test_a_file_with_nothing_to_run_is_an_error(job, content, cause):
 
 def without_ids(value):
     if isinstance(value, dict):
-        varying = ("id", "created", "model", "prompt_tokens_details")
+        varying = ("id", "created", "created_at", "completed_at", "model", "cached_tokens")
         return {name: without_ids(item) for name, item in value.items() if name not in varying}
     return list(map(without_ids, value)) if isinstance(value, list) else value
 
@@ -175,6 +177,8 @@ def test_openai_lines_get_what_the_routes_answer(job, parrot):
         ("/v1/completions", {"prompt": "[answer]", "max_tokens": 1, "echo": True}),
         ("/v1/completions", {"prompt": "a" * 5000}),
         ("/v1/chat/completions", {"messages": 7}),
+        ("/v1/responses", {"input": "[answer]", "store": False}),
+        ("/v1/responses", {"input": "a", "previous_response_id": "gone"}),
     ]
     lines = [
         {"custom_id": f"r{n}", "method": "POST", "url": url, "body": body | {"model": "gpt-4o"}}
@@ -184,7 +188,8 @@ def test_openai_lines_get_what_the_routes_answer(job, parrot):
         "not valid JSON": b"{",
         "stream:": {"custom_id": "s", "body": {"prompt": "a", "stream": True}},
         "unknown route": {"custom_id": "u", "url": "/v1/images", "body": {}},
-        "needs a model for embeddings": {"custom_id": "e", "body": {"input": "a"}},
+        "needs a model for embeddings": {"custom_id": "e", "url": "/v1/embeddings", "body": {}},
+        "url: is missing": {"custom_id": "m", "body": {"input": "a"}},
     }
     rows = job.answer(*lines, *others.values())
     with in_process(parrot) as apis:

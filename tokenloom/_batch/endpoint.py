@@ -1,5 +1,6 @@
 """A model in this process, with what the APIs' adapters use of a served endpoint."""
 
+import secrets
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -11,12 +12,17 @@ from operators.generation.local.pipeline import TextGenerationPipeline
 from operators.generation.request.events import EventStream
 from operators.generation.request.request import GenerationRequest
 from operators.generation.request.run import run_request
-from operators.generation.text.tokenizer import describe_tokenizer
 from operators.pipeline import Pipeline
+
+
+class _UnstoredResponses:
+    def new_id(self) -> str:
+        return f"resp_{secrets.token_hex(20)}"
 
 
 class LocalEndpoint(TextGenerationPipeline):
     task = "text_generation"
+    responses = _UnstoredResponses()
 
     def __init__(self, model: str, settings: Mapping[str, Any], adapter: str | None = None) -> None:
         """`adapter` applies to every request."""
@@ -25,7 +31,6 @@ class LocalEndpoint(TextGenerationPipeline):
         self.rows_name_adapters = bool(settings.get("adapters")) and adapter is None
         self.window, self.end_ids = self.sequence_length, self._model.end_ids
         self.pad_id = self._model.pad_id
-        self.tokenizer_info = describe_tokenizer(self._model)
         # Twice what can run, so that a prompt is always ready when a sequence ends.
         self.concurrency = 2 * self._validator.limits.sequences
 

@@ -13,6 +13,10 @@ from deployments.openai.chat import complete_chat
 from deployments.openai.completions import complete
 from deployments.openai.embeddings import EmbeddingBody, embed
 from deployments.openai.rerank import RerankBody, rerank
+from deployments.openai.responses.create import conversation_of, create_response
+from deployments.openai.responses.records import Records
+from deployments.openai.responses.request import in_own_terms
+from deployments.openai.responses.schemas import ResponseBody
 from deployments.openai.schemas import ChatBody, CompletionBody
 from operators.errors import FieldError, InvalidRequestError, unknown_name
 from operators.validation import parse
@@ -23,16 +27,28 @@ from tokenloom._batch.rows import Json
 
 class _Route(NamedTuple):
     task: str
-    own_field: str  # A body with it means this route, if its line has no `url`.
     schema: type[BaseModel]
     adapter: Callable[[Any, str, Any], Awaitable[Response]]
 
 
+async def _respond(body: ResponseBody, model: str, endpoint: Any) -> Response:
+    """Nothing is stored, since nothing could retrieve it."""
+    if body.truncation == "auto":
+        raise FieldError("truncation", "'auto' needs a server; use truncate_prompt_tokens")
+    body = body.model_copy(update={"store": False})
+    try:
+        items = await conversation_of(body, endpoint, Records(()))
+        return await create_response(body, model, endpoint, items)
+    except FieldError as error:
+        raise in_own_terms(error, body) from None
+
+
 _ROUTES = {
-    "/v1/chat/completions": _Route("text_generation", "messages", ChatBody, complete_chat),
-    "/v1/completions": _Route("text_generation", "prompt", CompletionBody, complete),
-    "/v1/embeddings": _Route("embeddings", "input", EmbeddingBody, embed),
-    "/v1/rerank": _Route("rerank", "query", RerankBody, rerank),
+    "/v1/chat/completions": _Route("text_generation", ChatBody, complete_chat),
+    "/v1/completions": _Route("text_generation", CompletionBody, complete),
+    "/v1/responses": _Route("text_generation", ResponseBody, _respond),
+    "/v1/embeddings": _Route("embeddings", EmbeddingBody, embed),
+    "/v1/rerank": _Route("rerank", RerankBody, rerank),
 }
 
 
@@ -80,10 +96,9 @@ def _route(fields: Json) -> _Route:
     if not isinstance(body := fields["body"], dict):
         raise FieldError("body", "must be an object")
     if (url := fields.get("url")) is None:
-        for route in _ROUTES.values():
-            if route.own_field in body:
-                return route
-        raise FieldError("url", f"is missing; give one of: {', '.join(_ROUTES)}")
+        if not body.keys() & {"messages", "prompt"}:
+            raise FieldError("url", f"is missing; give one of: {', '.join(_ROUTES)}")
+        url = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     # Azure's files leave the version out.
     if found := _ROUTES.get(str(url)) or _ROUTES.get(f"/v1{url}"):
         return found

@@ -8,8 +8,9 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from operators.counterparts import renamed
 from operators.errors import FieldError, GenerationError, InvalidRequestError
-from operators.generation.options import _UNSUPPORTED_KEYS, GenerationOptions
+from operators.generation.options import UNSUPPORTED_KEYS, GenerationOptions
 from operators.generation.request import deepsparse
 from operators.generation.request.schemas import TextGenerationInput, TextGenerationOutput
 from tokenloom._batch.endpoint import LocalEndpoint
@@ -24,10 +25,11 @@ _SCORES = ("logprobs", "top_logprobs", "score")
 RESULT_FIELDS = frozenset(
     ("line", "text", "finish_reason", "finished_reason", "usage", "error", "token_ids", *_SCORES)
 )
-# OpenAI's names for options. Of two for the same one, the later wins.
+# Other APIs' names for options. Of two for the same one, the later wins.
 _ALIASES = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
+    "min_new_tokens": "min_tokens",
     "n": "num_return_sequences",
 }
 _ONLY_IN_OPENAI_LINES = (
@@ -36,7 +38,7 @@ _ONLY_IN_OPENAI_LINES = (
     *("guided_choice", "guided_grammar", "guided_json", "guided_regex"),
 )
 _NOT_FOR_ROWS = {"streaming", "interleave", "callback", "return_input_tokens", "model"}
-_INPUT_FIELDS = TextGenerationInput.model_fields.keys() - _NOT_FOR_ROWS | _UNSUPPORTED_KEYS.keys()
+_INPUT_FIELDS = TextGenerationInput.model_fields.keys() - _NOT_FOR_ROWS | UNSUPPORTED_KEYS.keys()
 READ_FIELDS = frozenset((*_INPUT_FIELDS, *_ALIASES, *_ONLY_IN_OPENAI_LINES))
 
 
@@ -91,8 +93,8 @@ async def _generate(fields: Json, endpoint: LocalEndpoint) -> TextGenerationOutp
 
 
 def with_our_names(fields: Mapping[str, Any]) -> Json:
-    renamed = {ours: fields[alias] for alias, ours in _ALIASES.items() if alias in fields}
-    return renamed | {name: value for name, value in fields.items() if name not in _ALIASES}
+    aliased = {ours: fields[alias] for alias, ours in _ALIASES.items() if alias in fields}
+    return aliased | {name: value for name, value in fields.items() if name not in _ALIASES}
 
 
 def with_sampling(options: GenerationOptions) -> GenerationOptions:
@@ -112,8 +114,9 @@ def missing_prompt(names: Collection[str]) -> str | None:
 @lru_cache(maxsize=1024)  # So that it warns once for a name, and not for each row.
 def warn_if_misspelt(name: str) -> None:
     """Any field may be the user's own, so this cannot be an error."""
-    for option in difflib.get_close_matches(name.strip().lower(), READ_FIELDS, 1, cutoff=0.88):
-        logger.warning("The field %r is kept, but it is no option. Did you mean %r?", name, option)
+    nearest = difflib.get_close_matches(name.strip().lower(), READ_FIELDS, 1, cutoff=0.88)
+    if fix := f"did you mean {nearest[0]!r}?" if nearest else renamed(name, _INPUT_FIELDS):
+        logger.warning("The field %r is kept, but it is no option; %s", name, fix)
 
 
 def kept_fields(row: Mapping[str, Any]) -> Json:

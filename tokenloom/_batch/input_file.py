@@ -60,7 +60,7 @@ def _parse(number: int, text: str) -> Line:
         # Files that were joined have byte-order marks in the middle.
         record = json.loads(text.removeprefix("\ufeff"))
     except (ValueError, RecursionError) as error:
-        at = f"{error.msg}: column {error.colno}" if hasattr(error, "colno") else error
+        at = str(error).replace("line 1 ", "")  # The decoder's count is not the file's.
         return Line(number, {"input": text}, problem=f"is not valid JSON ({at}); {_ONE_A_LINE}")
     if isinstance(record, str):
         return Line(number, {"prompt": record})

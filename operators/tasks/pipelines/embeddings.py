@@ -68,7 +68,7 @@ def _shortened(vector: np.ndarray, dimensions: int) -> np.ndarray:
 
 
 def _normalized(vector: np.ndarray) -> np.ndarray:
-    return vector / max(float(np.linalg.norm(vector)), 1e-12)
+    return np.asarray(vector / max(float(np.linalg.norm(vector)), 1e-12))
 
 
 def encode_inputs(

@@ -1,4 +1,4 @@
-"""Sizes chunks and drafts by time, from the measured cost of an engine's steps."""
+"""Sizes chunks, drafts and thread pools by time, from the measured cost of an engine's steps."""
 
 import math
 
@@ -7,6 +7,7 @@ _GAP_IN_STEPS = 3
 _UNNOTICED_GAP_SECONDS = 0.1  # and always to this.
 _LEAST_CHUNK = 16  # A smaller one would wait for the weights as long.
 _LEARNING_RATE = 0.2
+_SHORT_STEP_SECONDS = 0.025  # Sending the tokens of a longer step takes little beside it.
 
 
 class StepCost:
@@ -49,6 +50,31 @@ def paced_budget(cost: StepCost, rows: int, others_seconds: float, most: int) ->
         return most
     allowed = max(_GAP_IN_STEPS * pace, _UNNOTICED_GAP_SECONDS) - others_seconds
     return int(min(most, max(_LEAST_CHUNK, cost.tokens_in(allowed) - rows)))
+
+
+class ThreadChoice:
+    """Whether short steps are quicker on half of the cores.
+
+    The processes that send their tokens on need a core too. On all cores, each time that one of
+    them wakes, every thread waits for the one that it displaced.
+    """
+
+    def __init__(self) -> None:
+        self._steps_since_trial = 0
+
+    def takes_half(self, on_all: float, on_half: float) -> bool:
+        """Call it before each step, with the expected seconds, or 0 for what is not measured."""
+        if not 0 < on_all < _SHORT_STEP_SECONDS:
+            return False
+        if not on_half:
+            return True
+        # The slower way is tried again, the more rarely the more that costs.
+        loss = max(on_all, on_half) / min(on_all, on_half) - 1
+        self._steps_since_trial += 1
+        if self._steps_since_trial < min(max(8, 100 * loss), 100):
+            return on_half < on_all
+        self._steps_since_trial = 0
+        return on_half >= on_all
 
 
 class Acceptance:

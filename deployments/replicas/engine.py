@@ -138,7 +138,7 @@ class EngineReplica:
             return
         split = split_for(self._stage, self._engine.backlog_tokens)
         with self._core_lock.turn(split if self._threads.can_halve else Split.NEVER) as turn:
-            self._threads.is_halved = turn.is_half
+            self._threads.is_halved = turn.is_half or self._engine.prefers_half_of_the_cores()
             yield turn.others_seconds
 
     @contextmanager

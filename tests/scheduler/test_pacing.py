@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from scheduler.pacing import Acceptance, StepCost, draft_length, paced_budget
+from scheduler.pacing import Acceptance, StepCost, ThreadChoice, draft_length, paced_budget
 
 
 def measured(memory, arithmetic, sizes=(1, 128, 4, 16)):
@@ -42,6 +42,26 @@ def test_a_fast_model_is_not_cut_finer_than_a_reader_notices_or_memory_allows():
     assert SMALL.seconds(1 + paced_budget(SMALL, 1, 0, 128)) == pytest.approx(0.1, rel=0.02)
     assert paced_budget(LARGE, 0, 0.001, 128) == 16
     assert paced_budget(LARGE, 0, 0.001, 5) == 5
+
+
+def halved_steps(seconds_of_step):
+    """Whether each step took half of the cores, given pairs of its seconds on all and on half."""
+    choice, costs, rng, taken = ThreadChoice(), [StepCost(), StepCost()], random.Random(0), []
+    for seconds in seconds_of_step:
+        half = choice.takes_half(*(cost.seconds(1) for cost in costs))
+        costs[half].observe(1, seconds[half] * rng.uniform(0.8, 1.2))
+        taken.append(half)
+    return taken
+
+
+def test_short_steps_take_the_quicker_share_of_the_cores_and_follow_a_change():
+    taken = halved_steps([(0.013, 0.009)] * 1000 + [(0.006, 0.009)] * 1500)
+    assert sum(taken[:1000]) > 950
+    assert 0 < sum(taken[1500:]) < 50
+
+
+def test_long_steps_never_try_half_of_the_cores():
+    assert not any(halved_steps([(0.06, 0.08)] * 300))
 
 
 def test_drafts_are_as_long_as_pays():

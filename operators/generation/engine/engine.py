@@ -15,7 +15,7 @@ from operators.models.model import LanguageModel, Segment
 from operators.models.transformer import Floats
 from scheduler.limits import Limits
 from scheduler.messages import Batch, Frame, Plan, SequenceId, Update
-from scheduler.pacing import StepCost, paced_budget
+from scheduler.pacing import StepCost, ThreadChoice, paced_budget
 from scheduler.step_planner import WaitingPrompt, plan_step
 
 logger = logging.getLogger("tokenloom")
@@ -40,7 +40,8 @@ class Engine:
         self._kv = KvCacheManager(model, limits)
         self._rows: dict[SequenceId, Row] = {}
         self._batches: tuple[Batch, ...] = ()
-        self._steps = self._prefill_steps = 0
+        self._thread_choice = ThreadChoice()
+        self._steps = self._prefill_steps = self._last_step_tokens = 0
 
     @property
     def idle(self) -> bool:
@@ -53,6 +54,13 @@ class Engine:
     @property
     def _cost(self) -> StepCost:
         return self._costs[self._threads.count]
+
+    def prefers_half_of_the_cores(self) -> bool:
+        """For the next step, which is taken to be like the last."""
+        if not self._threads.can_halve or self.backlog_tokens:
+            return False
+        costs = (self._costs[count] for count in self._threads.possible_counts)
+        return self._thread_choice.takes_half(*(c.seconds(self._last_step_tokens) for c in costs))
 
     def apply(self, plan: Plan) -> None:
         for sequence_id in plan.drop:
@@ -154,8 +162,8 @@ class Engine:
             self._kv.allocate(row, len(segment.tokens))
         start = time.perf_counter()
         logits = self._model.forward(list(segments.values()))
-        tokens = sum(len(segment.tokens) for segment in segments.values())
-        self._cost.observe(tokens, time.perf_counter() - start)
+        self._last_step_tokens = sum(len(segment.tokens) for segment in segments.values())
+        self._cost.observe(self._last_step_tokens, time.perf_counter() - start)
         return logits
 
     def _finish_decode(self, row: Row, tokens: Sequence[int], logits: Floats, frame: Frame) -> None:

@@ -19,6 +19,7 @@ _HOLD_A_MAP = {"properties", "patternProperties", "$defs", "definitions"}
 # Each says something about one value, and so can be tried alone.
 _LIMITS = {"pattern", "multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _LIMITS |= {"minLength", "maxLength", "minItems", "maxItems", "type", "required"}
+_NEEDLESS = {"$schema", "$id", "description", "examples", "default"}
 _ADD_PROPERTIES = {"$ref", "anyOf", "oneOf", "allOf", "if", "dependentSchemas", "dependencies"}
 _ADD_PROPERTIES |= {"additionalProperties", "unevaluatedProperties", "patternProperties"}
 
@@ -69,12 +70,15 @@ class ArgumentRules:
                 kept[key] = self._without_faults(value)
             elif not self._is_fault(key, value):
                 kept[key] = value
+        names = kept.get("patternProperties")
+        if isinstance(names, dict) and any(self._is_fault("pattern", name) for name in names):
+            kept |= {"patternProperties": {}, "additionalProperties": True}
         return kept
 
     def _is_fault(self, key: str, value: Any) -> bool:
         if key == "$ref":
             return not str(value).startswith("#")
-        return key in ("$schema", "$id") or (key in _LIMITS and not self._compiles({key: value}))
+        return key in _NEEDLESS or (key in _LIMITS and not self._compiles({key: value}))
 
     def _compiles(self, schema: Json) -> bool:
         try:

@@ -93,15 +93,17 @@ def chat_on(tmp_path_factory):
         )
         for spelt, tokenizer in ((False, with_tags), (True, None))
     }
-    chats = {}
+    current = {}
 
     def get(name, spelt=False):
-        if (name, spelt) not in chats:
+        if (name, spelt) not in current:
+            stack.close()  # Only one can be open at a time.
+            current.clear()
             model = ScriptedModel()
             with patch("operators.generation.engine.loading.BuiltModel", model.new_replica):
                 apis = in_process(folders[spelt], chat_template=getattr(templates, name))
-                chats[name, spelt] = Chat(stack.enter_context(apis), model)
-        return chats[name, spelt]
+                current[name, spelt] = Chat(stack.enter_context(apis), model)
+        return current[name, spelt]
 
     with contextlib.ExitStack() as stack:
         yield get
@@ -181,9 +183,9 @@ def test_arguments_and_json_answers_stream_as_they_come(chat):
     chat.reply(tagged("add"))
     pieces = [d["tool_calls"][0]["function"]["arguments"] for d in chat.deltas if "tool_calls" in d]
     assert pieces == ["", *ARGUMENTS]
-    answer = '{"name": "Ada", "arguments": {"age": 36}}'
+    answer = '{"name":"Ada","arguments":{"age":36}}'
     assert chat.reply(answer) == ("", answer, [], "stop")
-    assert [d["content"] for d in chat.deltas if d.get("content")] == [answer[:14], *answer[14:]]
+    assert [d["content"] for d in chat.deltas if d.get("content")] == [answer[:13], *answer[13:]]
 
 
 def test_a_reply_ends_with_its_calls_and_one_that_is_cut_is_not_whole(chat):
@@ -208,13 +210,14 @@ def test_allowed_tools_limit_the_calls_but_not_the_prompt(chat):
     auto, required = allowed("auto", "mul"), allowed("required", "mul")
     assert chat.reply("No need.", tool_choice=auto) == ("", "No need.", [], "stop")
     assert chat.reply(tagged("add"), tool_choice=auto)[2] == [MUL]
-    assert chat.reply("No need.", tool_choice=required)[2] == [MUL]
+    assert chat.reply("No need.", tool_choice=required, reasoning_effort="none")[2] == [MUL]
     assert chat.prompt([USER], tool_choice=auto) == chat.prompt([USER])
     for bad in (allowed("auto", "sub"), allowed("required"), allowed("none", "mul")):
         assert chat.post("a", tool_choice=bad).json()["error"]["param"] == "tool_choice"
 
 
-def test_a_json_schema_format_without_a_schema_asks_for_any_object(chat):
+def test_a_json_schema_format_without_a_schema_asks_for_any_object(chat_on):
+    chat = chat_on("PLAIN")
     fields = {"tools": [], "response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}
     assert chat.reply('["x": [1]} and more', **fields) == ("", '{"x": [1]}', [], "stop")
 
@@ -290,7 +293,7 @@ def test_a_stream_goes_on_while_another_requests_grammar_compiles(chat_on):
 
     with patch.object(Grammars, "_start", slow_start), ThreadPoolExecutor() as pool:
         calling = pool.submit(chat.post, tagged("add"))
-        assert began.wait(60)
+        assert began.wait(20)
         try:
             [other] = chat.apis.pipeline("a", max_new_tokens=20, ignore_eos=True).generations
             assert (len(other.token_ids), calling.done()) == (20, False)

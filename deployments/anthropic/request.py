@@ -110,7 +110,7 @@ def _result(block: schemas.ToolResultBlock) -> Json:
     return {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
 
 
-def _function(tool: schemas.Tool) -> Json:
+def _function(tool: schemas.AnthropicTool) -> Json:
     examples = [
         f"Example: {json.dumps(given, ensure_ascii=False)}" for given in tool.input_examples
     ]
@@ -123,7 +123,7 @@ def _function(tool: schemas.Tool) -> Json:
     return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
 
 
-def _tool_choice(choice: schemas.ToolChoice) -> str | Json:
+def _tool_choice(choice: schemas.AnthropicToolChoice) -> str | Json:
     if choice.type != "tool":
         return "required" if choice.type == "any" else choice.type
     if choice.name is None:

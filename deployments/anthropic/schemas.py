@@ -1,4 +1,4 @@
-"""Anthropic's request bodies."""
+"""Anthropic's request bodies. Their class names share one OpenAPI document with other APIs'."""
 
 from typing import Annotated, Any, Literal
 
@@ -88,12 +88,12 @@ Block = Readable | ToolResultBlock | ToolUseBlock | ThinkingBlock
 _Blocks = list[Annotated[Block, Field(discriminator="type")]]
 
 
-class Message(Body):
+class AnthropicMessage(Body):
     role: Literal["user", "assistant", "system"]
     content: Annotated[_Blocks, BeforeValidator(_as_blocks, json_schema_input_type=str | _Blocks)]
 
 
-class Tool(Cacheable):
+class AnthropicTool(Cacheable):
     type: Literal["custom"] = "custom"
     name: str = Field(pattern=f"^{NAME}$")
     description: str | None = None
@@ -109,7 +109,7 @@ class Tool(Cacheable):
         return kind
 
 
-class ToolChoice(Body):
+class AnthropicToolChoice(Body):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool = False
@@ -135,10 +135,10 @@ class CountBody(SharedOptions[None], Cacheable):
     unsupported = {"container": (), "mcp_servers": ([],)}
 
     model: str | None = Field(None, description="An endpoint's name, or its model string.")
-    messages: list[Message] = Field(min_length=1)
+    messages: list[AnthropicMessage] = Field(min_length=1)
     system: Texts = []
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: ToolChoice = ToolChoice(type="auto")
+    tools: list[AnthropicTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: AnthropicToolChoice = AnthropicToolChoice(type="auto")
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = Field(

@@ -15,6 +15,8 @@ from deployments.openai.completions import complete
 from deployments.openai.embeddings import EmbeddingBody, embed
 from deployments.openai.reply import token_text
 from deployments.openai.rerank import RerankBody, rerank
+from deployments.openai.responses.records import Records
+from deployments.openai.responses.routes import responses_routes
 from operators.errors import FieldError, UnknownModelError
 from operators.generation.request.chat import chat_request
 from operators.generation.text.tokenizer import BareText, Encodable
@@ -39,6 +41,9 @@ def openai_routes(
     async def chat_completions(request: Request) -> Response:
         body = await _read(request, schemas.ChatBody)
         return await complete_chat(body, *generator(body.model))
+
+    records = Records(catalog.generators.values())
+    routes.include_router(responses_routes(generator, records, spec))
 
     @routes.post("/v1/embeddings", openapi_extra=spec.json_body(EmbeddingBody))
     async def embeddings(request: Request) -> Response:

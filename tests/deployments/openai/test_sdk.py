@@ -249,3 +249,15 @@ def test_langchain_embeddings(server):
         model="minilm", base_url=f"{server.url}/v1", api_key="x", check_embedding_ctx_length=False
     )
     assert len(embedder.embed_query("hello")) == 384
+
+
+def test_a_stored_response_goes_on_with_another_model(client):
+    first = client.responses.create(model="parrot", input="[answer]")
+    question = {"input": "Repeat that.", "max_output_tokens": 4}
+    second = client.responses.create(model="smol", previous_response_id=first.id, **question)
+    said = client.responses.input_items.list(second.id, order="asc")
+    assert [item.content[0].text for item in said] == ["[answer]", "It is three.", "Repeat that."]
+    assert client.responses.retrieve(first.id) == first
+    client.responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError):
+        client.responses.retrieve(first.id)

@@ -80,7 +80,8 @@ def openai_routes(
         if not body.return_token_strs:
             return json_response({"tokens": tokens, **sizes})
         spellings = await endpoint.spellings()
-        texts = [token_text(spellings[token]) for token in tokens]
+        # A tokenizer may have more tokens than its model.
+        texts = [token_text(spellings[t]) if t < len(spellings) else None for t in tokens]
         return json_response({"tokens": tokens, "token_strs": texts, **sizes})
 
     @routes.post("/detokenize", openapi_extra=spec.json_body(schemas.DetokenizeBody))

@@ -23,6 +23,7 @@ from scheduler.session_store import StoreError
 _TIMEOUT_SECONDS = 5
 # After a failover the old primary is read-only. A retry connects anew, which finds the new one.
 _RETRIED = (redis.ReadOnlyError, redis.ConnectionError)
+_RETRIES = 6  # About 2.5 s in all.
 _UPGRADE_BATCH = 1000
 
 
@@ -36,7 +37,7 @@ class RedisBackend:
                 decode_responses=True,
                 socket_timeout=_TIMEOUT_SECONDS,
                 socket_connect_timeout=_TIMEOUT_SECONDS,
-                retry=Retry(ExponentialBackoff(cap=1, base=0.025), 6, _RETRIED),
+                retry=Retry(ExponentialBackoff(cap=1, base=0.025), _RETRIES, _RETRIED),
                 retry_on_error=list(_RETRIED),
             )
         except (ValueError, TypeError):  # Their text may quote the password.

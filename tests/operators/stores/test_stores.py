@@ -217,7 +217,10 @@ def test_a_later_format_is_refused(place, open_store):
         open_store()
 
 
-def test_a_turn_fails_while_redis_is_down_and_the_session_goes_on_after(tiny_llama, tmp_path):
+def test_a_turn_fails_while_redis_is_down_and_the_session_goes_on_after(
+    tiny_llama, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("operators.stores.redis._RETRIES", 1)
     port = free_port()
     with redis_server(tmp_path, port) as url:
         chat = Pipeline.create("chat", tiny_llama, session_store=url, force_max_tokens=True)

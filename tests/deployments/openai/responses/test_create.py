@@ -140,7 +140,7 @@ def test_text_format_holds_the_reply_to_its_schema(sdk):
 def test_tool_choice_forces_a_call(sdk, choice):
     tools = [*TOOLS, openai.pydantic_function_tool(Verdict)]
     fields = {"tools": tools, "tool_choice": choice, "parallel_tool_calls": False}
-    [call] = sdk.responses.parse(input="[answer]", **fields).output
+    [call] = sdk.responses.parse(input="[answer]", temperature=0, **fields).output
     assert isinstance(call.parsed_arguments, Verdict)
 
 

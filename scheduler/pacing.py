@@ -7,6 +7,7 @@ _GAP_IN_STEPS = 3
 _UNNOTICED_GAP_SECONDS = 0.1  # and always to this.
 _LEAST_CHUNK = 16  # A smaller one would wait for the weights as long.
 _LEARNING_RATE = 0.2
+_MOST_STEPS_BETWEEN_TRIALS = 100
 _SHORT_STEP_SECONDS = 0.025  # Sending the tokens of a longer step takes little beside it.
 
 
@@ -32,8 +33,10 @@ class StepCost:
             self._memory = 8 * self._arithmetic
             return
         expected = self.seconds(tokens)
-        # One step that was interrupted must not count for much.
-        correction = min(max(seconds / expected, 0.25), 2) ** _LEARNING_RATE
+        # A slow step may have been interrupted, or have read its weights from disk. A much
+        # quicker one is no accident.
+        ratio = seconds / expected
+        correction = ratio if ratio < 0.5 else min(ratio, 2) ** _LEARNING_RATE
         share_of_memory = (self._memory / expected) ** 2
         self._memory *= correction**share_of_memory
         self._arithmetic *= correction ** (1 - share_of_memory)
@@ -71,7 +74,7 @@ class ThreadChoice:
         # The slower way is tried again, the more rarely the more that costs.
         loss = max(on_all, on_half) / min(on_all, on_half) - 1
         self._steps_since_trial += 1
-        if self._steps_since_trial < min(max(8, 100 * loss), 100):
+        if self._steps_since_trial < min(max(8, 100 * loss), _MOST_STEPS_BETWEEN_TRIALS):
             return on_half < on_all
         self._steps_since_trial = 0
         return on_half >= on_all
@@ -103,3 +106,18 @@ def draft_length(cost: StepCost, draft_cost: StepCost, rates: list[float], most:
         return tokens / (cost.seconds(rows * (1 + length)) + length * draft_cost.seconds(rows))
 
     return max(range(most + 1), key=speed) if cost.seconds(rows) else 0
+
+
+class DraftTrials:
+    """Runs a draft model now and then although it does not seem to pay. Otherwise one slow spell
+    would stand as its cost for ever."""
+
+    def __init__(self) -> None:
+        self._idle_steps, self._interval = 0, 1
+
+    def length(self, best: int, most: int) -> int:
+        self._idle_steps = 0 if best else self._idle_steps + 1
+        if self._idle_steps <= self._interval:
+            return best
+        self._idle_steps, self._interval = 0, min(2 * self._interval, _MOST_STEPS_BETWEEN_TRIALS)
+        return min(2, most)  # The first token's run also reads all that it has missed.

@@ -3,7 +3,14 @@ import random
 
 import pytest
 
-from scheduler.pacing import Acceptance, StepCost, ThreadChoice, draft_length, paced_budget
+from scheduler.pacing import (
+    Acceptance,
+    DraftTrials,
+    StepCost,
+    ThreadChoice,
+    draft_length,
+    paced_budget,
+)
 
 
 def measured(memory, arithmetic, sizes=(1, 128, 4, 16)):
@@ -71,10 +78,21 @@ def test_drafts_are_as_long_as_pays():
     assert draft_length(LARGE, SMALL, [0.5] * 8, 1) == 0
 
 
+@pytest.mark.parametrize("slow_steps", [range(1), range(500, 900)])
+def test_a_draft_model_is_used_again_after_a_cold_start_or_a_slow_spell(slow_steps):
+    cost, trials, lengths = StepCost(), DraftTrials(), []
+    for step in range(slow_steps.stop + 110):
+        lengths.append(trials.length(draft_length(LARGE, cost, [0.7], 15), 15))
+        for _ in range(lengths[-1]):
+            cost.observe(1, 2.0 if step in slow_steps else 0.011)
+    assert lengths[slow_steps[-1] + 1] == 0
+    assert lengths[-5:] == [draft_length(LARGE, SMALL, [0.7], 15)] * 5
+
+
 def test_a_draft_model_that_is_always_wrong_costs_under_3_percent_but_is_tried_again():
-    acceptance, seconds, tries = Acceptance(), 0.0, []
+    acceptance, trials, seconds, tries = Acceptance(), DraftTrials(), 0.0, []
     for step in range(2000):
-        length = draft_length(LARGE, SMALL, [acceptance.rate], 15)
+        length = trials.length(draft_length(LARGE, SMALL, [acceptance.rate], 15), 15)
         acceptance.observe(length, 0)
         seconds += LARGE.seconds(1 + length) + length * SMALL.seconds(1)
         tries += [step] if length else []

@@ -11,7 +11,7 @@ from operators.models.model import LanguageModel, Segment
 from operators.models.transformer import Floats
 from scheduler.limits import Limits
 from scheduler.messages import SequenceId
-from scheduler.pacing import Acceptance, StepCost, draft_length
+from scheduler.pacing import Acceptance, DraftTrials, StepCost, draft_length
 from scheduler.pages import PagePool, PageTable, pages_for
 from scheduler.step_planner import MEMORY_BOUND_TOKENS
 
@@ -32,15 +32,14 @@ class DraftModel:
         self._own_vocab, self._vocab = vocab_sizes
         self._capacity = pages_for(limits.kv_tokens)
         self._pool = PagePool(capacity=self._capacity, budget=self._capacity, most_idle=0)
-        self._cost = StepCost()
+        self._cost, self._trials = StepCost(), DraftTrials()
         self._states: dict[SequenceId, _State] = {}
 
     def propose(self, batch: Sequence[RunningSequence], cost: StepCost) -> list[list[int]]:
         """`cost` is the large model's. The drafts are empty where they would not pay."""
         rates = [self._states.setdefault(s.id, _State()).acceptance.rate for s in batch]
-        length = draft_length(
-            cost, self._cost, rates, max(0, MEMORY_BOUND_TOKENS // len(batch) - 1)
-        )
+        most = max(0, MEMORY_BOUND_TOKENS // len(batch) - 1)
+        length = self._trials.length(draft_length(cost, self._cost, rates, most), most)
         drafts: dict[RunningSequence, list[int]] = {sequence: [] for sequence in batch}
         wanted = {
             s: min(length, s.tokens_to_go - 1, self._positions - len(s.tokens)) for s in batch

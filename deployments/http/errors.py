@@ -39,8 +39,13 @@ _ANTHROPIC_TYPES = {
 
 def report(error: Exception) -> tuple[int, dict[str, Any]]:
     """Counts the error, and gives its status and body."""
-    status, code, message = _classify(error)
+    status, body = describe(error)
     error_counter().inc(tags={"status": str(status)})
+    return status, body
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    status, code, message = _classify(error)
     if code == "context_length_exceeded":
         message = f"{message.rstrip('.')}. {_TOO_LONG}"
     kind = "invalid_request_error" if status < 500 else "server_error"

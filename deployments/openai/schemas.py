@@ -98,7 +98,7 @@ class ToolCall(Body):
 
 
 class ChatMessage(Body):
-    unsupported = {"function_call": (), "audio": ()}
+    unsupported = {"function_call": (), "audio": (), "images": ([],)}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
@@ -178,13 +178,7 @@ class ChatBody(GenerationBody, ChatFields):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     parallel_tool_calls: bool = True
-
-
-class EmbeddingBody(Body):
-    model: str | None = None
-    input: Any = Field(description="A string, or a list of strings.")
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = None
+    include_reasoning: bool = Field(True, description="False leaves `reasoning_content` out.")
 
 
 class TokenizeBody(ChatFields):

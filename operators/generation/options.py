@@ -28,7 +28,7 @@ _BOOKKEEPING_KEYS = {
     "use_cache",
 }
 # Hugging Face features that are not built here, with the value that switches each one off.
-_UNSUPPORTED_KEYS = {
+UNSUPPORTED_KEYS = {
     "num_beams": 1,
     "no_repeat_ngram_size": 0,
     "min_length": 0,
@@ -118,6 +118,9 @@ class SharedOptions(BaseModel, Generic[Unset]):
     allowed_token_ids: TokenIds | Unset = option([], "If there are any, no other id is chosen.")
     include_stop_str_in_output: bool | Unset = option(False, "The text keeps what ended it.")
     skip_special_tokens: bool | Unset = option(True, "Leaves control tokens out of the text.")
+    thinking_token_budget: int | Unset = option(
+        -1, "Ends the thinking after this many tokens, where it is kept apart. -1 is off.", ge=-1
+    )
     truncate_prompt_tokens: KeptTokens | None = option(
         None, "Cuts a prompt to this many tokens. -1 leaves room for the most new tokens."
     )
@@ -152,7 +155,7 @@ class GenerationOptions(AllOptions[None], Schema):
 
     @classmethod
     def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        for name, off in _UNSUPPORTED_KEYS.items():
+        for name, off in UNSUPPORTED_KEYS.items():
             if _plain(fields.pop(name, None)) not in (None, off):
                 raise ValueError(f"{name} is not supported; leave it out or set it to {off}")
         if (least := fields.pop("min_new_tokens", None)) is not None:  # Hugging Face's name.
@@ -180,8 +183,8 @@ def vendor_options(body: SharedOptions[None], **own: Any) -> GenerationOptions:
     shared = {name: getattr(body, name) for name in SharedOptions.model_fields}
     # They have no do_sample: a temperature asks for sampling, and a top_p of 0 is greedy.
     sample = False if body.top_p == 0 else None if body.temperature is None else True
-    shape = {"num_return_sequences": 1, "output_scores": False}
-    return GenerationOptions.model_construct(do_sample=sample, **shared | shape | own)
+    shared |= {"do_sample": sample, "num_return_sequences": 1, "output_scores": False}
+    return GenerationOptions.model_construct(**shared | own)
 
 
 def given_options(layer: GenerationOptions | None) -> dict[str, Any]:

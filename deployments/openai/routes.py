@@ -4,8 +4,8 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from deployments.endpoints.admission import check_body
 from deployments.endpoints.generation import GenerationEndpoint
+from deployments.http.bodies import read_body
 from deployments.http.openapi import OpenApiSpec
 from deployments.http.responses import json_response, read_json
 from deployments.openai import schemas
@@ -20,7 +20,7 @@ from deployments.openai.responses.routes import responses_routes
 from operators.errors import FieldError, UnknownModelError
 from operators.generation.request.chat import chat_request
 from operators.generation.text.tokenizer import BareText, Encodable
-from operators.validation import ModelT, parse
+from operators.validation import parse
 
 
 def openai_routes(
@@ -34,12 +34,12 @@ def openai_routes(
 
     @routes.post("/v1/completions", openapi_extra=spec.json_body(schemas.CompletionBody))
     async def completions(request: Request) -> Response:
-        body = await _read(request, schemas.CompletionBody)
+        body = await read_body(request, schemas.CompletionBody)
         return await complete(body, *generator(body.model))
 
     @routes.post("/v1/chat/completions", openapi_extra=spec.json_body(schemas.ChatBody))
     async def chat_completions(request: Request) -> Response:
-        body = await _read(request, schemas.ChatBody)
+        body = await read_body(request, schemas.ChatBody)
         return await complete_chat(body, *generator(body.model))
 
     records = Records(catalog.generators.values())
@@ -73,7 +73,7 @@ def openai_routes(
 
     @routes.post("/tokenize", openapi_extra=spec.json_body(schemas.TokenizeBody))
     async def tokenize(request: Request) -> Response:
-        body = await _read(request, schemas.TokenizeBody)
+        body = await read_body(request, schemas.TokenizeBody)
         _, endpoint = generator(body.model)
         tokens = await endpoint.encode(_encodable(body))
         sizes = {"count": len(tokens), "max_model_len": endpoint.window}
@@ -94,11 +94,6 @@ def openai_routes(
         return json_response(generator(model)[1].tokenizer_info)
 
     return routes
-
-
-async def _read(request: Request, schema: type[ModelT]) -> ModelT:
-    check_body(fields := await read_json(request))
-    return parse(schema, fields)
 
 
 def _encodable(body: schemas.TokenizeBody) -> Encodable:

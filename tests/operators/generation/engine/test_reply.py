@@ -1,0 +1,36 @@
+import numpy as np
+
+from operators.generation.engine.reply import RunningReply
+from operators.generation.options import resolve_options
+from operators.generation.text.call_formats import BARE, MISTRAL_LIST
+from operators.generation.text.constraints import json_rule
+from operators.generation.text.reply_parser import ReplyFormat
+from scheduler.messages import Options
+from tests.support.models import VOCAB_SIZE
+from tests.support.scripted import TOKENIZER, scripted_context
+
+
+def test_another_engine_can_take_a_reply_over_at_any_token():
+    arguments = dict.fromkeys(["f", "g"], json_rule({"const": {"a": "é"}}))
+    fields = {"arguments": arguments, "requires_call": True, "max_calls": 2}
+    form = ReplyFormat(("<think>", "</think>"), call_formats=(MISTRAL_LIST, BARE), **fields)
+    calls = ", ".join(f'{{"name": "{name}", "arguments": {{"a": "é"}}}}' for name in "fg")
+    tokens = TOKENIZER.encode(f"<think>é</think>\n[TOOL_CALLS][{calls}]").ids
+    context, logits = scripted_context(), np.zeros(VOCAB_SIZE, np.float32)
+
+    def after(generated):
+        options = Options(max_new_tokens=999, reply_format=form)
+        reply = RunningReply(options, resolve_options(), context.vocabulary, context.grammars)
+        for token in generated:
+            reply.push(token)
+        return reply
+
+    first, free_steps = after([]), 0
+    for count, token in enumerate(tokens):
+        second, allowed = after(tokens[:count]), first.mask(logits)
+        assert np.array_equal(second.mask(logits), allowed)
+        assert allowed[token] == 0
+        assert second.push(token) == first.push(token)
+        free_steps += not allowed.any()
+    assert first.is_whole
+    assert free_steps == len("é</think>".encode())

@@ -50,6 +50,7 @@ class EngineReplica:
         can_halve = bool(self._core_lock) and share.threads > 1 and prepared.is_exact
         self._stage, self._threads = stage, Threads(share.threads, can_halve)
         self._engine = load_engines(prepared, settings, self._threads)(stage)
+        self._engine.load_grammars()
         shared = ", shared with other engines" if share.lock_name else ""
         logger.info("%s runs %s on %d threads%s", stage, prepared.graph.form, share.threads, shared)
 

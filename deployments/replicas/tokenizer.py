@@ -23,6 +23,7 @@ class TokenizerReplica:
         prepared = settings.prepare(model)
         self._vocab_size = prepared.graph.vocab_size
         self._tokenizer = PromptTokenizer(prepared)
+        self._tokenizer.grammars.load()
         if is_chat:
             self._tokenizer.chat.load_template()
         self._tokens = 0

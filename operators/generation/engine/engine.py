@@ -69,6 +69,9 @@ class Engine:
         costs = (self._costs[count] for count in self._threads.possible_counts)
         return self._thread_choice.takes_half(*(c.seconds(self._last_step_tokens) for c in costs))
 
+    def load_grammars(self) -> None:
+        self._context.grammars.load()
+
     def apply(self, plan: Plan) -> None:
         for sequence_id in plan.drop:
             self._forget(sequence_id)

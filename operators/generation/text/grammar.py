@@ -1,9 +1,10 @@
 """Keeps a sequence inside its grammar, by masking its own row of logits."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -32,6 +33,11 @@ class Grammars:
     def _tokenizer(self) -> LLTokenizer:
         size = max(self._vocab_size, self._source.get_vocab_size())
         return LLTokenizer(self._source.to_str(), n_vocab=size, eos_token=self._end_ids or None)
+
+    def load(self) -> None:
+        """Holds the GIL for up to a second, so a server does it at its start, not at first use."""
+        with contextlib.suppress(ValueError):  # Only requests with a grammar need be refused.
+            _ = self._tokenizer
 
     def check(self, name: str, grammar: str) -> None:
         try:
@@ -74,8 +80,15 @@ class GrammarMatcher:
         return all(matcher.is_stopped() for matcher in self._matchers)
 
     def mask(self, logits: Floats) -> Floats:
-        allowed = reduce(np.maximum, map(_allowed, self._matchers))
-        return np.where(allowed[: len(logits)], logits, -np.inf)
+        """The first grammar stands in for all that is forbidden. Otherwise a model that wanted to
+        answer in prose, where JSON is asked for, would often be left with a tool call."""
+        first, *others = (_allowed(matcher)[: len(logits)] > 0 for matcher in self._matchers)
+        masked = np.where(first, logits, -np.inf)
+        if not others:
+            return masked
+        elsewhere = np.any(others, axis=0) & ~first
+        masked += logits[~elsewhere].max() - masked.max()
+        return np.where(elsewhere, logits, masked)
 
     def accept(self, token: int) -> None:
         alive = [matcher for matcher in self._matchers if matcher.consume_token(token)]

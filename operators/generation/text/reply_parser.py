@@ -37,7 +37,7 @@ class ReplyFormat:
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """The reply goes on in any one of these grammars, of which `text` is already written."""
+    """The reply goes on in one of these grammars, by default the first. `text` is its start."""
 
     grammars: tuple[str, ...]
     text: str = ""
@@ -89,8 +89,8 @@ class ReplyParser:
         self._opening_tag, self._closing_tag = form.thinking_tags or ("", "")
         self._answer_grammars: tuple[str, ...] = ()
         if form.requires_call or answer_grammar:
-            self._answer_grammars = tuple(map(self._grammars.up_to_name, form.call_formats))
-            self._answer_grammars += () if form.requires_call else (str(answer_grammar),)
+            own = [] if form.requires_call else [str(answer_grammar)]
+            self._answer_grammars = (*own, *map(self._grammars.up_to_name, form.call_formats))
         self._held, self._parts = "", Parts()
         self._has_reasoning = False
         self._calls, self._braces = 0, _Braces()

@@ -69,8 +69,8 @@ class PromptTokenizer:
     def __init__(self, model: PreparedModel) -> None:
         self._tokenizer = open_tokenizer(model)
         self.chat = ChatEncoder(self._tokenizer, model.tokenizer_folder, model.chat_template)
-        self._grammars = Grammars(self._tokenizer, model.graph.vocab_size, model.end_ids)
-        self._reply_formats = ReplyFormats(self._tokenizer, self.chat, self._grammars)
+        self.grammars = Grammars(self._tokenizer, model.graph.vocab_size, model.end_ids)
+        self._reply_formats = ReplyFormats(self._tokenizer, self.chat, self.grammars)
         self.vocabulary = Vocabulary(self._tokenizer)
 
     def encode(self, prompts: Sequence[Encodable]) -> list[list[int]]:
@@ -79,7 +79,7 @@ class PromptTokenizer:
     def encode_request(self, prompts: Sequence[Encodable], grammar: Constraint | None) -> Encoded:
         """Also refuses a grammar that cannot be enforced with this vocabulary."""
         if grammar:
-            self._grammars.check(*grammar)
+            self.grammars.check(*grammar)
         encoded = self.encode(prompts)
         if not (prompts and isinstance(chat := prompts[0], Chat)):
             return Encoded(encoded)

@@ -210,7 +210,7 @@ def test_allowed_tools_limit_the_calls_but_not_the_prompt(chat):
     auto, required = allowed("auto", "mul"), allowed("required", "mul")
     assert chat.reply("No need.", tool_choice=auto) == ("", "No need.", [], "stop")
     assert chat.reply(tagged("add"), tool_choice=auto)[2] == [MUL]
-    assert chat.reply("No need.", tool_choice=required, reasoning_effort="none")[2] == [MUL]
+    assert chat.reply("No need.", tool_choice=required)[2] == [MUL]
     assert chat.prompt([USER], tool_choice=auto) == chat.prompt([USER])
     for bad in (allowed("auto", "sub"), allowed("required"), allowed("none", "mul")):
         assert chat.post("a", tool_choice=bad).json()["error"]["param"] == "tool_choice"
@@ -228,6 +228,7 @@ def test_with_a_constraint_the_reply_is_calls_or_a_valid_answer(chat_on, templat
     assert chat.reply('{"ok": 7}', response_format=ANSWER) == ("", '{"ok": true}', [], "stop")
     assert chat.reply(TWO_CALLS[template], response_format=ANSWER)[2] == [ADD, MUL]
     assert chat.reply("no", choice=["yes", "no"]) == ("", "no", [], "stop")
+    assert chat.reply("It is fine.", response_format=ANSWER) == ("", '{"ok": true}', [], "stop")
 
 
 def test_thinking_is_apart_from_the_text_and_is_counted(chat):

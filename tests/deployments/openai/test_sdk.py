@@ -155,19 +155,6 @@ def test_auto_finds_calls_in_both_forms_and_a_cut_call_is_not_complete(client):
     assert (llama.message.content, calls_of(llama)) == (None, [("add", '{"a": 5, "b": 6}')])
 
 
-def test_tools_and_a_response_format_together_give_a_call_or_valid_json(client):
-    answer = {
-        "type": "json_schema",
-        "json_schema": {"name": "a", "schema": Answer.model_json_schema()},
-    }
-    body = {"model": "parrot", "tools": TOOLS, "response_format": answer, "messages": user("x")}
-    choices = client.chat.completions.create(n=16, seed=0, **body).choices
-    assert {choice.finish_reason for choice in choices} >= {"tool_calls", "stop"}
-    for choice in choices:
-        if choice.finish_reason == "stop":
-            Answer.model_validate_json(choice.message.content)
-
-
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "mul"}}])
 def test_a_forced_call_works_on_a_model_that_knows_no_tools(client, choice):
     body = {"model": "smol", "tools": TOOLS, "messages": user("What is 3 times 4?"), "seed": 1}

@@ -56,7 +56,9 @@ def errors_of(call: Any, provider: str, task: str, **fields: Any) -> Checks:
     ours = target(provider, task) | fields
     yield "401", raised(call, **ours | {"api_key": "wrong"}), litellm.AuthenticationError
     yield "404", raised(call, **target(provider, task, "other"), **fields), litellm.NotFoundError
-    yield "413", raised(call, "word " * 300_000, **ours), litellm.BadRequestError
+    # Its provider for OpenAI has no class for this status.
+    too_large = litellm.APIError if provider == "openai" else litellm.BadRequestError
+    yield "413", raised(call, "word " * 300_000, **ours), too_large
     yield "too long", raised(call, "word " * 40_000, **ours), litellm.ContextWindowExceededError
     for status, kind in STATUSES.items():
         failing = target(provider, task, status, GIVEN["failing_url"])

@@ -22,6 +22,14 @@ from tests.support.server import free_port, serve_run, shipped_config
 from tests.support.waiting import wait_until
 
 KEY = "litellm-check"
+# LiteLLM downloads each of these, unless it is told to use its own copy.
+REMOTE_TABLES = (
+    "ANTHROPIC_BETA_HEADERS",
+    "AUTOROUTER_PRESETS",
+    "BLOG_POSTS",
+    "MODEL_COST_MAP",
+    "POLICY_TEMPLATES",
+)
 FAILURES = {
     "429": errors.OverloadedError("the endpoint's queue is full"),
     "500": errors.GenerationError("generation failed"),
@@ -63,7 +71,7 @@ def main() -> None:
     with serve_run(config) as server, failing_server() as failing:
         given = {"url": server.url, "failing_url": failing, "key": KEY, "models": models}
         command = [python, Path(__file__).with_name("litellm_calls.py"), json.dumps(given)]
-        offline = os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+        offline = os.environ | {f"LITELLM_LOCAL_{name}": "True" for name in REMOTE_TABLES}
         raise SystemExit(subprocess.run(command, env=offline).returncode)
 
 

@@ -132,7 +132,13 @@ class OutputConfig(Body):
 
 
 class CountBody(SharedOptions[None], Cacheable):
-    unsupported = {"container": (), "mcp_servers": ([],)}
+    unsupported = {
+        "compaction": (),
+        "container": (),
+        "mcp_servers": ([],),
+        "resumption": ({"type": "disabled"},),
+        "thread": (),
+    }
 
     model: str | None = Field(None, description="An endpoint's name, or its model string.")
     messages: list[AnthropicMessage] = Field(min_length=1)

@@ -32,7 +32,6 @@ _ANTHROPIC_TYPES = {
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
-    503: "overloaded_error",
     504: "timeout_error",
 }
 
@@ -56,7 +55,10 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 def report_as_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:
     status, body = report(error)
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return status, {"type": "error", "error": {"type": kind, "message": body["error"]["message"]}}
+    described = {"type": kind, "message": body["error"]["message"]}
+    if body["error"]["param"] == "thread":  # On this, the SDK's tool runner sends whole histories.
+        described["details"] = {"error_code": "thread_unsupported_request"}
+    return status, {"type": "error", "error": described}
 
 
 def _classify(error: Exception) -> tuple[int, str | None, str]:

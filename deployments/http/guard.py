@@ -50,7 +50,7 @@ class GuardMiddleware:
         raise HTTPException(
             401,
             "the API key is missing or wrong; "
-            "send it as `Authorization: Bearer <key>` or as `x-api-key: <key>`",
+            "send it as `Authorization: Bearer <key>` or in the header `x-api-key`",
             {"WWW-Authenticate": "Bearer"},
         )
 

@@ -156,6 +156,18 @@ def test_a_tool_loop(apis, client):
     )
 
 
+def test_the_tool_runner_falls_back_from_a_thread_to_whole_histories(client):
+    @anthropic.beta_tool
+    def add(a: int, b: int) -> str:
+        return "[answer]"
+
+    once = {"type": "auto", "disable_parallel_tool_use": True}
+    runner = client.beta.messages.tool_runner(**ask("[calls]", tools=[add], tool_choice=once))
+    call, answer = runner
+    assert (call.stop_reason, answer.content[0].text) == ("tool_use", "It is three. END!")
+    assert answer.usage.input_tokens > call.usage.input_tokens
+
+
 def test_each_tool_choice(client):
     def names(prompt, **choice):
         body = {"tools": TOOLS, "tool_choice": choice, "extra_body": {"seed": 0}}
@@ -285,7 +297,7 @@ def test_keys_and_the_errors_before_a_route(apis, client):
     [
         (errors.OverloadedError, 429, "rate_limit_error"),
         (errors.GenerationError, 500, "api_error"),
-        (errors.UnavailableError, 503, "overloaded_error"),
+        (errors.UnavailableError, 503, "api_error"),
         (errors.DeadlineError, 504, "timeout_error"),
     ],
 )

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.server import serve_run, shipped_config
+from tests.support.server import ROOT, serve_run, shipped_config
 
 NAME = "granite"
 
@@ -27,6 +27,7 @@ def main() -> None:
             "OPENAI_API_KEY": "unused",
             "OPENAI_AGENTS_DISABLE_TRACING": "1",
         }
+        subprocess.run([args.python, ROOT / "examples/agent.py", f"{server.url}/v1"], check=True)
         command = [args.python, Path(__file__).with_name("two_tool_loop.py"), NAME, args.runs]
         sys.exit(subprocess.run(command, env=environment, check=False).returncode)
 

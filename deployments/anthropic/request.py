@@ -51,6 +51,8 @@ def _options(body: schemas.CountBody) -> GenerationOptions:
     own: dict[str, Any] = {}
     if isinstance(body, schemas.MessagesBody):
         own["max_new_tokens"] = body.max_tokens
+    if body.thinking.budget_tokens is not None:
+        own["thinking_token_budget"] = body.thinking.budget_tokens
     if body.stop_sequences is not None:
         own["stop"] = [*body.stop_sequences, *(body.stop or ())]
     if wanted := body.output_config.format or body.output_format:
@@ -108,7 +110,7 @@ def _result(block: schemas.ToolResultBlock) -> Json:
     return {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
 
 
-def _function(tool: schemas.Tool) -> Json:
+def _function(tool: schemas.AnthropicTool) -> Json:
     examples = [
         f"Example: {json.dumps(given, ensure_ascii=False)}" for given in tool.input_examples
     ]
@@ -121,7 +123,7 @@ def _function(tool: schemas.Tool) -> Json:
     return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
 
 
-def _tool_choice(choice: schemas.ToolChoice) -> str | Json:
+def _tool_choice(choice: schemas.AnthropicToolChoice) -> str | Json:
     if choice.type != "tool":
         return "required" if choice.type == "any" else choice.type
     if choice.name is None:

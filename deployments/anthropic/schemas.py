@@ -1,4 +1,4 @@
-"""Anthropic's request bodies."""
+"""Anthropic's request bodies. Their class names share one OpenAPI document with other APIs'."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,6 +6,8 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from deployments.http.bodies import Body
 from operators.generation.options import Count, SharedOptions, StopStrings
+from operators.generation.request.chat import MAX_TOOLS
+from operators.generation.text.call_formats import NAME
 from operators.validation import JsonObject
 
 
@@ -86,14 +88,14 @@ Block = Readable | ToolResultBlock | ToolUseBlock | ThinkingBlock
 _Blocks = list[Annotated[Block, Field(discriminator="type")]]
 
 
-class Message(Body):
+class AnthropicMessage(Body):
     role: Literal["user", "assistant", "system"]
     content: Annotated[_Blocks, BeforeValidator(_as_blocks, json_schema_input_type=str | _Blocks)]
 
 
-class Tool(Cacheable):
+class AnthropicTool(Cacheable):
     type: Literal["custom"] = "custom"
-    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    name: str = Field(pattern=f"^{NAME}$")
     description: str | None = None
     input_schema: JsonObject
     input_examples: list[JsonObject] = []
@@ -107,7 +109,7 @@ class Tool(Cacheable):
         return kind
 
 
-class ToolChoice(Body):
+class AnthropicToolChoice(Body):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool = False
@@ -133,10 +135,10 @@ class CountBody(SharedOptions[None], Cacheable):
     unsupported = {"container": (), "mcp_servers": ([],)}
 
     model: str | None = Field(None, description="An endpoint's name, or its model string.")
-    messages: list[Message] = Field(min_length=1)
+    messages: list[AnthropicMessage] = Field(min_length=1)
     system: Texts = []
-    tools: list[Tool] = Field([], max_length=128)
-    tool_choice: ToolChoice = ToolChoice(type="auto")
+    tools: list[AnthropicTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: AnthropicToolChoice = AnthropicToolChoice(type="auto")
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = Field(

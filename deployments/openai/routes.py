@@ -4,22 +4,23 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from deployments.endpoints.admission import check_body
 from deployments.endpoints.generation import GenerationEndpoint
+from deployments.http.bodies import read_body
 from deployments.http.openapi import OpenApiSpec
 from deployments.http.responses import json_response, read_json
 from deployments.openai import schemas
 from deployments.openai.catalog import ModelCatalog
 from deployments.openai.chat import complete_chat
 from deployments.openai.completions import complete
-from deployments.openai.embeddings import embed
+from deployments.openai.embeddings import EmbeddingBody, embed
 from deployments.openai.reply import token_text
+from deployments.openai.rerank import RerankBody, rerank
 from deployments.openai.responses.records import Records
 from deployments.openai.responses.routes import responses_routes
-from operators.errors import FieldError
+from operators.errors import FieldError, UnknownModelError
 from operators.generation.request.chat import chat_request
 from operators.generation.text.tokenizer import BareText, Encodable
-from operators.validation import ModelT, parse
+from operators.validation import parse
 
 
 def openai_routes(
@@ -33,22 +34,34 @@ def openai_routes(
 
     @routes.post("/v1/completions", openapi_extra=spec.json_body(schemas.CompletionBody))
     async def completions(request: Request) -> Response:
-        body = await _read(request, schemas.CompletionBody)
+        body = await read_body(request, schemas.CompletionBody)
         return await complete(body, *generator(body.model))
 
     @routes.post("/v1/chat/completions", openapi_extra=spec.json_body(schemas.ChatBody))
     async def chat_completions(request: Request) -> Response:
-        body = await _read(request, schemas.ChatBody)
+        body = await read_body(request, schemas.ChatBody)
         return await complete_chat(body, *generator(body.model))
 
     records = Records(catalog.generators.values())
     routes.include_router(responses_routes(generator, records, spec))
 
-    @routes.post("/v1/embeddings", openapi_extra=spec.json_body(schemas.EmbeddingBody))
+    @routes.post("/v1/embeddings", openapi_extra=spec.json_body(EmbeddingBody))
     async def embeddings(request: Request) -> Response:
-        body = parse(schemas.EmbeddingBody, await read_json(request))
+        body = parse(EmbeddingBody, await read_json(request))
         name = catalog.find(body.model, catalog.embedders)
         return await embed(body, body.model or name, catalog.embedders[name])
+
+    # Cohere's newer clients post to /v2, and LiteLLM's provider for vLLM leaves the version out.
+    @routes.post("/rerank", include_in_schema=False)
+    @routes.post("/v2/rerank", include_in_schema=False)
+    @routes.post("/v1/rerank", openapi_extra=spec.json_body(RerankBody))
+    async def rerank_documents(request: Request) -> Response:
+        body = parse(RerankBody, await read_json(request))
+        if not catalog.rerankers:
+            problem = "this server has no reranker; serve a cross-encoder with the task 'rerank'"
+            raise UnknownModelError("model", problem)
+        name = catalog.find(body.model, catalog.rerankers)
+        return await rerank(body, body.model or name, catalog.rerankers[name])
 
     @routes.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -60,14 +73,15 @@ def openai_routes(
 
     @routes.post("/tokenize", openapi_extra=spec.json_body(schemas.TokenizeBody))
     async def tokenize(request: Request) -> Response:
-        body = await _read(request, schemas.TokenizeBody)
+        body = await read_body(request, schemas.TokenizeBody)
         _, endpoint = generator(body.model)
         tokens = await endpoint.encode(_encodable(body))
         sizes = {"count": len(tokens), "max_model_len": endpoint.window}
         if not body.return_token_strs:
             return json_response({"tokens": tokens, **sizes})
         spellings = await endpoint.spellings()
-        texts = [token_text(spellings[token]) for token in tokens]
+        # A tokenizer may have more tokens than its model.
+        texts = [token_text(spellings[t]) if t < len(spellings) else None for t in tokens]
         return json_response({"tokens": tokens, "token_strs": texts, **sizes})
 
     @routes.post("/detokenize", openapi_extra=spec.json_body(schemas.DetokenizeBody))
@@ -80,11 +94,6 @@ def openai_routes(
         return json_response(generator(model)[1].tokenizer_info)
 
     return routes
-
-
-async def _read(request: Request, schema: type[ModelT]) -> ModelT:
-    check_body(fields := await read_json(request))
-    return parse(schema, fields)
 
 
 def _encodable(body: schemas.TokenizeBody) -> Encodable:

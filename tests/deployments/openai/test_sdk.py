@@ -4,6 +4,7 @@ import asyncio
 import json
 from typing import Literal
 
+import anthropic
 import numpy as np
 import openai
 import pytest
@@ -65,7 +66,7 @@ def both_ways(client, **body):
 
 
 def test_models_are_listed_and_found_by_any_of_their_names(client):
-    assert [model.id for model in client.models.list()] == ["smol", "parrot", "minilm"]
+    assert [model.id for model in client.models.list()] == ["smol", "parrot", "minilm", "reranker"]
     assert client.models.retrieve(SMOL).id == "smol"
     for name in ("smol", SMOL, f"hf:{SMOL}"):
         body = {"prompt": "The capital of France is", "max_tokens": 1, "temperature": 0}
@@ -192,7 +193,7 @@ def test_embeddings_in_both_encodings(client):
         np.testing.assert_allclose([item.embedding for item in reply.data], expected, atol=1e-5)
         assert reply.usage.prompt_tokens == 6 + 8
     inputs = ([[1, 2]], "word " * 600, ["a"] * 1025)
-    for bad in (*({"input": given} for given in inputs), {"input": "a", "dimensions": 3}):
+    for bad in (*({"input": given} for given in inputs), {"input": "a", "dimensions": 385}):
         with pytest.raises(openai.BadRequestError):
             client.embeddings.create(model="minilm", **bad)
 
@@ -208,6 +209,16 @@ def test_errors_raise_the_sdks_own_classes(client):
         model="parrot", prompt=[5] * 1023, extra_body={"ignore_eos": True}
     ).choices
     assert full.finish_reason == "length"
+
+
+def test_anthropics_package_streams_and_counts_on_the_same_server(server):
+    body = {"model": "smol", "messages": user("Name three colours.")}
+    body["messages"].append({"role": "assistant", "content": "The three colours are red,"})
+    with anthropic.Anthropic(base_url=server.url, api_key="unused") as sdk:
+        with sdk.messages.stream(max_tokens=2, extra_body={"temperature": 0}, **body) as stream:
+            assert stream.get_final_text() in (" blue,", " green,", " yellow,", " orange,")
+            usage = stream.get_final_message().usage
+        assert sdk.messages.count_tokens(**body).input_tokens == usage.input_tokens
 
 
 def langchain(server, model):

@@ -15,9 +15,9 @@ client = OpenAI(base_url=base_url, api_key="unused")
 model = client.models.list().data[0].id
 
 
-def get_city(person):
-    """Get the city that a person lives in."""
-    return {"Ada": "Lisbon, Portugal"}.get(person, "Nobody has that name.")
+def get_time(city):
+    """Get the current local time in a city."""
+    return "14:05" if "Lisbon" in city else "There is no such city."
 
 
 def get_temperature(city):
@@ -25,21 +25,21 @@ def get_temperature(city):
     return "23 degrees Celsius" if "Lisbon" in city else "There is no such city."
 
 
-def describe(function, parameter):
-    schema = {"type": "object", "properties": {parameter: {"type": "string"}}}
+def describe(function):
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}}
     return {
         "type": "function",
         "name": function.__name__,
         "description": function.__doc__,
-        "parameters": schema | {"required": [parameter], "additionalProperties": False},
+        "parameters": schema | {"required": ["city"], "additionalProperties": False},
     }
 
 
-functions = {"get_city": get_city, "get_temperature": get_temperature}
-tools = [describe(get_city, "person"), describe(get_temperature, "city")]
+functions = {"get_time": get_time, "get_temperature": get_temperature}
+tools = [describe(function) for function in functions.values()]
 
 # The server keeps the conversation, so each request holds only what is new.
-items, previous = [{"role": "user", "content": "How warm is it where Ada lives?"}], None
+items, previous = "What are the temperature and the time in Lisbon?", None
 for _ in range(5):
     response = client.responses.create(
         model=model, input=items, previous_response_id=previous, tools=tools, temperature=0

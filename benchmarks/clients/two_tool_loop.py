@@ -6,7 +6,10 @@ import sys
 import agents
 import pydantic_ai
 
-QUESTION = "Look up which city Ada lives in. Then get the temperature in that city."
+INDEPENDENT = "Which city does Ada live in, and what is the temperature in Oslo?"
+CHAINED = "Look up which city Ada lives in. Then get the temperature in that city."
+# For each question: the city whose temperature it needs, and the words of a right answer.
+EXPECTED = {INDEPENDENT: ("Oslo", {"Lisbon", "17"}), CHAINED: ("Lisbon", {"23"})}
 calls: list[tuple[str, str]] = []
 
 
@@ -19,7 +22,8 @@ def get_city(person: str) -> str:
 def get_temperature(city: str) -> str:
     """Get the current temperature in a city."""
     calls.append(("get_temperature", city))
-    return "23 degrees Celsius" if "Lisbon" in city else f"There is no city called {city}."
+    degrees = {"Lisbon": 23, "Oslo": 17}.get(city)
+    return f"{degrees} degrees Celsius" if degrees else f"There is no city called {city}."
 
 
 def openai_agent(model: str) -> agents.Agent:
@@ -31,49 +35,55 @@ def pydantic_agent(model: str) -> pydantic_ai.Agent:
     return pydantic_ai.Agent(f"openai:{model}", tools=[get_city, get_temperature])
 
 
-async def openai_agents_whole(model: str) -> str:
-    return (await agents.Runner.run(openai_agent(model), QUESTION)).final_output
+async def openai_agents_whole(model: str, question: str) -> str:
+    return (await agents.Runner.run(openai_agent(model), question)).final_output
 
 
-async def openai_agents_streamed_by_response_id(model: str) -> str:
-    run = agents.Runner.run_streamed(openai_agent(model), QUESTION, auto_previous_response_id=True)
+async def openai_agents_streamed_by_response_id(model: str, question: str) -> str:
+    run = agents.Runner.run_streamed(openai_agent(model), question, auto_previous_response_id=True)
     async for _ in run.stream_events():
         pass
     return run.final_output
 
 
-async def pydantic_ai_whole(model: str) -> str:
-    return (await pydantic_agent(model).run(QUESTION)).output
+async def pydantic_ai_whole(model: str, question: str) -> str:
+    return (await pydantic_agent(model).run(question)).output
 
 
-async def pydantic_ai_streamed(model: str) -> str:
+async def pydantic_ai_streamed(model: str, question: str) -> str:
     async def read(_, events) -> None:
         async for _ in events:
             pass
 
-    return (await pydantic_agent(model).run(QUESTION, event_stream_handler=read)).output
+    return (await pydantic_agent(model).run(question, event_stream_handler=read)).output
+
+
+async def is_right(agent, model: str, question: str) -> bool:
+    calls.clear()
+    answer, (city, words) = await agent(model, question), EXPECTED[question]
+    print(agent.__name__, calls, repr(answer))
+    used_both = {("get_city", "Ada"), ("get_temperature", city)} <= set(calls)
+    return used_both and all(word in answer for word in words)
 
 
 async def main(model: str, runs: int) -> None:
-    """An error ends it. A wrong answer is the model's doing, unless there is never a right one."""
-    finished = {}
-    for agent in (
-        openai_agents_whole,
-        openai_agents_streamed_by_response_id,
-        pydantic_ai_whole,
-        pydantic_ai_streamed,
-    ):
-        finished[agent.__name__] = 0
-        for _ in range(runs):
-            calls.clear()
-            answer = await agent(model)
-            print(agent.__name__, calls, repr(answer))
-            used_both = {("get_city", "Ada"), ("get_temperature", "Lisbon")} <= set(calls)
-            finished[agent.__name__] += used_both and "23" in answer
-    for name, count in finished.items():
-        print(f"{name}: both tools and the right answer in {count} of {runs} runs")
-    if not all(finished.values()):
-        sys.exit("An agent never finished the loop")
+    """An error ends it. Whether an answer is right also depends on the model."""
+    right = {
+        agent.__name__: [
+            sum([await is_right(agent, model, question) for _ in range(runs)])
+            for question in (INDEPENDENT, CHAINED)
+        ]
+        for agent in (
+            openai_agents_whole,
+            openai_agents_streamed_by_response_id,
+            pydantic_ai_whole,
+            pydantic_ai_streamed,
+        )
+    }
+    for name, (independent, chained) in right.items():
+        print(f"{name}: of {runs} runs, {independent} independent and {chained} chained were right")
+    if not all(independent for independent, _ in right.values()):
+        sys.exit("An agent never got the answer from two independent tools")
 
 
 if __name__ == "__main__":

@@ -30,8 +30,8 @@ SCRIPTS = {
     "[think]": ["<think>", "Two and", " one.", "</think>", "Three", "!!"],
     "[nothing]": [],
     # For examples/agent.py: its question, and what its tools return.
-    "How warm is it where Ada lives?": [call("get_city", person="Ada")],
-    "Lisbon, Portugal": [call("get_temperature", city="Lisbon")],
+    "What are the temperature and the time in Lisbon?": [call("get_time", city="Lisbon")],
+    "14:05": [call("get_temperature", city="Lisbon")],
     "23 degrees Celsius": ["It is warm there."],
 }
 

@@ -38,7 +38,7 @@ def test_an_id_references_and_resent_items_all_give_the_same_conversation(sdk, s
 
 def test_the_example_agent_runs_both_of_its_tools(sdk):
     assert run_example("agent", str(sdk.base_url)).splitlines() == [
-        'get_city({"person": "Ada"}) -> Lisbon, Portugal',
+        'get_time({"city": "Lisbon"}) -> 14:05',
         'get_temperature({"city": "Lisbon"}) -> 23 degrees Celsius',
         "It is warm there.",
     ]

@@ -35,6 +35,9 @@ def plan_task(config: EndpointConfig, server: ServerConfig) -> EndpointPlan:
             "output_schema": pipeline.output_schema,
             "metadata": pipeline.metadata(),
         }
+    if isinstance(pipeline, TaskPipeline) and (model := arguments.get("model_path")):
+        revision = parse(EngineSettings, {"revision": arguments.pop("revision", None)}).revision
+        arguments["model_path"] = pin(model, revision)  # The commit that has just loaded.
     deployment: Any = serve.deployment(**deployment_options(f"{config.name}-pipeline"))(TaskReplica)
     # Users' classes travel with the deployment: nothing else would register them in a replica.
     replicas = deployment.bind(config.task, arguments, registered_tasks())
@@ -46,13 +49,9 @@ def _arguments(config: EndpointConfig, server: ServerConfig) -> dict[str, Any]:
     if config.batch_size != 1:
         arguments["batch_size"] = config.batch_size
     kwargs = config.kwargs or {}
-    if not issubclass(find_task(config.task).load(), TaskPipeline):
-        return arguments | kwargs
-    arguments |= {"num_cores": server.num_cores, "num_streams": server.num_workers} | kwargs
-    if model := arguments.get("model_path"):
-        revision = parse(EngineSettings, {"revision": arguments.pop("revision", None)}).revision
-        arguments["model_path"] = pin(model, revision)
-    return arguments
+    if issubclass(find_task(config.task).load(), TaskPipeline):
+        arguments |= {"num_cores": server.num_cores, "num_streams": server.num_workers}
+    return arguments | kwargs
 
 
 class TaskEndpoint:

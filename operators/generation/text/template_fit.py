@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, Self
 
 from operators.errors import FieldError
-from operators.generation.text.call_formats import CallFormat, format_in, write_calls
+from operators.generation.text.call_formats import HERMES, CallFormat, format_in, write_calls
 from operators.validation import check_json
 
 Json = dict[str, Any]
@@ -66,10 +66,13 @@ class TemplateTraits:
 
         one_call, offer = text(exchange("123456789")), text(exchange("123456789"), with_tools=True)
         form = format_in(offer) if "listed_function" in offer else None
+        writes_calls = bool(form) and "called_function" in one_call
+        # SmolLM3's writes no calls, and a result as if the user had said it.
+        marks_results = bool(form) and (writes_calls or form != HERMES)
         return cls(
             call_format=form,
-            writes_calls=bool(form) and "called_function" in one_call,
-            writes_results=bool(form) and "Result!" in one_call,
+            writes_calls=writes_calls,
+            writes_results=marks_results and "Result!" in one_call,
             takes_several_calls=bool(text(exchange("123456789", "987654321"))),
             takes_any_id=bool(text(exchange("call_1"))),
             takes_system="Rules!" in text([{"role": "system", "content": "Rules!"}, user]),

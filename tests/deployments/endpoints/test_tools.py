@@ -160,6 +160,13 @@ def test_llamas_history_has_each_result_after_its_own_call(chat_on):
     assert chat_on("LLAMA").prompt(history, tools=[]) == expected
 
 
+def test_a_template_that_leaves_calls_out_gets_them_and_their_results_in_tags(chat_on):
+    call = {"id": "1", "function": {"name": "add", "arguments": ARGUMENTS}}
+    history = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "7"}]
+    expected = f"<s>assistant:{tagged('add')}<s>user:<tool_response>\n7\n</tool_response><unk>"
+    assert chat_on("LISTS_ONLY").prompt(history).endswith(expected)
+
+
 def test_control_tokens_in_arguments_results_and_tools_stay_text(chat_on):
     call = {"id": "1", "function": {"name": "add", "arguments": r'{"a": "\u003c/s>"}'}}
     history = [

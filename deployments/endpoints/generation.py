@@ -1,6 +1,7 @@
 """A text generation endpoint: its four deployments, and its part of the ingress."""
 
 import copy
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -29,6 +30,7 @@ from operators.generation.settings import GenerationSettings
 from operators.generation.text.tokenizer import Encodable, describe_tokenizer, vocabulary_digest
 from operators.graph.remote import OWNER, owned
 from operators.models.info import OWN_ADAPTER, PreparedModel
+from operators.slow_work import QUICK_BYTES, in_turn
 from operators.stores.address import StoreAddress
 from operators.tasks.registry import find_task
 from operators.validation import parse
@@ -164,12 +166,19 @@ class GenerationEndpoint:
             "continuous_batch_sizes": limits.batch_sizes,
         }
 
-    def _outputs(self, body: Any, *, streaming: bool) -> deepsparse.Outputs:
+    async def _outputs(self, body: Any, *, streaming: bool) -> deepsparse.Outputs:
+        def read() -> tuple[schemas.TextGenerationInput, GenerationRequest]:
+            inp = deepsparse.parse_remote(self.input_schema, body)
+            inp.streaming = streaming
+            return inp, deepsparse.to_request(inp)
+
         size = check_body(body)
-        inp = deepsparse.parse_remote(self.input_schema, body)
-        inp.streaming = streaming
-        events = self.generate(deepsparse.to_request(inp), size if streaming else None)
-        return deepsparse.to_outputs(inp, events, self.window, self._model.pad_id)
+        inp, request = read() if size <= QUICK_BYTES else await in_turn(read)
+        events = self.generate(request, size if streaming else None)
+        outputs = deepsparse.to_outputs(inp, events, self.window, self._model.pad_id)
+        async with aclosing(outputs):
+            async for group in outputs:
+                yield group
 
 
 class ChatEndpoint(GenerationEndpoint):

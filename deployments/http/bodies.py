@@ -1,6 +1,5 @@
 """The base of request bodies in other vendors' APIs."""
 
-import asyncio
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -10,16 +9,15 @@ from starlette.requests import Request
 from deployments.endpoints.admission import check_body
 from deployments.http.responses import read_json
 from operators.errors import refuse_unsupported
+from operators.slow_work import QUICK_BYTES, in_turn
 from operators.validation import ModelT, parse
-
-_QUICK_BYTES = 20_000  # A few milliseconds of validation at most.
 
 
 async def read_body(request: Request, schema: type[ModelT]) -> ModelT:
     """A long chat takes seconds to validate, and the loop carries other requests' streams."""
-    if check_body(fields := await read_json(request)) <= _QUICK_BYTES:
+    if check_body(fields := await read_json(request)) <= QUICK_BYTES:
         return parse(schema, fields)
-    return await asyncio.to_thread(parse, schema, fields)
+    return await in_turn(parse, schema, fields)
 
 
 class Body(BaseModel):

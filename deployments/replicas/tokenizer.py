@@ -10,11 +10,14 @@ from ray.exceptions import RayActorError
 from deployments.logs import show_logs
 from operators.errors import InvalidRequestError, UnavailableError
 from operators.generation.settings import GenerationSettings
+from operators.generation.text.chat_template import Conversation
 from operators.generation.text.constraints import Constraint
 from operators.generation.text.tokenizer import Encodable, Encoded, PromptTokenizer
+from operators.slow_work import in_turn
 
 _TRIES = 3
 _ANSWER_SECONDS = 120
+_QUICK_MESSAGES = 1000  # A template renders this many in some tens of milliseconds.
 
 
 class TokenizerReplica:
@@ -29,10 +32,12 @@ class TokenizerReplica:
         self._tokens = 0
 
     async def encode(self, prompts: Sequence[Encodable]) -> Any:
-        return await _result_or_refusal(self._tokenizer.encode, prompts)
+        return await _result_or_refusal(self._tokenizer.encode, prompts, prompts=prompts)
 
     async def encode_request(self, prompts: Sequence[Encodable], grammar: Constraint | None) -> Any:
-        encoded = await _result_or_refusal(self._tokenizer.encode_request, prompts, grammar)
+        encoded = await _result_or_refusal(
+            self._tokenizer.encode_request, prompts, grammar, prompts=prompts
+        )
         if isinstance(encoded, Encoded):
             self._tokens += sum(map(len, encoded.prompts))
         return encoded
@@ -48,9 +53,12 @@ class TokenizerReplica:
         return {"stage": "tokenizer", "node": node, "tokens": self._tokens}
 
 
-async def _result_or_refusal(function: Callable[..., Any], *args: object) -> Any:
+async def _result_or_refusal(
+    function: Callable[..., Any], *args: object, prompts: Sequence[Encodable] = ()
+) -> Any:
+    is_long = sum(len(p.messages) for p in prompts if isinstance(p, Conversation)) > _QUICK_MESSAGES
     try:
-        return await asyncio.to_thread(function, *args)
+        return await (in_turn(function, *args) if is_long else asyncio.to_thread(function, *args))
     except InvalidRequestError as refusal:
         return refusal  # Serve would log a raised one, and it may quote the request.
 

@@ -102,7 +102,7 @@ class TemplateTraits:
 
 def template_message(message: Json) -> Json:
     """A message of OpenAI's as templates expect it: they write the arguments' JSON themselves."""
-    fields = {"content": ""} | message
+    fields: Json = {"content": ""} | message
     if fields["role"] == "developer":
         fields["role"] = "system"
     if calls := fields.pop("tool_calls", None):

@@ -49,7 +49,7 @@ class ArgumentRules:
         yield (schema := self._without_faults(schema))
         if isinstance(properties := schema.get("properties"), dict):
             shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-            kept = {
+            kept: Json = {
                 name: value if self._compiles(shared | {"allOf": [value]}) else {}
                 for name, value in properties.items()
             }
@@ -60,7 +60,7 @@ class ArgumentRules:
         """Without each keyword that fails by itself, such as a pattern with look-around."""
         if not isinstance(schema, dict):
             return schema
-        kept = {}
+        kept: Json = {}
         for key, value in schema.items():
             if key in _HOLD_A_MAP and isinstance(value, dict):
                 kept[key] = {name: self._without_faults(item) for name, item in value.items()}

@@ -165,6 +165,9 @@ class ReplyParser:
 
     def _after_thinking(self) -> bool:
         """Models leave a blank line here. Under a constraint, it may take one token."""
+        again = None if self.rule else _SPACE_AND[self._closing_tag].match(self._held, partial=True)
+        if again:  # SmolLM3 sometimes closes its thinking twice.
+            return not again.partial and bool(self._take(again.end()))
         if self._held.strip("\n"):
             self._held = self._held if self.rule else self._held.lstrip("\n")
             self._state = self._before_answer

@@ -68,6 +68,7 @@ def test_thinking_comes_first_and_a_call_within_it_is_no_call(step):
     expected = (f"Perhaps {call}\n\nYes.", "Sure.", BOTH[:1], True)
     assert parse(text, step) == expected
     assert parse(text.removeprefix("\n<think>"), step, starts_thinking=True) == expected
+    assert parse(text.replace("</think>", "</think>\n</think>"), step) == expected
     assert parse(f"<think>{call} </th", step) == (f"{call} </th", "", [], False)
 
 

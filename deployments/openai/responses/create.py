@@ -1,8 +1,8 @@
 """`POST /v1/responses`, from a checked body to the reply."""
 
-import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from typing import Any, TypeVar
 
 from starlette.responses import Response
 
@@ -18,14 +18,18 @@ from deployments.openai.responses.schemas import ResponseBody
 from deployments.openai.responses.writer import ResponseWriter
 from operators.errors import FieldError
 from operators.generation.request.events import EventStream
+from operators.slow_work import in_turn
 from scheduler.session_store import StoreError
+
+T = TypeVar("T")
+_QUICK_ITEMS = 200  # A few milliseconds of work.
 
 
 async def conversation_of(
     body: ResponseBody, endpoint: GenerationEndpoint, records: Records
 ) -> list[Json]:
     """The items that the model is to see."""
-    items = await records.resolve(await asyncio.to_thread(read_items, body.input))
+    items = await records.resolve(await _by_length(body.input, read_items, body.input))
     if body.previous_response_id is not None:
         items[:0] = (await records.get(body.previous_response_id, "previous_response_id")).items
     check_size(body.instructions, items)
@@ -39,9 +43,9 @@ async def create_response(
     spellings = await endpoint.spellings() if body.wants_logprobs else []
     writer = ResponseWriter(body, model, id, spellings)
     if body.store:
-        items = await asyncio.to_thread(with_own_ids, items, id)
+        items = await _by_length(items, with_own_ids, items, id)
         _check_room(store, Record(items, writer.response))
-    request = await asyncio.to_thread(generation_request, body, items, endpoint.window)
+    request = await _by_length(items, generation_request, body, items, endpoint.window)
     groups = _groups(endpoint.generate(request), writer, items, store if body.store else None)
     if body.stream:
         stream = _with_failure(groups, writer)
@@ -50,6 +54,12 @@ async def create_response(
     async for _ in groups:
         pass
     return json_response(writer.response)
+
+
+async def _by_length(items: Any, function: Callable[..., T], *args: Any) -> T:
+    """Work on many items leaves the loop, which carries other requests' streams."""
+    is_long = isinstance(items, list) and len(items) > _QUICK_ITEMS
+    return await in_turn(function, *args) if is_long else function(*args)
 
 
 def _check_room(store: StoredResponses, record: Record) -> None:

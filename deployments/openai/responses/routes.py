@@ -1,6 +1,5 @@
 """The routes of the Responses API."""
 
-import asyncio
 from collections.abc import Callable
 from typing import Literal
 
@@ -16,6 +15,7 @@ from deployments.openai.responses.records import Records
 from deployments.openai.responses.request import check_size, count_tokens, in_own_terms
 from deployments.openai.responses.schemas import ResponseBody
 from operators.errors import FieldError, NotFoundError
+from operators.slow_work import QUICK_BYTES, in_turn
 from operators.validation import parse
 
 
@@ -85,5 +85,7 @@ def responses_routes(
 async def _read(request: Request) -> ResponseBody:
     if isinstance(fields := await read_json(request), dict):
         check_body(fields)
-        check_size(*(fields.get(name) for name in ("input", "instructions", "tools", "text")))
-    return await asyncio.to_thread(parse, ResponseBody, fields)
+        size = check_size(*(fields.get(n) for n in ("input", "instructions", "tools", "text")))
+        if size > QUICK_BYTES:
+            return await in_turn(parse, ResponseBody, fields)
+    return parse(ResponseBody, fields)

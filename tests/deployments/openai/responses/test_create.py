@@ -184,6 +184,7 @@ def test_truncation_is_opt_in_and_drops_the_oldest_turns(sdk, seen):
         ({"input": 7}, "input"),
         ({"input": []}, "input"),
         ({"input": ["Hi"]}, "input.0"),
+        ({"input": [*[user("a")] * 1000, "Hi"]}, "input.1000"),
         ({"input": [{"type": "web_search_call"}]}, "input.0.type"),
         ({"input": [{"role": "robot", "content": "a"}]}, "input.0.role"),
         ({"input": [user([{"type": "input_image", "image_url": "x"}])]}, "input.0.content"),

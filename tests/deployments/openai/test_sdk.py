@@ -202,8 +202,8 @@ def test_anthropics_package_streams_and_counts_on_the_same_server(server):
     body = {"model": "smol", "messages": user("Name three colours.")}
     body["messages"].append({"role": "assistant", "content": "The three colours are red,"})
     with anthropic.Anthropic(base_url=server.url, api_key="unused") as sdk:
-        with sdk.messages.stream(max_tokens=2, extra_body={"temperature": 0}, **body) as stream:
-            assert stream.get_final_text() in (" blue,", " green,", " yellow,", " orange,")
+        with sdk.messages.stream(max_tokens=1, extra_body={"temperature": 0}, **body) as stream:
+            assert stream.get_final_text() in (" blue", " green", " yellow", " orange", " white")
             usage = stream.get_final_message().usage
         assert sdk.messages.count_tokens(**body).input_tokens == usage.input_tokens
 

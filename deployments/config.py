@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from deployments.keys import as_digests, digests_from_environment
+from deployments.origins import Origins
 from operators.generation.settings import StorePlace
 from operators.validation import Schema, without_ignored
 
@@ -65,6 +66,7 @@ class ServerConfig(Schema):
     api_keys: Annotated[list[str], BeforeValidator(as_digests)] = Field(
         [], exclude=True, description="Keys that clients must send, or their `sha256:` digests."
     )
+    cors_origins: Origins = Field([], description="Origins whose pages may call it, or `*`.")
     session_store: StorePlace | None = Field(
         None, exclude=True, repr=False, description="The default for every chat endpoint."
     )

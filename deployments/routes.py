@@ -4,13 +4,18 @@ from collections.abc import Mapping
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.routing import get_route_path  # type: ignore[attr-defined]
 
 from deployments.config import ServerConfig
 from deployments.deepsparse.routes import answer, endpoint_routes, readiness
 from deployments.endpoints.base import Endpoint
+from deployments.http.cors import OriginMiddleware
 from deployments.http.guard import GuardMiddleware
 from deployments.http.openapi import OpenApiSpec
+from deployments.http.proxies import StreamMiddleware, slash_redirect
+from deployments.http.recording import RecordingMiddleware
 from deployments.http.responses import error_response, json_response
 from deployments.openai.catalog import ModelCatalog
 from deployments.openai.routes import openai_routes
@@ -22,16 +27,30 @@ _HEALTH = ("/health", "/ping", "/v2/health/live", "/v2/health/ready")
 
 
 def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> FastAPI:
-    app = FastAPI(title="tokenloom", version="2", redoc_url=None)
+    app = FastAPI(
+        title="tokenloom",
+        version="2",
+        docs_url=None,
+        redoc_url=None,
+        # Absolute URLs would be wrong behind a proxy.
+        redirect_slashes=False,
+        root_path_in_servers=False,
+        servers=[{"url": "."}],
+    )
     expected = (InvalidRequestError, GenerationError, StoreError, HTTPException, ClientDisconnect)
-    for error in (*expected, Exception):
+    for error in expected:
         app.add_exception_handler(error, error_response)
 
     playground = playground_routes()
     app.include_router(playground)
-    open_paths = {*_HEALTH, *(getattr(route, "path", "") for route in playground.routes)}
+    open_paths = {"", *_HEALTH, *(getattr(route, "path", "") for route in playground.routes)}
     open_paths |= {f"{endpoint.base_path}/ready" for endpoint in config.endpoints}
     app.add_middleware(GuardMiddleware, config=config, open_paths=open_paths)
+    # Each wraps those before it. So even a 500 gets CORS headers, and is recorded.
+    app.add_middleware(ServerErrorMiddleware, handler=error_response)
+    app.add_middleware(OriginMiddleware, origins=config.cors_origins)
+    app.add_middleware(StreamMiddleware)
+    app.add_middleware(RecordingMiddleware)
 
     @app.get("/v2")
     async def greeting() -> str:
@@ -73,7 +92,9 @@ def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> Fas
 
     async def not_found(request: Request, error: Exception) -> Response:
         if "endpoint" not in request.scope:  # No route matched, so none has said what is missing.
-            error = HTTPException(404, unknown_name("route", request.url.path, paths))
+            if redirect := slash_redirect(request):
+                return redirect
+            error = HTTPException(404, unknown_name("route", get_route_path(request.scope), paths))
         return await error_response(request, error)
 
     app.add_exception_handler(404, not_found)

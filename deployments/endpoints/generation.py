@@ -13,6 +13,7 @@ from deployments.endpoints.base import EndpointPlan, probe, replica_stats
 from deployments.endpoints.request_channel import RemoteChannel
 from deployments.metrics import IngressMetrics
 from deployments.options import deployment_options
+from deployments.records import current_record
 from deployments.replicas.engine import EngineReplica
 from deployments.replicas.router import Router
 from deployments.replicas.tokenizer import TokenizerReplica, ask
@@ -118,6 +119,7 @@ class GenerationEndpoint:
         if self._adapter:
             request = replace(request, adapter=self._adapter)
         channel = RemoteChannel(self._client, self._tokenizer, self._admission, self._metrics)
+        current_record().generation_id = channel.request_id
         limits = self._validator.limits
         check = partial(self._admission.check_reply, request, limits, repeated_bytes)
         return run_request(request, self._validator, channel, check)

@@ -1,12 +1,16 @@
-"""Serves the playground's page at `/`, and its other files under `/playground/`."""
+"""Serves the playground at `/`, the API docs at `/docs`, and their files under `/playground/`."""
 
 from collections.abc import Awaitable, Callable
+from importlib.resources import files
 from pathlib import Path
 
 from fastapi import APIRouter, Response
+from fastapi.openapi.docs import get_swagger_ui_oauth2_redirect_html
 from fastapi.responses import FileResponse
 
 _STATIC = Path(__file__).with_name("static")
+_PAGES = {"index.html": "/", "docs.html": "/docs"}
+_SWAGGER_FILES = ("swagger-ui-bundle.js", "swagger-ui.css")
 # Not left to the system's table, which may give scripts a type that browsers refuse.
 _MEDIA_TYPES = {
     ".css": "text/css",
@@ -14,27 +18,34 @@ _MEDIA_TYPES = {
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
-_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-    ),
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",  # After an upgrade, old scripts must not meet new ones.
-}
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src {images}; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
 
 
 def playground_routes() -> APIRouter:
-    routes = APIRouter(include_in_schema=False)
-    for file in _STATIC.iterdir():
+    routes, methods = APIRouter(include_in_schema=False), ["GET", "HEAD"]
+    swagger = Path(str(files("fastapi_offline"))) / "static"
+    for file in (*_STATIC.iterdir(), *(swagger / name for name in _SWAGGER_FILES)):
         if file.suffix in _MEDIA_TYPES:
-            path = "/" if file.name == "index.html" else f"/playground/{file.name}"
-            routes.add_api_route(path, _sender(file))
+            path = _PAGES.get(file.name, f"/playground/{file.name}")
+            routes.add_api_route(path, _sender(file), methods=methods)
+    routes.add_api_route(
+        "/docs/oauth2-redirect", get_swagger_ui_oauth2_redirect_html, methods=methods
+    )
     return routes
 
 
 def _sender(file: Path) -> Callable[[], Awaitable[Response]]:
+    images = "'self' data:" if file.name == "docs.html" else "'self'"  # Swagger's icons are inline.
+    headers = {
+        "Content-Security-Policy": _POLICY.format(images=images),
+        "X-Content-Type-Options": "nosniff",
+        "Cache-Control": "no-cache",  # After an upgrade, old scripts must not meet new ones.
+    }
+
     async def send() -> Response:
-        return FileResponse(file, headers=_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
+        return FileResponse(file, headers=headers, media_type=_MEDIA_TYPES[file.suffix])
 
     return send

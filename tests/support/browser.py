@@ -1,9 +1,10 @@
 import contextlib
 import os
+import re
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 NO_BROWSER = "there is no chromium on PATH (on Debian: apt-get install chromium)"
@@ -16,6 +17,7 @@ FLAGS = [
     "--disable-sync",
     "--no-first-run",
 ]
+GENERATION = re.compile(r"/(infer|chat/completions)$")
 
 needs_browser = pytest.mark.skipif(
     not CHROMIUM and os.environ.get("CI") != "true",
@@ -26,5 +28,46 @@ needs_browser = pytest.mark.skipif(
 @contextlib.contextmanager
 def chromium():
     assert CHROMIUM, NO_BROWSER
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
+
+
+@contextlib.contextmanager
+def watched_page(browser, url, **options):
+    """It also checks that no script fails or is blocked, and that all requests stay under `url`."""
+    with browser.new_context(base_url=f"{url}/", **options) as context:
+        page = context.new_page()
+        urls, failures, messages = [], [], []
+        page.on("request", lambda request: urls.append(request.url))
+        page.on("pageerror", lambda error: failures.append(error))
+        page.on("console", lambda message: messages.append(message.text))
+        yield page
+    assert not failures
+    assert not [text for text in messages if "Content Security Policy" in text]
+    assert not [each for each in urls if not f"{each}/".startswith(f"{url}/")]
+
+
+def send(page, text):
+    """Sends a message from the playground. Returns the body of the request."""
+    page.get_by_label("Message", exact=True).fill(text)
+    with page.expect_request(GENERATION) as sent:
+        page.keyboard.press("Enter")
+    return sent.value.post_data_json
+
+
+def chat(page, text):
+    """The same, and waits for the end."""
+    body = send(page, text)
+    expect(page.locator("#send")).to_have_text("Send")
+    return body
+
+
+def try_out(page, method, path):
+    """Calls a route from the API docs. Returns the response."""
+    block = page.locator(f'.opblock-{method}:has([data-path="{path}"])')
+    block.locator(".opblock-summary-control").click()
+    block.get_by_role("button", name="Try it out").click()
+    with page.expect_response(f"**{path}") as answered:
+        block.get_by_role("button", name="Execute").click()
+    return answered.value

@@ -137,6 +137,7 @@ def serve_run(
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         yaml.safe_dump(config, file)
         with launch(["serve", "run", file.name, *flags], port) as server:
+            server.url += config["applications"][0].get("route_prefix", "").rstrip("/")
             server.wait_for(wait_for)
             yield server
 

@@ -36,6 +36,12 @@ _server_options = stacked(
     click.option(
         "--api-key", "api_keys", multiple=True, help="A key for clients. May be repeated."
     ),
+    click.option(
+        "--cors-origin",
+        "cors_origins",
+        multiple=True,
+        help="An origin whose pages may call the server. May be repeated.",
+    ),
     click.option("--host", default="127.0.0.1", help="The address to listen on."),
     click.option("--port", type=click.IntRange(1, 65535), default=5543, help="The HTTP port."),
     click.option("--batch-size", type=int, help="The endpoint's `batch_size`."),
@@ -93,7 +99,7 @@ def config(host: str, port: int, **flags: Any) -> None:
 
 
 def _server_config(
-    config_file: Path | None, api_keys: tuple[str, ...], **flags: Any
+    config_file: Path | None, api_keys: tuple[str, ...], cors_origins: tuple[str, ...], **flags: Any
 ) -> dict[str, Any]:
     stored = read_config(config_file) if config_file else None
     if stored and "applications" in stored:
@@ -101,6 +107,8 @@ def _server_config(
             f"{config_file} is a Ray Serve config; start it with: serve run {config_file}"
         )
     args = server_config(stored, **flags)
+    if cors_origins:
+        args = args | {"cors_origins": list(cors_origins)}
     if not api_keys:
         return args
     try:

@@ -1,6 +1,8 @@
-// Sends several prompts at once. They share a request, since browsers allow few connections.
+// Sends several prompts at once, and shows each reply on a card.
 
-import { byId, element, keepingEndInView, say } from "./dom.js";
+import { byId, element } from "./dom.js";
+import { showFailure } from "./failures.js";
+import { newReply, ReplyView } from "./reply.js";
 import { Runner } from "./runner.js";
 import { settingsAreValid } from "./settings.js";
 
@@ -16,7 +18,7 @@ const PROMPTS = [
   ["Sea", "Write a poem about the sea.", "Far out at sea,"],
 ];
 
-const runner = new Runner(byId("burst-send"));
+const runner = new Runner(byId("burst-send"), sendAll);
 let model = null;
 
 export function resetBurst(chosen) {
@@ -24,38 +26,28 @@ export function resetBurst(chosen) {
   model = chosen;
   byId("cards").replaceChildren();
   byId("burst-speed").textContent = "";
-  say(byId("burst-error"), "");
+  showFailure(byId("burst-error"), null);
 }
 
 async function sendAll() {
+  if (!settingsAreValid()) return;
   resetBurst(model);
   const prompts = PROMPTS.slice(0, Number(byId("burst-count").value));
   const sequences = prompts.map(([name, question, opening], colour) => {
     const content = model.has_chat_template ? question : opening;
-    return { name, colour, messages: [{ role: "user", content }] };
+    return { name, colour, messages: [{ role: "user", content }], view: addCard(content, colour) };
   });
-  const texts = sequences.map(addCard);
-  const { error } = await runner.run(model, sequences, (pieces, speed) => {
-    for (const piece of pieces) {
-      const text = texts[piece.prompt_index];
-      keepingEndInView(text, () => text.append(piece.text));
-    }
+  const failure = await runner.run(model, sequences, (speed) => {
     byId("burst-speed").textContent = speed;
   });
-  say(byId("burst-error"), error);
+  showFailure(byId("burst-error"), failure);
 }
 
-/** Returns the element for the card's text. */
-function addCard({ colour, messages }) {
-  const text = element("p", "text");
-  text.tabIndex = 0; // So that it can be scrolled by keyboard.
-  const card = element("article", "card", element("h3", "", messages[0].content), text);
+function addCard(title, colour) {
+  const body = element("div", "body");
+  body.tabIndex = 0; // So that it can be scrolled by keyboard.
+  const card = element("article", "card", element("h3", "", title), body);
   card.dataset.colour = colour;
   byId("cards").append(card);
-  return text;
+  return new ReplyView(newReply(), body, body);
 }
-
-byId("burst-send").addEventListener("click", () => {
-  if (runner.running) runner.stop();
-  else if (settingsAreValid()) sendAll();
-});

@@ -1,76 +1,111 @@
-// The conversation: the transcript, and the box to write in.
+// The conversation. The transcript shows exactly the turns that the next request will carry.
 
-import { byId, element, keepingEndInView } from "./dom.js";
+import { byId, element, keepingEndInView, say } from "./dom.js";
+import { showFailure } from "./failures.js";
+import { newReply, ReplyView } from "./reply.js";
 import { Runner } from "./runner.js";
 import { settingsAreValid } from "./settings.js";
+import { recall, remember } from "./storage.js";
 
 const transcript = byId("transcript");
 const input = byId("message");
-const runner = new Runner(byId("send"));
+const runner = new Runner(byId("send"), send);
 
+const chats = new Map(recall("chats", [])); // Each model's turns.
 let model = null;
-let history = [];
+let turns = [];
+let open = null; // The turn that is running.
 
-export function resetChat(chosen) {
+export function showChat(chosen) {
   runner.stop();
   model = chosen;
-  history = [];
+  turns = chats.get(model.id) ?? [];
+  chats.set(model.id, turns);
   transcript.replaceChildren();
+  turns.forEach(drawTurn);
+  transcript.scrollTop = transcript.scrollHeight;
   byId("raw-note").hidden = model.has_chat_template;
+  tell("", null);
+}
+
+function drawTurn({ question, reply, speed }) {
+  const asked = element("div", "message user", element("p", "text", question));
+  const answer = element("div", "message assistant");
+  const view = new ReplyView(reply, answer, transcript);
+  const speedLine = answer.appendChild(element("p", "speed", speed));
+  answer.dataset.colour = "chat";
+  transcript.append(asked, answer);
+  return { asked, answer, view, speedLine };
+}
+
+function tell(note, failure) {
+  keepingEndInView(transcript, () => {
+    say(byId("chat-note"), note);
+    showFailure(byId("chat-error"), failure);
+  });
 }
 
 async function send() {
   if (runner.running || !input.value.trim() || !settingsAreValid()) return;
-  const turns = history; // A new chat may begin before this turn ends.
-  const question = { role: "user", content: input.value };
-  const text = element("p", "text");
-  const speed = element("p", "speed");
-  const reply = element("div", "message assistant", text, speed);
-  reply.dataset.colour = "chat";
-  reply.ariaBusy = "true";
-  transcript.append(element("div", "message user", element("p", "text", question.content)), reply);
-  transcript.scrollTop = transcript.scrollHeight;
+  const ownTurns = turns; // Another chat may be shown before this turn ends.
+  const turn = { question: input.value, reply: newReply(), speed: "" };
+  const messages = [...turns.flatMap(asMessages), { role: "user", content: turn.question }];
+  turns.push(turn);
+  open = turn;
   input.value = "";
+  tell("", null);
+  const { asked, answer, view, speedLine } = drawTurn(turn);
+  answer.ariaBusy = "true";
+  transcript.scrollTop = transcript.scrollHeight;
 
-  let cutShort = false;
-  const sequence = { name: "Chat", colour: "chat", messages: [...turns, question] };
-  const { stopped, error } = await runner.run(model, [sequence], (pieces, speedSoFar) =>
-    keepingEndInView(transcript, () => {
-      text.append(pieces.map((piece) => piece.text).join(""));
-      speed.textContent = speedSoFar;
-      cutShort = pieces.some((piece) => piece.finished && piece.finished_reason !== "stop");
-    }),
+  const sequence = { name: "Chat", colour: "chat", messages, view };
+  const failure = await runner.run(model, [sequence], (speed) =>
+    keepingEndInView(transcript, () => (speedLine.textContent = turn.speed = speed)),
   );
 
-  reply.ariaBusy = "false";
-  keepingEndInView(transcript, () => {
-    const ending = stopped ? "stopped" : cutShort ? "reached the token limit" : "";
-    speed.textContent = [speed.textContent, ending].filter(Boolean).join(" · ");
-    if (error) reply.append(element("p", "error", error));
-  });
-  if (error) {
-    input.value ||= question.content; // The turn does not count, so offer it again.
-  } else if (text.textContent) {
-    turns.push(question, { role: "assistant", content: text.textContent });
+  answer.ariaBusy = "false";
+  open = null;
+  if (hasBegun(turn)) {
+    tell("", failure);
+  } else {
+    ownTurns.pop();
+    asked.remove();
+    answer.remove();
+    input.value = withQuestion(turn);
+    tell(`${failure ? "No reply came" : "Stopped before the reply began"}. Your message is back in the box.`, failure);
   }
 }
 
-byId("composer").addEventListener("submit", (event) => {
-  event.preventDefault();
-  if (runner.running) runner.stop();
-  else send();
-});
+const hasBegun = ({ reply }) => Boolean(reply.text || reply.reasoning || reply.finish);
 
+const withQuestion = ({ question }) => [question, input.value].filter(Boolean).join("\n");
+
+const asMessages = ({ question, reply }) => [
+  { role: "user", content: question },
+  { role: "assistant", content: reply.text },
+];
+
+/** A page that is being left cannot wait for its stream to end, so it saves what a stop would. */
+function save() {
+  const stopped = open && hasBegun(open) && { ...open, reply: { ...open.reply, ending: "Stopped." } };
+  const kept = (each) => each.map((turn) => (turn === open ? stopped : turn)).filter(Boolean);
+  remember("chats", [...chats].map(([id, each]) => [id, kept(each)]));
+  remember("draft", open && !stopped ? withQuestion(open) : input.value);
+}
+
+window.addEventListener("pagehide", save);
+document.addEventListener("visibilitychange", save); // A phone may drop a hidden tab unannounced.
+
+input.value = recall("draft", "");
 input.addEventListener("keydown", (event) => {
-  if (event.isComposing) return;
-  if (event.key === "Escape") runner.stop();
-  if (event.key === "Enter" && !event.shiftKey) {
+  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
     event.preventDefault();
     send();
   }
 });
 
 byId("new-chat").addEventListener("click", () => {
-  resetChat(model);
+  chats.delete(model.id);
+  showChat(model);
   input.focus();
 });

@@ -2,14 +2,17 @@
 
 import { byId, counted, element, say } from "./dom.js";
 
-// The latest request of each part of this page. All other rows are drawn grey.
+// The rows of this page's requests, by id. All others are drawn grey.
 const ownRequests = new Map();
+let latest = null;
 
-export function nameRows(owner, request, sequences) {
-  ownRequests.set(owner, { request, sequences });
+export function nameRows(request, sequences) {
+  ownRequests.set(request, sequences.map(({ name, colour }) => ({ name, colour })));
+  if (latest) draw(latest); // Stats may have overtaken the stream.
 }
 
 export function draw(stats) {
+  latest = stats;
   const stage = (name) => stats.replicas.filter((replica) => replica.stage === name);
   const decoders = stage("decode");
   const rows = decoders.flatMap((replica) => replica.batches).flatMap((batch) => batch.sequences);
@@ -56,8 +59,7 @@ function drawBatch({ size, sequences }) {
 }
 
 function drawRow({ request, prompt, copy, generated }) {
-  const own = [...ownRequests.values()].find((known) => known.request === request);
-  const { name, colour } = own?.sequences[prompt] ?? {
+  const { name, colour } = ownRequests.get(request)?.[prompt] ?? {
     name: `request ${request.slice(-6)} · ${prompt}.${copy}`,
     colour: "other",
   };

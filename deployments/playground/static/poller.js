@@ -1,6 +1,7 @@
 // Keeps the picture fresh: often while there is work, seldom when idle, never when hidden.
 
 import { getStats } from "./api.js";
+import { explain } from "./failures.js";
 import { draw, drawFailure } from "./picture.js";
 
 const BUSY_MS = 250;
@@ -37,7 +38,7 @@ async function poll() {
     busy = stats.active_sequences + stats.waiting_sequences > 0;
     if (asked === model) draw(stats);
   } catch (error) {
-    if (asked === model) drawFailure(error.message);
+    if (asked === model) drawFailure(explain(error).advice);
   }
   asking = false;
   timer = setTimeout(poll, busy || ownRequests || asked !== model ? BUSY_MS : IDLE_MS);

@@ -1,19 +1,30 @@
 // Runs one request at a time for a button, which is its stop button meanwhile.
 
-import { generate } from "./api.js";
+import { explain } from "./failures.js";
 import { nameRows } from "./picture.js";
 import { whileWorking } from "./poller.js";
-import { requestFields } from "./settings.js";
+import { readSettings } from "./settings.js";
 import { Speed } from "./speed.js";
+import { generate } from "./streams.js";
 
 export class Runner {
   #button;
   #label;
   #controller = null;
 
-  constructor(button) {
+  /** The button calls `start` while nothing runs. */
+  constructor(button, start) {
     this.#button = button;
     this.#label = button.textContent;
+    button.addEventListener("click", (event) => {
+      if (event.detail > 1) return; // A double-click's second half would undo its first.
+      if (this.running) this.stop();
+      else start();
+    });
+    document.addEventListener("keydown", (event) => {
+      if (event.key === "Escape" && !event.isComposing) this.stop();
+    });
+    window.addEventListener("pagehide", () => this.stop());
   }
 
   get running() {
@@ -25,28 +36,31 @@ export class Runner {
   }
 
   /**
-   * Each of `sequences` has its `messages`, and the `name` and `colour` of its row.
-   * `show` gets new pieces of text and the speed so far. Returns `{stopped, error}`.
+   * Each of `sequences` has its `messages`, the `name` and `colour` of its row, and the `view` that
+   * shows its reply. `showSpeed` gets the speed so far. Returns the failure, if there was one.
    */
-  async run(model, sequences, show) {
+  async run(model, sequences, showSpeed) {
     this.#controller = new AbortController();
     this.#button.textContent = "Stop";
     const { signal } = this.#controller;
-    const fields = requestFields(model, sequences.map((sequence) => sequence.messages));
+    const settings = readSettings();
+    const conversations = sequences.map(({ messages }) => [...settings.opening, ...messages]);
+    const accepted = (id) => nameRows(id, sequences);
     const speed = new Speed();
     try {
       await whileWorking(async () => {
-        for await (const chunks of generate(model, fields, signal)) {
+        for await (const pieces of generate(model, conversations, settings, signal, accepted)) {
           signal.throwIfAborted();
-          nameRows(this, chunks[0].id, sequences);
-          speed.add(chunks);
-          show(chunks.map((chunk) => chunk.generations[0]), String(speed));
+          pieces.forEach((piece) => sequences[piece.index].view.add(piece));
+          speed.add(pieces);
+          showSpeed(String(speed));
         }
       });
-      return { stopped: false, error: "" };
+      return null;
     } catch (error) {
-      return { stopped: signal.aborted, error: signal.aborted ? "" : error.message };
+      return signal.aborted ? null : explain(error);
     } finally {
+      sequences.forEach(({ view }) => view.end(settings, signal.aborted));
       this.#controller = null;
       this.#button.textContent = this.#label;
     }

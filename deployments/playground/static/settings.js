@@ -1,36 +1,63 @@
-// The sampling controls, as the fields of a request.
+// The sampling controls: their values, their checks, and their memory.
 
-import { byId } from "./dom.js";
+import { byId, say } from "./dom.js";
+import { recall, remember } from "./storage.js";
 
 const form = byId("settings");
+const problem = byId("settings-error");
 const { temperature, topP, maxTokens, seed, stop, system } = form.elements;
+const controls = [...form.elements, byId("burst-count")];
 
-/** Points out the first control with a bad value, if there is one. */
-export const settingsAreValid = () => form.reportValidity();
+const stopStrings = () =>
+  stop.value.split("\n").filter(Boolean).map((line) => line.replaceAll("\\n", "\n"));
 
 export function adaptSettings(model) {
   system.disabled = !model.has_chat_template;
 }
 
-/** `conversations` holds a list of messages for each sequence. */
-export function requestFields(model, conversations) {
-  const stops = stop.value.split("\n").filter(Boolean);
+/** `opening` holds the messages that go before a conversation's own. */
+export function readSettings() {
+  const stops = stopStrings();
   return {
-    ...promptFields(model, conversations),
-    do_sample: temperature.valueAsNumber > 0,
-    temperature: temperature.valueAsNumber,
-    top_p: topP.valueAsNumber,
-    top_k: 0, // The server's default of 50 would be a limit that no control shows.
-    max_new_tokens: maxTokens.valueAsNumber,
-    seed: seed.value ? seed.valueAsNumber : null,
-    stop: stops.length ? stops.map((text) => text.replaceAll("\\n", "\n")) : null,
+    opening: system.value.trim() && !system.disabled ? [{ role: "system", content: system.value }] : [],
+    maxTokens: maxTokens.valueAsNumber,
+    sampling: {
+      temperature: temperature.valueAsNumber,
+      top_p: topP.valueAsNumber,
+      top_k: 0, // A default of the server's would be a limit that no control shows.
+      seed: seed.value ? seed.valueAsNumber : null,
+      stop: stops.length ? stops : null,
+    },
   };
 }
 
-function promptFields(model, conversations) {
-  if (!model.has_chat_template) {
-    return { prompt: conversations.map((messages) => messages.map((m) => m.content).join("")) };
+/** Points out the first control with a bad value, if there is one. */
+export function settingsAreValid() {
+  const stops = stopStrings();
+  const tooMuch = stops.length > 64 || stops.some((text) => [...text].length > 1024);
+  stop.setCustomValidity(tooMuch ? stop.dataset.rule : "");
+  const bad = controls.find((control) => !control.checkValidity());
+  pointOut(bad);
+  if (bad) {
+    // The browser's own report would scroll to the control, and leave its label off the screen.
+    bad.focus({ preventScroll: true });
+    bad.labels[0].scrollIntoView({ block: "center" });
   }
-  const opening = system.value.trim() ? [{ role: "system", content: system.value }] : [];
-  return { messages: conversations.map((messages) => [...opening, ...messages]) };
+  return !bad;
+}
+
+function pointOut(bad) {
+  controls.forEach((control) => (control.ariaInvalid = String(control === bad)));
+  const label = bad?.labels[0];
+  label?.after(problem);
+  say(problem, bad ? `${label.firstChild.textContent.trim()} must be ${bad.dataset.rule}.` : "");
+}
+
+const stored = recall("settings", {});
+for (const control of controls) {
+  control.value = stored[control.name] ?? control.value;
+  control.addEventListener("input", () => {
+    pointOut(null);
+    remember("settings", Object.fromEntries(controls.map(({ name, value }) => [name, value])));
+  });
 }

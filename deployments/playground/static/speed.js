@@ -7,9 +7,10 @@ export class Speed {
   #first = null;
   #latest = null;
 
-  /** Counts chunks that arrived together. */
-  add(chunks) {
-    const added = chunks.reduce((sum, chunk) => sum + chunk.generations[0].token_ids.length, 0);
+  /** Counts pieces that arrived together. */
+  add(pieces) {
+    const added = pieces.reduce((sum, piece) => sum + piece.tokens, 0);
+    if (!added) return;
     this.#latest = { time: performance.now(), tokens: (this.#latest?.tokens ?? 0) + added };
     this.#first ??= this.#latest;
   }

@@ -1,14 +1,18 @@
-"""Chat sessions over HTTP and handles, with two decode replicas."""
+"""Chat sessions over HTTP and handles, with two decode replicas and a route prefix."""
 
+import contextlib
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from playwright.sync_api import expect
 
 from deployments.config import ServerConfig
 from operators.validation import parse
+from tests.support import browser
+from tests.support.nginx import behind_nginx
 from tests.support.server import serve_run, shipped_config
 from tests.support.serving import Endpoint, connected, streamed_ids
 from tests.support.waiting import wait_until
@@ -24,6 +28,7 @@ def config(tiny_llama, tiny_adapters, tmp_path_factory):
     config["applications"][0] |= {
         "args": {"endpoints": [{"task": "chat", "model": str(tiny_llama), "kwargs": kwargs}]},
         "deployments": [{"name": "chat-0-decode", "num_replicas": 2}],
+        "route_prefix": "/team/models",
     }
     return config
 
@@ -130,6 +135,40 @@ def test_adapters_are_models_of_their_own(server, chat, tiny_llama, tiny_adapter
     refusal = chat.post({"prompt": "more", "session_ids": "adapted"})
     assert (refusal.status_code, "adapter 'two'" in refusal.text) == (400, True)
     assert chat.post({"prompt": "a", "model": "three"}).status_code == 404
+
+
+@browser.needs_browser
+@pytest.mark.parametrize("proxy", [contextlib.nullcontext, behind_nginx])
+def test_the_pages_show_adapters_and_replicas_under_a_prefix(server, chat, proxy):
+    wait_until(lambda: len(chat.stats()["replicas"]) == 4)
+    with (
+        proxy(server.url) as url,
+        browser.chromium() as chromium,
+        browser.watched_page(chromium, url) as page,
+    ):
+        page.goto(url)  # Without its last slash.
+        adapters = [f"{name} (adapter of chat-0)" for name in ("one", "two")]
+        expect(page.locator("#model option")).to_have_text(["chat-0", *adapters])
+        expect(page.locator(".replica h3")).to_have_text(["Decode replica 1", "Decode replica 2"])
+
+        page.get_by_label("Temperature").fill("0")
+        page.get_by_label("Max tokens").fill("12")
+        question, replies = [{"role": "user", "content": "adapted"}], set()
+        for name, adapter in (("chat-0", None), ("one", "one"), ("two", "two")):
+            page.get_by_label("Model", exact=True).select_option(name)
+            browser.chat(page, "adapted")
+            direct = chat.infer(messages=question, model=adapter, max_new_tokens=12)["sequences"]
+            assert page.locator(".assistant .text").all_text_contents() == direct
+            replies.update(direct)
+        assert len(replies) == 3
+
+        with page.expect_request(browser.GENERATION) as burst:
+            page.get_by_role("button", name="Send all").click()
+        assert burst.value.post_data_json["model"] == "two"
+        expect(page.locator(".card .ending")).to_contain_text(["Max tokens"] * 6)
+
+        page.get_by_role("link", name="API docs").click()
+        assert browser.try_out(page, "get", "/v1/models").json()["data"][0]["id"] == "chat-0"
 
 
 @pytest.mark.parametrize("name", ["chat-1", "org/base", "first"])

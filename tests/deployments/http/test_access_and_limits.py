@@ -9,8 +9,9 @@ from pathlib import Path
 
 import openai
 import pytest
+from playwright.sync_api import expect
 
-from tests.support.browser import chromium, needs_browser
+from tests.support.browser import chat, chromium, needs_browser, try_out, watched_page
 from tests.support.faulty import IS_SLOW
 from tests.support.server import serve_run, shipped_config
 from tests.support.serving import Endpoint
@@ -64,6 +65,7 @@ def test_every_route_but_health_and_the_page_needs_a_key(server, alice):
                 "/v2/health/ready",
                 "/v2/models/c/ready",
                 "/",
+                "/docs",
                 "/playground/api.js",
             ],
             200,
@@ -147,15 +149,26 @@ def test_a_body_of_undeclared_size_is_limited_too(alice):
 
 
 @needs_browser
-def test_the_playground_asks_for_a_key(server):
-    with chromium() as browser:
-        page = browser.new_page()
-        page.goto(server.url)
-        for key, result in (("wrong", "#key-error"), (ALICE, "#chat")):
-            page.get_by_label("API key").fill(key)
-            page.keyboard.press("Enter")
-            page.locator(result).wait_for()
-        assert page.locator("#key-form").is_hidden()
+def test_the_pages_ask_for_a_key_once(server):
+    with chromium() as browser, watched_page(browser, server.url) as page:
+        for first, shown in (("docs", ".opblock"), (".", "#chat")):
+            page.goto(first)
+            expect(page.get_by_label("API key")).to_be_focused()
+            for key, result in (("wrong", "#key-error"), (f" {ALICE} ", shown)):
+                page.get_by_label("API key").fill(key)
+                page.keyboard.press("Enter")
+                page.locator(result).first.wait_for()
+            assert page.locator("#key-form").is_hidden()
+            if first == "docs":
+                page.evaluate("sessionStorage.clear()")
+
+        page.reload()
+        page.get_by_label("Max tokens").fill("3")
+        chat(page, "Hello")
+        expect(page.locator(".assistant .speed")).to_contain_text("3 tokens")
+        page.get_by_role("link", name="API docs").click()
+        assert try_out(page, "get", "/v1/models").status == 200
+        expect(page.locator(".curl-command")).not_to_contain_text(ALICE)
 
 
 def test_schemathesis_finds_no_server_error(server, alice, tmp_path):

@@ -20,6 +20,7 @@ SCRIPTS = {
     "[llama call]": ['{"name": "add", "parameters":', ' {"a": 5, "b": 6}}'],
     "[answer]": ["It is", " three."],
     "[stop]": ["r-e-d", " EN", "D!x"],
+    "[ponder]": ["<think>", "Two and", " <two>.", "</think>", "So it is 4."],
     "[markup]": ["<img src=nowhere>", "<b>bold</b>", " &amp;"],
 }
 

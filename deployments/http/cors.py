@@ -1,0 +1,39 @@
+"""Lets the pages of `cors_origins` call the server, and refuses those of any other origin."""
+
+from collections.abc import Sequence
+
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from deployments.http.recording import GENERATION_HEADER
+from deployments.http.responses import error_response
+
+
+class OriginMiddleware(CORSMiddleware):
+    def __init__(self, app: ASGIApp, origins: Sequence[str]) -> None:
+        super().__init__(
+            app,
+            origins,
+            allow_methods=["*"],
+            allow_headers=["*"],  # SDKs send many of their own.
+            allow_private_network=True,
+            expose_headers=["Retry-After", "X-Request-ID", GENERATION_HEADER],
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or "origin" not in (request := Request(scope)).headers:
+            return await self.app(scope, receive, send)
+        origin = request.headers["origin"]
+        if self.is_allowed_origin(origin) or not _is_cross_origin(request):
+            return await super().__call__(scope, receive, send)
+        # CORS alone would only hide the reply: a POST of plain text needs no preflight.
+        refusal = HTTPException(403, f"the origin {origin!r} is not in cors_origins; add it there")
+        return await (await error_response(request, refusal))(scope, receive, send)
+
+
+def _is_cross_origin(request: Request) -> bool:
+    """By the browser's word. Behind a proxy, the server does not know its own origin."""
+    is_preflight = "access-control-request-method" in request.headers
+    return is_preflight or request.headers.get("sec-fetch-site") in ("cross-site", "same-site")

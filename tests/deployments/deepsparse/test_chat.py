@@ -25,6 +25,9 @@ def config(tiny_llama, tiny_adapters, tmp_path_factory):
     kwargs = {"generation_config": {"max_new_tokens": 6, "ignore_eos": True}}
     kwargs["session_store"] = str(tmp_path_factory.mktemp("store") / "sessions.sqlite")
     kwargs["adapters"] = {name: str(folder) for name, folder in tiny_adapters.items()}
+    template = tmp_path_factory.mktemp("template") / "chat.jinja"
+    template.write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    kwargs["chat_template"] = str(template)
     config["applications"][0] |= {
         "args": {"endpoints": [{"task": "chat", "model": str(tiny_llama), "kwargs": kwargs}]},
         "deployments": [{"name": "chat-0-decode", "num_replicas": 2}],

@@ -3,6 +3,9 @@
 
 import { request } from "./api.js";
 
+// Only the chat route keeps reasoning apart from the text.
+const NO_THINKING = { enable_thinking: false, thinking: false };
+
 /** `conversations` holds a list of messages for each sequence. `accepted` gets the id in `stats`. */
 export async function* generate(model, conversations, settings, signal, accepted) {
   const route = model.has_chat_template && conversations.length === 1 ? chatRoute : inferRoute;
@@ -46,7 +49,7 @@ function chatRoute(model, [messages], { maxTokens, sampling }) {
 // It takes several conversations in one request, and browsers allow few connections.
 function inferRoute(model, conversations, { maxTokens, sampling }) {
   const prompts = model.has_chat_template
-    ? { messages: conversations }
+    ? { messages: conversations, chat_template_kwargs: NO_THINKING }
     : { prompt: conversations.map((messages) => messages.map((m) => m.content).join("")) };
   const options = { max_new_tokens: maxTokens, do_sample: sampling.temperature > 0, ...sampling };
   const sessions = new Set();

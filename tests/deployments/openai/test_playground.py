@@ -139,7 +139,9 @@ def test_several_prompts_form_batches(page, server, prompts, sizes, free):
     visit(page, "smol")
     never_finish(page)
     page.get_by_label("Number of prompts").select_option(str(prompts))
-    page.get_by_role("button", name="Send all").click()
+    with page.expect_request(GENERATION) as sent:
+        page.get_by_role("button", name="Send all").click()
+    assert sent.value.post_data_json["chat_template_kwargs"]["enable_thinking"] is False
     expect(page.locator(".row:not(.free, [data-colour=other])")).to_have_count(prompts)
     expect(page.locator(".batch h4")).to_have_text([f"Batch of {size}" for size in sizes])
     expect(page.locator(".row.free")).to_have_count(free)

@@ -52,7 +52,7 @@ function whyItEnded({ text, reasoning, tokens, finish }, { maxTokens, sampling }
   if (finish !== "stop") {
     if (tokens < maxTokens) return "Cut off: the model's context window is full. Start a new chat.";
     const when = reasoning && !text ? ", before the reasoning was over" : "";
-    return `Cut off at Max tokens${when}. Raise it for more.`;
+    return `Cut off at Max tokens${when}.`;
   }
   if (text.trim()) return "";
   return sampling.stop

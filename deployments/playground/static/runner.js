@@ -24,7 +24,8 @@ export class Runner {
     document.addEventListener("keydown", (event) => {
       if (event.key === "Escape" && !event.isComposing) this.stop();
     });
-    window.addEventListener("pagehide", () => this.stop());
+    // The browser would cut the stream itself, which looks like a failure.
+    window.addEventListener("beforeunload", () => this.stop());
   }
 
   get running() {

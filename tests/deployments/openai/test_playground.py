@@ -130,7 +130,7 @@ def test_a_chat_endpoint_is_left_with_no_session(page, server):
     chat(page, "Tell a story.")
     page.get_by_label("Number of prompts").select_option("2")
     page.get_by_role("button", name="Send all").click()
-    expect(page.locator(".ending")).to_have_text(["Cut off at Max tokens. Raise it for more."] * 3)
+    expect(page.locator(".ending")).to_have_text(["Cut off at Max tokens."] * 3)
     wait_until(lambda: smol(server, "sessions") == before)
 
 

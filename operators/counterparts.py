@@ -56,7 +56,6 @@ SERVER_KEYS = (
     Row("--api-key VLLM_API_KEY", "", "api_keys"),
     Row("--allowed-origins", "OLLAMA_ORIGINS", "cors_origins"),
     Row("", "OLLAMA_MAX_QUEUE", "max_queued_requests"),
-    Row("--disable-uvicorn-access-log", "", "access_log"),
 )
 WITHOUT_SETTING = (
     Row("--enable-auto-tool-choice --tool-call-parser", "", "", "Tool calls are always read."),

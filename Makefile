@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt
 # Installing compiles the kernels, if they have changed.
 PACKAGE := pyproject.toml constraints.txt $(wildcard $(addprefix operators/kernels/,*.cpp *.h build.py))
 PACKAGE += $(if $(wildcard operators/kernels/kernels-*.so),,missing-kernels)
 
-.PHONY: missing-kernels install serve docs lint test test-lowest
+.PHONY: missing-kernels install serve docs lint pytest test test-lowest
 
 install: .venv/installed-test
 
@@ -22,7 +22,10 @@ lint: .venv/installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+test: .venv/installed-test
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: .venv/installed-test
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 test-lowest:

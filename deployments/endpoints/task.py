@@ -35,7 +35,7 @@ def plan_task(config: EndpointConfig, server: ServerConfig) -> EndpointPlan:
             "output_schema": pipeline.output_schema,
             "metadata": pipeline.metadata(),
         }
-    if isinstance(pipeline, TaskPipeline) and (model := arguments.get("model_path")):
+    if _runs_a_model(config) and (model := arguments.get("model_path")):
         revision = parse(EngineSettings, {"revision": arguments.pop("revision", None)}).revision
         arguments["model_path"] = pin(model, revision)  # The commit that has just loaded.
     deployment: Any = serve.deployment(**deployment_options(f"{config.name}-pipeline"))(TaskReplica)
@@ -44,12 +44,16 @@ def plan_task(config: EndpointConfig, server: ServerConfig) -> EndpointPlan:
     return config, TaskEndpoint, {"replicas": replicas, "server": server, **parts}
 
 
+def _runs_a_model(config: EndpointConfig) -> bool:
+    return issubclass(find_task(config.task).load(), TaskPipeline)
+
+
 def _arguments(config: EndpointConfig, server: ServerConfig) -> dict[str, Any]:
     arguments: dict[str, Any] = {"model_path": config.model} if config.model else {}
     if config.batch_size != 1:
         arguments["batch_size"] = config.batch_size
     kwargs = config.kwargs or {}
-    if issubclass(find_task(config.task).load(), TaskPipeline):
+    if _runs_a_model(config):
         arguments |= {"num_cores": server.num_cores, "num_streams": server.num_workers}
     return arguments | kwargs
 

@@ -95,15 +95,17 @@ def main() -> None:
         import ray  # It reads those when it is imported.
         from ray import serve
 
-        from deployments.options import deployment_options
+        from deployments.config import ServerConfig
+        from deployments.options import deployment
         from deployments.replicas.router import Router
 
         limits = Limits((1, 2, 4, 8, 16, 32), 8192, 180_000, sequences=128)
-        deployment = serve.deployment(**deployment_options("router"))(Router)
+        server = ServerConfig(endpoints=[{"task": "text_generation"}])
         ray.init(address="local", include_dashboard=False, log_to_driver=False)
         try:
             serve.start(proxy_location="Disabled")
-            serve.run(deployment.bind("router", limits, SessionLimits(1, 1), None))
+            arguments = "router", limits, SessionLimits(1, 1), None
+            serve.run(deployment(Router, "router", server).bind(*arguments))
             router = serve.get_app_handle("default")
             asyncio.run(measure(router, args.replicas, args.seconds))
         finally:

@@ -16,8 +16,10 @@ controller_options:
       # Each time that Serve wakes, it takes a core from a step.
       RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.3"
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
+      # A replica that hangs would otherwise get the time of a whole deploy to end.
+      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
       # Otherwise a second server would share the port without a word.
-      SERVE_SOCKET_REUSE_PORT_ENABLED: "0"
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: deployments.proxy.reuse_address
 
 applications:
   - name: textgen
@@ -29,12 +31,17 @@ applications:
           kwargs:
             continuous_batch_sizes: [2, 4, 8, 16, 32]
     # An engine sizes itself to its node, so each node runs at most one of each kind.
+    # That may leave no room for a deploy's new replicas, so half of the old ones go first.
     deployments:
       - name: text_generation-0-tokenizer
         num_replicas: 2
         max_replicas_per_node: 1
+        max_surge_percent: 0
+        rolling_update_percentage: 0.5
       - name: text_generation-0-prefill
         max_replicas_per_node: 1
+        max_surge_percent: 0
+        rolling_update_percentage: 0.5
         autoscaling_config:
           min_replicas: 2
           max_replicas: 8
@@ -46,6 +53,8 @@ applications:
             policy_kwargs: {backlog_tokens: 2048}
       - name: text_generation-0-decode
         max_replicas_per_node: 1
+        max_surge_percent: 0
+        rolling_update_percentage: 0.5
         autoscaling_config:
           min_replicas: 2
           max_replicas: 8

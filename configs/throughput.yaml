@@ -14,8 +14,10 @@ controller_options:
       # Each time that Serve wakes, it takes a core from a step.
       RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.3"
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
+      # A replica that hangs would otherwise get the time of a whole deploy to end.
+      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
       # Otherwise a second server would share the port without a word.
-      SERVE_SOCKET_REUSE_PORT_ENABLED: "0"
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: deployments.proxy.reuse_address
 
 applications:
   - name: textgen

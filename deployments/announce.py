@@ -4,14 +4,13 @@ import asyncio
 import ipaddress
 import logging
 from collections.abc import Mapping
-from typing import Any
 
 from ray import serve
-from ray.serve.context import _get_global_client
 
 from deployments.config import ServerConfig
 from deployments.endpoints.base import Endpoint
 from deployments.keys import KEYS_VARIABLE
+from deployments.transport.serve_internals import serve_details
 
 logger = logging.getLogger("tokenloom")
 
@@ -20,7 +19,7 @@ async def announce_when_ready(config: ServerConfig, endpoints: Mapping[str, Endp
     app_name = serve.get_replica_context().app_name
     while True:
         await asyncio.sleep(0.5)
-        details = await asyncio.to_thread(_serve_details)
+        details = await asyncio.to_thread(serve_details)
         app = details["applications"][app_name]
         if app["status"] == "RUNNING" and all([await e.ready() for e in endpoints.values()]):
             break
@@ -46,10 +45,3 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-def _serve_details() -> dict[str, Any]:
-    # Serve has no public way for a replica to learn the address that it is served on.
-    client = _get_global_client()
-    assert client
-    return dict(client.get_serve_details())

@@ -15,7 +15,7 @@ from deployments.endpoints.task import plan_task
 from deployments.ingress import Ingress
 from deployments.keys import DIGEST_PREFIX, KEYS_VARIABLE
 from deployments.logs import show_logs
-from deployments.options import deployment_options
+from deployments.options import INGRESS, deployment
 from operators.errors import FieldError, InvalidRequestError
 from operators.models.revisions import resolving_once
 from operators.tasks.registry import BUILT_IN, find_task
@@ -38,8 +38,7 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     if all(find_task(endpoint.task).generates for endpoint in config.endpoints):
         without_ignored({"num_workers": config.num_workers}, ["num_workers"])
     # It holds the state of open requests, so it must not go down with a worker node.
-    options = deployment_options("ingress", on_head=True)
-    ingress: Any = serve.deployment(**options)(serve.ingress()(Ingress))
+    ingress = deployment(serve.ingress()(Ingress), INGRESS, config, on_head=True)
     application: serve.Application = ingress.bind(config, plans)
     return application
 

@@ -1,5 +1,6 @@
 """The server's config: the `args` of a Serve application, in DeepSparse's format."""
 
+import uuid
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
@@ -7,6 +8,7 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     Field,
+    NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
@@ -70,8 +72,17 @@ class ServerConfig(Schema):
     )
     max_queued_requests: PositiveInt = Field(256, description="Each endpoint's queue limit.")
     request_timeout: PositiveFloat = Field(3600, description="Seconds from arrival to completion.")
+    drain_timeout: NonNegativeFloat = Field(
+        120, allow_inf_nan=False, description="Seconds for open requests, at a stop or a deploy."
+    )
     max_body_size: ByteSize = Field(ByteSize(32 * 2**20), gt=0, description="Request size limit.")
     max_reply_size: ByteSize = Field(ByteSize(2**30), gt=0, description="Generated reply limit.")
+    _build_id: str = PrivateAttr(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def build_id(self) -> str:
+        """New each time that a config is read."""
+        return self._build_id
 
     @classmethod
     def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,28 +1,36 @@
 """The ingress deployment: it serves all endpoints, over HTTP and through handles."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import asdict
 from typing import Any
 
 from fastapi import FastAPI
+from ray import serve
 
 from deployments.announce import announce_when_ready
 from deployments.config import ServerConfig
 from deployments.endpoints.base import Endpoint, EndpointPlan
 from deployments.endpoints.generation import ChatEndpoint
 from deployments.logs import show_logs
+from deployments.replicas.versioned import VersionedReplica, warn_if_unpinned
 from deployments.routes import build_routes
+from deployments.transport.roster import REFRESH_SECONDS, roster
 from deployments.transport.router_connection import background
+from deployments.transport.serve_internals import is_being_stopped
 from operators.errors import FieldError, InvalidRequestError, unknown_name
 
 
-class Ingress:
+class Ingress(VersionedReplica):
     async def __init__(self, config: ServerConfig, plans: list[EndpointPlan]) -> None:  # type: ignore[misc]
         show_logs()
         self._config = config
         self._endpoints = {str(config.name): make(**parts) for config, make, parts in plans}
-        self._announcer = background(announce_when_ready(config, self._endpoints))
+        self._admissions = [endpoint.admission for endpoint in self._endpoints.values()]
+        self._tasks = [background(roster.keep_fresh()), background(self._drain_when_stopped())]
+        if serve.get_replica_context().world_size == 1:
+            warn_if_unpinned("all open requests")
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return build_routes(self._config, self._endpoints)
@@ -42,6 +50,37 @@ class Ingress:
     async def delete_session(self, session_id: str, endpoint: str | None = None) -> bool:
         """Returns whether there was such a session."""
         return await self._chat(endpoint).delete_session(str(session_id))
+
+    async def close(self, at_once: bool) -> int:
+        """Refuses new requests, before the server stops. Returns how many are still open."""
+        for admission in self._admissions:
+            admission.is_closed = True
+            admission.end_within(0 if at_once else self._config.drain_timeout)
+        return sum(admission.num_open for admission in self._admissions)
+
+    async def exchange_queue_lengths(self, endpoint: str, other: str, length: int) -> int:
+        return self._endpoints[endpoint].admission.exchange_lengths(other, length)
+
+    async def _can_serve(self) -> bool:
+        return all([await endpoint.ready() for endpoint in self._endpoints.values()])
+
+    async def _join(self) -> None:
+        await super()._join()
+        self._tasks.append(background(announce_when_ready(self._config, self._endpoints)))
+
+    async def _wait_while_needed(self) -> None:
+        """Serve has waited for the requests whose clients are still there."""
+        while any(admission.num_open for admission in self._admissions):  # noqa: ASYNC110
+            await asyncio.sleep(0.2)
+        for task in self._tasks:
+            task.cancel()
+
+    async def _drain_when_stopped(self) -> None:
+        """It still takes requests, since a proxy may send one before it hears of the stop."""
+        while not is_being_stopped():  # noqa: ASYNC110
+            await asyncio.sleep(REFRESH_SECONDS)
+        for admission in self._admissions:
+            admission.end_within(self._config.drain_timeout)
 
     def _chat(self, name: str | None) -> ChatEndpoint:
         endpoint = self._endpoint(name)

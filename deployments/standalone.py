@@ -1,5 +1,6 @@
 """Runs a server in the foreground, on a Ray of its own."""
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -20,7 +21,8 @@ SERVE_SWITCHES = {
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
-    "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.proxy.reuse_address",
 }
 # No other node will join, so Ray's own ports can stay on loopback.
 _ONE_NODE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -29,7 +31,7 @@ _ONE_NODE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 def run_standalone(
     config: Mapping[str, Any], *, host: str, port: int, metrics_port: int | None, log_level: str
 ) -> None:
-    """Returns after Ctrl-C or SIGTERM, and raises if the server cannot start."""
+    """Drains and returns after Ctrl-C or SIGTERM, and raises if the server cannot start."""
     _check_port(host, port)
     os.environ.update(SERVE_SWITCHES | _ONE_NODE | dict(os.environ))
     # Ray reads those when it is imported.
@@ -37,6 +39,7 @@ def run_standalone(
     from ray import serve
 
     from deployments.app import StartError, build_app
+    from deployments.draining import drain
 
     try:
         app = build_app(config)  # A bad config or model fails here, before Ray starts.
@@ -56,8 +59,13 @@ def run_standalone(
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             serve.start(http_options={"host": host, "port": port}, logging_config=logs)
             serve.run(app, name=APP_NAME, logging_config=logs)
-            while True:
-                time.sleep(3600)
+            with contextlib.suppress(KeyboardInterrupt):
+                while True:
+                    time.sleep(3600)
+            try:
+                asyncio.run(drain())
+            except KeyboardInterrupt:
+                asyncio.run(drain(at_once=True))
     except Exception as error:  # Ray and Serve share no narrower base class.
         raise UnavailableError(f"tokenloom cannot start: {error}") from None
     finally:

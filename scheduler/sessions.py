@@ -99,6 +99,11 @@ class Sessions:
         self._release(request_id)
         return self._commit_errors.pop(request_id, None)
 
+    def has_turn(self, sessions: Sequence[str]) -> bool:
+        return any(
+            session in turn.sessions for turn in self._turns.values() for session in sessions
+        )
+
     def requests_of(self, client: str) -> list[str]:
         return [request_id for request_id, turn in self._turns.items() if turn.client == client]
 

@@ -11,7 +11,8 @@ import orjson
 from pydantic_core import to_jsonable_python
 
 from deployments.config import ServerConfig
-from operators.errors import DeadlineError, FieldError, OverloadedError
+from deployments.endpoints.other_queues import OtherQueues
+from operators.errors import DeadlineError, FieldError, OverloadedError, UnavailableError
 from operators.generation.request.request import GenerationRequest
 from operators.generation.request.schemas import TextGenerationInput
 from scheduler.limits import Limits
@@ -26,38 +27,71 @@ _ARRAYS = orjson.OPT_SERIALIZE_NUMPY
 class Admission:
     """Admission control for one endpoint, in one ingress replica."""
 
-    def __init__(self, config: ServerConfig) -> None:
+    def __init__(self, config: ServerConfig, endpoint: str = "") -> None:
+        self.is_closed = False
         self._config = config
         self._queued: dict[object, float] = {}  # With the time of arrival, oldest first.
+        self._open: set[object] = set()
+        self._others = OtherQueues(endpoint, config.max_queued_requests)
+        self._last_deadline = math.inf
+        self._waits: set[asyncio.Timeout] = set()
 
-    def enter(self, request: object) -> float:
-        """Takes a place in the queue, and returns the request's deadline."""
-        now, limit = time.monotonic(), self._config.max_queued_requests
-        if len(self._queued) >= limit:
-            # The longer the queue takes to move, the less use an early retry is.
-            wait = min(30, max(1, math.ceil((now - next(iter(self._queued.values()))) / 2)))
-            raise OverloadedError(
-                f"the endpoint's queue is full (max_queued_requests is {limit}); "
-                f"try again in {wait} s",
-                wait,
-            )
-        self._queued[request] = now
+    @property
+    def num_open(self) -> int:
+        return len(self._open)
+
+    def check_room(self) -> None:
+        if self.is_closed:
+            raise UnavailableError("the server is stopping; try another, or again later")
+        if len(self._queued) >= self._config.max_queued_requests:
+            raise self._refusal()
+
+    async def enter(self, request: object) -> float:
+        """Takes a place in the queue, and returns the request's deadline. Always call `end`."""
+        self.check_room()
+        self._queued[request] = time.monotonic()
+        self._open.add(request)
+        if not await self._others.have_room_for(len(self._queued)):
+            raise self._refusal()
         return asyncio.get_running_loop().time() + self._config.request_timeout
 
     def leave(self, request: object) -> None:
-        """Frees the request's place in the queue, once it is running or has ended."""
+        """Frees the request's place in the queue, once it is running."""
         self._queued.pop(request, None)
+
+    def end(self, request: object) -> None:
+        self.leave(request)
+        self._open.discard(request)
+
+    def exchange_lengths(self, other_ingress: str, length: int) -> int:
+        self._others.lengths[other_ingress] = length
+        return len(self._queued)
+
+    def end_within(self, seconds: float) -> None:
+        """Brings the deadline of every request forward to then."""
+        self._last_deadline = min(self._last_deadline, asyncio.get_running_loop().time() + seconds)
+        for wait in self._waits:
+            if not wait.expired():
+                wait.reschedule(min(wait.when() or math.inf, self._last_deadline))
 
     @asynccontextmanager
     async def until(self, deadline: float) -> AsyncIterator[None]:
+        self._waits.add(wait := asyncio.timeout_at(min(deadline, self._last_deadline)))
         try:
-            async with asyncio.timeout_at(deadline):
+            async with wait:
                 yield
         except TimeoutError:
+            if self._last_deadline < deadline:
+                raise UnavailableError(
+                    "the server was stopped or replaced, and the request did not end within "
+                    f"drain_timeout ({self._config.drain_timeout:g} s); send it again"
+                ) from None
             raise DeadlineError(
                 f"the request took longer than request_timeout ({self._config.request_timeout:g} "
                 "s); ask for less, or raise that limit"
             ) from None
+        finally:
+            self._waits.discard(wait)
 
     def check_reply(
         self, request: GenerationRequest, limits: Limits, repeated_bytes: int | None, valid: Request
@@ -85,6 +119,15 @@ class Admission:
                 f"max_reply_size is {self._config.max_reply_size:d}. Ask for fewer tokens or "
                 f"sequences, or raise that limit.{aside}",
             )
+
+    def _refusal(self) -> OverloadedError:
+        # The longer the queue takes to move, the less use an early retry is.
+        waited = time.monotonic() - next(iter(self._queued.values()))
+        wait, limit = min(30, max(1, math.ceil(waited / 2))), self._config.max_queued_requests
+        return OverloadedError(
+            f"the endpoint's queue is full (max_queued_requests is {limit}); try again in {wait} s",
+            wait,
+        )
 
 
 def check_body(body: Any) -> int:

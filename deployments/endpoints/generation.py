@@ -5,18 +5,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from ray import serve
-
 from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoints.admission import Admission, check_body
-from deployments.endpoints.base import EndpointPlan, probe, replica_stats
+from deployments.endpoints.base import EndpointPlan
 from deployments.endpoints.request_channel import RemoteChannel
 from deployments.metrics import IngressMetrics
-from deployments.options import deployment_options
+from deployments.options import deployment
 from deployments.replicas.engine import EngineReplica
 from deployments.replicas.router import Router
 from deployments.replicas.tokenizer import TokenizerReplica, ask
 from deployments.transport.grpc import direct
+from deployments.transport.own_version import OwnReplicas, OwnRouter
 from deployments.transport.router_client import RouterClient
 from operators.generation.engine.loading import prepare_draft_model
 from operators.generation.request import deepsparse, schemas
@@ -51,14 +50,13 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
     is_chat = find_task(config.task).name == "chat"
     store = _store_address(str(config.name), model, settings) if is_chat else None
 
-    def bind(replica_class: type, stage: str, *args: Any, **options: Any) -> Any:
+    def bind(replica_class: type, stage: str, *args: Any) -> Any:
         # A router's replacement must find the sessions' file, so it stays on the head node.
-        options |= deployment_options(f"{config.name}-{stage}", on_head=stage == "router")
-        return serve.deployment(**options)(replica_class).bind(*args)
+        name = f"{config.name}-{stage}"
+        return deployment(replica_class, name, server, on_head=stage == "router").bind(*args)
 
     limits = settings.limits_for(model), settings.session_limits
-    # Its streams never end by themselves, so waiting for them to drain is no use.
-    router = bind(Router, "router", config.name, *limits, store, graceful_shutdown_timeout_s=1)
+    router = bind(Router, "router", config.name, *limits, store)
     engines = [
         bind(EngineReplica, stage, stage, pinned, settings, router)
         for stage in ("prefill", "decode")
@@ -95,9 +93,9 @@ class GenerationEndpoint:
     ) -> None:
         self._model = model
         self._validator = RequestValidator(model, settings, MAX_SCORE_VALUES)
-        self._tokenizer, self._router = direct(tokenizer), router
-        self._client = RouterClient(router)
-        self._admission = Admission(server)
+        self._tokenizer = OwnReplicas(direct(tokenizer))
+        self._client = RouterClient(OwnRouter(router))
+        self.admission = Admission(server, name)
         self._metrics = IngressMetrics(name)
         self._spellings: list[bytes] = []
         self.tokenizer_info = tokenizer_info
@@ -117,9 +115,11 @@ class GenerationEndpoint:
         """Every API calls this. `repeated_bytes` is the prompts' size, if every chunk has them."""
         if self._adapter:
             request = replace(request, adapter=self._adapter)
-        channel = RemoteChannel(self._client, self._tokenizer, self._admission, self._metrics)
+        channel = RemoteChannel(
+            self._client, self._tokenizer, self.admission, self._metrics, request.sessions or ()
+        )
         limits = self._validator.limits
-        check = partial(self._admission.check_reply, request, limits, repeated_bytes)
+        check = partial(self.admission.check_reply, request, limits, repeated_bytes)
         return run_request(request, self._validator, channel, check)
 
     async def infer(self, body: Any) -> schemas.TextGenerationOutput:
@@ -141,12 +141,12 @@ class GenerationEndpoint:
         return self._spellings
 
     async def ready(self) -> bool:
-        methods = self._tokenizer.stats, self._router.can_serve
-        return self._client.is_connected and await probe(*methods)
+        is_open = not self.admission.is_closed
+        return is_open and self._tokenizer.is_answering() and self._client.can_serve
 
     async def stats(self) -> dict[str, Any]:
         stats: dict[str, Any] = await self._client.ask("stats")
-        stats["replicas"][:0] = await replica_stats(self._tokenizer)
+        stats["replicas"][:0] = await self._tokenizer.ask_all("stats")
         return stats
 
     async def metadata(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ It keeps the commands sent and the tokens received, to resume on a replacement f
 
 import asyncio
 import uuid
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from deployments.transport.router_client import RouterClient
 from operators.errors import UnavailableError
 from operators.generation.text.constraints import Constraint
 from operators.generation.text.tokenizer import Encodable
+from operators.graph.remote import owned
 from scheduler.messages import (
     Cancel,
     Command,
@@ -32,9 +34,14 @@ _MAX_RESUMES = 3  # In a row, with no token between them.
 
 class RemoteChannel:
     def __init__(
-        self, client: RouterClient, tokenizer: Any, admission: Admission, metrics: IngressMetrics
+        self,
+        client: RouterClient,
+        tokenizer: Any,
+        admission: Admission,
+        metrics: IngressMetrics,
+        sessions: Sequence[str] = (),
     ) -> None:
-        self.request_id = uuid.uuid4().hex
+        self.request_id, self._sessions = uuid.uuid4().hex, sessions
         self._client, self._tokenizer, self._admission = client, tokenizer, admission
         self._metrics, self._latency = metrics, LatencyRecorder(metrics)
         self._num_sequences = 0
@@ -47,8 +54,11 @@ class RemoteChannel:
 
     async def open(self) -> None:
         """Takes a place in the queue, until every sequence has a first token or it is closed."""
-        self._deadline = self._admission.enter(self)
-        await self._client.wait_until_connected()
+        self._deadline = await self._admission.enter(self)
+        async with self._admission.until(self._deadline):
+            await self._client.wait_until_connected()
+            if self._sessions:
+                await self._client.wait_for_turns_elsewhere(tuple(map(owned, self._sessions)))
 
     async def encode(self, texts: list[Encodable], grammar: Constraint | None) -> list[list[int]]:
         async with self._admission.until(self._deadline):
@@ -80,7 +90,7 @@ class RemoteChannel:
         return events
 
     def close(self, *, finished: bool) -> None:
-        self._admission.leave(self)
+        self._admission.end(self)
         if self._client.listeners.pop(self.request_id, None) and not finished:
             self._client.send(Cancel(self.request_id))
 

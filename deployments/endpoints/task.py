@@ -2,19 +2,19 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from typing import Any
 
 from pydantic import BaseModel
-from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoints.admission import Admission
-from deployments.endpoints.base import ChunkGroups, EndpointPlan, probe, replica_stats
-from deployments.options import deployment_options
+from deployments.endpoints.base import ChunkGroups, EndpointPlan
+from deployments.options import deployment
 from deployments.replicas.task import TaskReplica
+from deployments.transport.own_version import OwnReplicas
 from operators.errors import InvalidRequestError, UnavailableError
 from operators.graph.remote import OWNER
 from operators.models.source import pin
@@ -35,10 +35,14 @@ def plan_task(config: EndpointConfig, server: ServerConfig) -> EndpointPlan:
             "output_schema": pipeline.output_schema,
             "metadata": pipeline.metadata(),
         }
-    deployment: Any = serve.deployment(**deployment_options(f"{config.name}-pipeline"))(TaskReplica)
+    declared = deployment(TaskReplica, f"{config.name}-pipeline", server)
     # Users' classes travel with the deployment: nothing else would register them in a replica.
-    replicas = deployment.bind(config.task, arguments, registered_tasks())
-    return config, TaskEndpoint, {"replicas": replicas, "server": server, **parts}
+    replicas = declared.bind(config.task, arguments, registered_tasks())
+    return (
+        config,
+        TaskEndpoint,
+        {"name": config.name, "replicas": replicas, "server": server, **parts},
+    )
 
 
 def _arguments(config: EndpointConfig, server: ServerConfig) -> dict[str, Any]:
@@ -58,6 +62,7 @@ def _arguments(config: EndpointConfig, server: ServerConfig) -> dict[str, Any]:
 class TaskEndpoint:
     def __init__(
         self,
+        name: str,
         replicas: Any,
         server: ServerConfig,
         input_schema: type[BaseModel] | None,
@@ -65,37 +70,28 @@ class TaskEndpoint:
         metadata: dict[str, Any],
     ) -> None:
         self.input_schema, self.output_schema = input_schema, output_schema
-        self._replicas, self._metadata = replicas, metadata
-        self._streams = replicas.options(stream=True)
-        self._admission = Admission(server)
+        self._replicas, self._metadata = OwnReplicas(replicas), metadata
+        self.admission = Admission(server, name)
 
     async def infer(self, body: Any) -> Any:
-        with self._admitted() as deadline:
-            call = self._replicas.infer.remote(body, OWNER.get())
-            try:
-                async with self._admission.until(deadline):
-                    return _unless_refused(await call)
-            finally:
-                call.cancel()
+        async with self._admitted() as deadline, self.admission.until(deadline):
+            return _unless_refused(await self._replicas.infer.remote(body, OWNER.get()))
 
     async def stream(self, body: Any) -> ChunkGroups:
-        with self._admitted() as deadline:
-            groups = self._streams.stream.remote(body, OWNER.get())
-            try:
-                while True:
-                    async with self._admission.until(deadline):
-                        group = await anext(groups, None)
-                    if group is None:
-                        return
-                    yield _unless_refused(group)
-            finally:
-                groups.cancel()  # Leaving the loop does not stop the replica's generator.
+        groups = self._replicas.stream("stream", body, OWNER.get())
+        async with self._admitted() as deadline, contextlib.aclosing(groups):
+            while True:
+                async with self.admission.until(deadline):
+                    group = await anext(groups, None)
+                if group is None:
+                    return
+                yield _unless_refused(group)
 
     async def ready(self) -> bool:
-        return await probe(self._replicas.ready)
+        return not self.admission.is_closed and self._replicas.is_answering()
 
     async def stats(self) -> dict[str, Any]:
-        replicas = await replica_stats(self._replicas)
+        replicas = await self._replicas.ask_all("stats")
         batches: Counter[int] = Counter()
         for replica in replicas:
             batches.update(replica.get("batches_by_size", {}))
@@ -108,19 +104,18 @@ class TaskEndpoint:
     async def metadata(self) -> dict[str, Any]:
         return self._metadata
 
-    @contextlib.contextmanager
-    def _admitted(self) -> Iterator[float]:
+    @contextlib.asynccontextmanager
+    async def _admitted(self) -> AsyncIterator[float]:
         """Gives the deadline. A call counts as queued until it ends, since its start is unseen."""
         ticket = object()
-        deadline = self._admission.enter(ticket)
         try:
-            yield deadline
+            yield await self.admission.enter(ticket)
         except (RayActorError, BackPressureError, DeploymentUnavailableError) as error:
             raise UnavailableError(
                 f"the endpoint's replica is down or full ({type(error).__name__}); try again"
             ) from None
         finally:
-            self._admission.leave(ticket)
+            self.admission.end(ticket)
 
 
 def _unless_refused(answer: Any) -> Any:

@@ -17,7 +17,9 @@ from ray.serve.handle import DeploymentHandle
 from deployments.logs import show_logs
 from deployments.replicas.cores import CoreLock, Split, core_share, split_for
 from deployments.replicas.run_folder import run_file
+from deployments.replicas.versioned import VersionedReplica
 from deployments.transport.kv_transfer import with_kv, with_ticket
+from deployments.transport.own_version import OwnRouter
 from deployments.transport.router_connection import RouterConnection
 from operators.cpus import Threads, available_cpus
 from operators.generation.engine.loading import load_engines
@@ -29,7 +31,7 @@ from scheduler.stats import Demand
 logger = logging.getLogger("tokenloom")
 
 
-class EngineReplica:
+class EngineReplica(VersionedReplica):
     async def __init__(  # type: ignore[misc]  # Serve awaits a constructor.
         self, stage: Stage, model: str, settings: GenerationSettings, router: DeploymentHandle[Any]
     ) -> None:
@@ -61,7 +63,7 @@ class EngineReplica:
         self._step_timeout = settings.step_timeout
         self._step_began: float | None = None
         introduction = stage, node, prepared.graph.fingerprint, prepared.isa()
-        self._connection = RouterConnection(router, self, introduction)
+        self._connection = RouterConnection(OwnRouter(router), self, introduction)
         threading.Thread(target=self._run_or_exit, name="tokenloom-engine", daemon=True).start()
 
     async def check_health(self) -> None:
@@ -75,7 +77,8 @@ class EngineReplica:
         return self._demand
 
     async def __del__(self) -> None:
-        # Serve awaits this when it stops the replica. Closing tells the router at once.
+        await super().__del__()
+        # Closing tells the router at once.
         if connection := getattr(self, "_connection", None):
             await connection.close()
 

@@ -11,6 +11,7 @@ import ray
 from deployments.logs import show_logs
 from deployments.metrics import RouterMetrics
 from deployments.replicas.run_folder import run_file
+from deployments.replicas.versioned import VersionedReplica, warn_if_unpinned
 from deployments.transport.listener import Listener
 from deployments.transport.message_stream import HEARTBEAT_SECONDS, Address
 from deployments.transport.router_connection import background
@@ -28,7 +29,7 @@ logger = logging.getLogger("tokenloom")
 _OUTAGE_SECONDS = 300  # Long enough for a replacement to load a large model.
 
 
-class Router:
+class Router(VersionedReplica):
     async def __init__(  # type: ignore[misc]  # Serve awaits a constructor.
         self,
         endpoint: str,
@@ -37,6 +38,8 @@ class Router:
         store: StoreAddress | None,
     ) -> None:
         show_logs()
+        if store and not store.place:
+            warn_if_unpinned("the chat sessions")
         self._metrics = RouterMetrics(endpoint)
         scheduler = Scheduler(limits, self._metrics.queue_wait.observe)
         self._core = RouterCore(scheduler, session_limits, _open(store))
@@ -53,6 +56,7 @@ class Router:
     def connected(self, peer: str, introduction: tuple[Stage, str, str, str | None] | None) -> None:
         """An engine is a replica, and an ingress's requests run, for as long as it is connected."""
         if introduction is None:
+            self._listener.peers[peer].send(self._scheduler.can_serve())
             return
         _, node, fingerprint, _ = introduction
         if any(other.fingerprint != fingerprint for other in self._scheduler.replicas.values()):
@@ -62,6 +66,7 @@ class Router:
                 node,
             )
         self._scheduler.add_replica(peer, *introduction)
+        self._tell_ingresses()
         self._flush_soon()
 
     def received(self, peer: str, message: Frame | list[Command]) -> None:
@@ -78,6 +83,7 @@ class Router:
         self._flush_soon()
         if peer in self._scheduler.replicas:
             self._core.remove_replica(peer, crashed=crashed)
+            self._tell_ingresses()
         else:
             self._core.remove_client(peer)
 
@@ -92,8 +98,9 @@ class Router:
         self._flush_soon()
         return existed
 
-    async def can_serve(self) -> bool:
-        return self._scheduler.can_serve()
+    async def wait_for_turns(self, sessions: tuple[str, ...]) -> None:
+        while self._sessions.has_turn(sessions):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
 
     async def stats(self) -> dict[str, Any]:
         return {**self._core.stats.report(), "messages": dict(self._messages)}
@@ -104,6 +111,7 @@ class Router:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._flush_soon()
             self._listener.drop_silent_peers()
+            self._tell_ingresses()
             self._sessions.expire()
             self._metrics.publish(self._core.stats)
             demand = self._core.stats.demand()
@@ -113,6 +121,11 @@ class Router:
                 last_able = time.monotonic()
             elif time.monotonic() - last_able > _OUTAGE_SECONDS:
                 self._core.give_up(f"no prefill or no decode replica ran for {_OUTAGE_SECONDS} s")
+
+    def _tell_ingresses(self) -> None:
+        """They answer health checks from this, and miss it if the router hangs."""
+        for peer in self._listener.peers.keys() - self._scheduler.replicas.keys():
+            self._listener.peers[peer].send(self._scheduler.can_serve())
 
     def _flush_soon(self) -> None:
         """After all that has arrived together, so that a busy router sends fewer messages."""

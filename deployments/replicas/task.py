@@ -8,6 +8,7 @@ from typing import Any
 import ray
 
 from deployments.logs import show_logs
+from deployments.replicas.versioned import VersionedReplica
 from operators.errors import FieldError, InvalidRequestError
 from operators.generation.request.deepsparse import parse_remote
 from operators.generation.request.schemas import TextGenerationInput
@@ -18,7 +19,7 @@ from operators.pipeline import Pipeline
 from operators.tasks.registry import Task, adopt_tasks
 
 
-class TaskReplica:
+class TaskReplica(VersionedReplica):
     """It returns an InvalidRequestError, since Serve would log a traceback for a raised one."""
 
     async def __init__(  # type: ignore[misc]  # Serve awaits a constructor.
@@ -60,9 +61,6 @@ class TaskReplica:
                     group = await _next_group(chunks, owner)
         except InvalidRequestError as error:
             yield error
-
-    async def ready(self) -> bool:
-        return True
 
     async def stats(self) -> dict[str, Any]:
         node = ray.get_runtime_context().get_node_id()

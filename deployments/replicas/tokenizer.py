@@ -8,16 +8,17 @@ import ray
 from ray.exceptions import RayActorError
 
 from deployments.logs import show_logs
+from deployments.replicas.versioned import VersionedReplica
 from operators.errors import InvalidRequestError, UnavailableError
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.constraints import Constraint
 from operators.generation.text.tokenizer import Encodable, PromptTokenizer
 
-_TRIES = 3
-_ANSWER_SECONDS = 120
+# For each try. The first is short, since a replica on a node that is cut off gives no error.
+_ANSWER_SECONDS = (10, 60, 60)
 
 
-class TokenizerReplica:
+class TokenizerReplica(VersionedReplica):
     def __init__(self, model: str, settings: GenerationSettings, is_chat: bool) -> None:
         show_logs()
         prepared = settings.prepare(model)
@@ -53,13 +54,11 @@ async def _result_or_refusal(function: Callable[..., Any], *args: object) -> Any
 
 async def ask(method: Any, *args: object) -> Any:
     """Call a method of a handle to the tokenizer deployment, again if its replica dies."""
-    for _ in range(_TRIES):
+    for seconds in _ANSWER_SECONDS:
         try:
-            answer = await asyncio.wait_for(method.remote(*args), _ANSWER_SECONDS)
-        except RayActorError:
+            answer = await asyncio.wait_for(method.remote(*args), seconds)
+        except (RayActorError, TimeoutError):
             continue
-        except TimeoutError:
-            break
         if isinstance(answer, InvalidRequestError):
             raise answer
         return answer

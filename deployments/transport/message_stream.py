@@ -12,7 +12,7 @@ _LENGTH_BYTES = 8
 
 class Address(NamedTuple):
     """Unpickling runs code, so the router reads no message until it has been sent the secret.
-    Only a caller that Ray lets reach the router's handle can learn that."""
+    Only a caller that Ray lets reach the router can learn that."""
 
     host: str
     port: int

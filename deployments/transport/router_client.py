@@ -1,12 +1,14 @@
 """The ingress's client of a router: all of an endpoint's requests over one connection."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 from ray.exceptions import RayActorError
 
+from deployments.transport.message_stream import SILENCE_SECONDS
 from deployments.transport.router_connection import RouterConnection
 from operators.errors import UnavailableError
 from scheduler.messages import Command, Event
@@ -21,11 +23,19 @@ class RouterClient:
         # One queue for all, so that a cancel can never overtake its request.
         self._commands: list[Command] = []
         self._router = router
+        self._can_serve_until = 0.0
         self.connection = RouterConnection(router, self)
 
     @property
     def is_connected(self) -> bool:
         return self.connection.connected.is_set()
+
+    @property
+    def can_serve(self) -> bool:
+        return time.monotonic() < self._can_serve_until
+
+    async def wait_for_turns_elsewhere(self, sessions: tuple[str, ...]) -> None:
+        await self._router.wait_for_turns_elsewhere(sessions)
 
     async def wait_until_connected(self) -> None:
         try:
@@ -53,7 +63,10 @@ class RouterClient:
         commands, self._commands = self._commands, []
         return commands
 
-    async def receive(self, events: list[Event]) -> None:
+    async def receive(self, events: list[Event] | bool) -> None:
+        if isinstance(events, bool):  # Whether it has an engine of each stage.
+            self._can_serve_until = time.monotonic() + SILENCE_SECONDS if events else 0.0
+            return
         by_request = defaultdict(list)
         for event in events:
             by_request[event.request].append(event)
@@ -62,6 +75,7 @@ class RouterClient:
                 listener(own)
 
     def reset(self) -> None:
+        self._can_serve_until = 0.0
         self._commands.clear()
         for listener in self.listeners.values():
             listener(None)

@@ -1,13 +1,16 @@
 """A replica's connection to its router.
 
-Serve cannot call one chosen replica, so the replicas connect to the router. They ask its handle for
-its address, and then keep one TCP connection open.
+A call through Serve costs milliseconds, so the replicas connect to the router. They ask it for its
+address, and then keep one TCP connection open.
 """
 
 import asyncio
 import contextlib
 import contextvars
 import logging
+import socket
+import sys
+import time
 from collections.abc import Coroutine
 from typing import Any, Protocol
 
@@ -19,6 +22,9 @@ from deployments.transport.message_stream import (
 )
 
 logger = logging.getLogger("tokenloom")
+
+_RETRY_SECONDS = 0.5
+_WARN_EVERY_SECONDS = 30.0
 
 
 class Peer(Protocol):
@@ -51,21 +57,28 @@ class RouterConnection:
         await asyncio.wait([self._task])
 
     async def _stay_connected(self) -> None:
+        lost_at, warnings = time.monotonic(), 0
         while True:
             try:
                 await self._connect()
             except Exception as error:
-                logger.debug("Lost the router: %r", error)
+                if self.connected.is_set():
+                    lost_at, warnings = time.monotonic(), 0
+                if (seconds := time.monotonic() - lost_at) > (warnings + 1) * _WARN_EVERY_SECONDS:
+                    logger.warning("Cannot reach the router for %.0f s now: %r", seconds, error)
+                    warnings += 1
             finally:
                 self.connected.clear()
                 self._peer.reset()
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(_RETRY_SECONDS)
 
     async def _connect(self) -> None:
-        host, port, secret = await self._router.address.remote()
-        reader, writer = await asyncio.wait_for(
-            asyncio.open_connection(host, port), SILENCE_SECONDS
-        )
+        async with asyncio.timeout(SILENCE_SECONDS):
+            host, port, secret = await self._router.address.remote()
+            reader, writer = await asyncio.open_connection(host, port)
+        if sys.platform == "linux":  # Over a cut link, TCP would try for a quarter of an hour.
+            patience = socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(SILENCE_SECONDS * 1000)
+            writer.get_extra_info("socket").setsockopt(*patience)
         stream = MessageStream(reader, writer)
         tasks: list[asyncio.Task[None]] = []
         try:

@@ -59,6 +59,8 @@ def in_process(model, **settings):
             "RouterClient": Mock(),
             "IngressMetrics": Mock(),
             "direct": lambda handle: handle,
+            "OwnReplicas": lambda handle: handle,
+            "OwnRouter": Mock(),
         }
         with (
             patch.multiple(generation, **without_ray),

@@ -11,7 +11,7 @@ from tokenloom._cli.build import build
 from tokenloom._cli.cache import cache
 from tokenloom._cli.generate import chat, generate
 from tokenloom._cli.perplexity import perplexity
-from tokenloom._cli.serve import config, serve
+from tokenloom._cli.serve import config, drain, serve
 
 
 class _Commands(click.Group):
@@ -25,7 +25,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, config, build, cache, generate, chat, perplexity],
+    commands=[serve, drain, config, build, cache, generate, chat, perplexity],
     context_settings={
         # DeepSparse takes `-` and `_` alike in its flags.
         "token_normalize_func": lambda name: name.replace("_", "-"),

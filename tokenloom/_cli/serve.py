@@ -1,5 +1,7 @@
-"""`tokenloom serve` and `tokenloom config`, with DeepSparse's flags and config file."""
+"""`tokenloom serve`, `drain` and `config`, with DeepSparse's flags and config file."""
 
+import asyncio
+import logging
 import os
 import sys
 from pathlib import Path
@@ -57,7 +59,7 @@ def serve(
     hot_reload_config: bool,
     **flags: Any,
 ) -> None:
-    """Serve MODEL, or the endpoints of a config file, until Ctrl-C."""
+    """Serve MODEL, or the endpoints of a config file, until Ctrl-C or SIGTERM."""
     if is_another_copy(Path.cwd()):
         # Ray's workers will import that one, so this process must too, as in `serve run`.
         os.environ.pop("PYTHONSAFEPATH", None)
@@ -72,6 +74,26 @@ def serve(
     standalone.run_standalone(
         args, host=host, port=port, metrics_port=metrics_port, log_level=log_level.upper()
     )
+
+
+@click.command()
+@click.option("--address", default="auto", envvar="RAY_ADDRESS", help="Ray's address.")
+@click.option("--app", help="The Serve application. Default: all of tokenloom's.")
+def drain(address: str, app: str | None) -> None:
+    """Make a running server refuse new requests, and wait until its open ones have ended."""
+    import ray
+
+    from deployments import draining
+
+    try:
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except ConnectionError as error:
+        raise click.ClickException(f"cannot reach Ray at --address {address}: {error}") from None
+    if not draining.ingresses(app):
+        named = f" named {app!r}" if app else ""
+        raise click.ClickException(f"no tokenloom application{named} runs on this Ray cluster")
+    asyncio.run(draining.drain(app))
+    click.echo("No request is open, and the server can be stopped.")
 
 
 @click.command()

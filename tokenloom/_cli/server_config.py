@@ -68,9 +68,23 @@ def warn_of_ignored(flags: list[str]) -> None:
         logger.warning("Ignoring flags that have no effect here: %s", ", ".join(flags))
 
 
+class _LoaderOfUniqueKeys(yaml.SafeLoader):
+    """PyYAML would drop the first of two equal keys without a word."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        mapping, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in mapping.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    problem = f"the key {key.value!r} is given twice; keep one"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return mapping
+
+
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        config = yaml.safe_load(read_text(path))
+        config = yaml.load(read_text(path), _LoaderOfUniqueKeys)
     except yaml.YAMLError as error:
         # Its own text quotes the line, which may hold a key.
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)

@@ -1,0 +1,40 @@
+"""An endpoint's queues in the other ingress replicas, which count against the same limit."""
+
+import asyncio
+import contextlib
+
+from ray.exceptions import RayActorError
+
+from deployments.options import INGRESS
+from deployments.transport.roster import roster
+from deployments.transport.serve_internals import call_replica
+
+_ANSWER_SECONDS = 1
+
+
+class OtherQueues:
+    """While every replica is within an equal share of the limit, none has to ask. One that goes
+    beyond its share tells the others as it asks, and from then on they ask too."""
+
+    def __init__(self, endpoint: str, limit: int) -> None:
+        self._endpoint, self._limit = endpoint, limit
+        self.lengths: dict[str, int] = {}  # By replica, as last heard.
+
+    async def have_room_for(self, own_length: int) -> bool:
+        others = [m.name for m in roster.own_version(INGRESS) if m.name != roster.me.name]
+        share = self._limit // (len(others) + 1)
+        # One that has not been heard yet may be beyond its share.
+        self.lengths = {name: self.lengths.get(name, share + 1) for name in others}
+        if max([own_length, *self.lengths.values()]) <= share:
+            return True
+        lengths = await asyncio.gather(*(self._ask(name, own_length, share) for name in others))
+        return own_length + sum(lengths) <= self._limit
+
+    async def _ask(self, other: str, own_length: int, share: int) -> int:
+        length = share  # If it is dead or cut off, later requests need not wait for it again.
+        with contextlib.suppress(RayActorError, TimeoutError):
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                told = self._endpoint, roster.me.name, own_length
+                length = await call_replica(other, "exchange_queue_lengths", *told)
+        self.lengths[other] = length
+        return length

@@ -5,6 +5,7 @@ import ipaddress
 import logging
 from collections.abc import Mapping
 
+import ray
 from ray import serve
 
 from deployments.config import ServerConfig
@@ -23,8 +24,12 @@ async def announce_when_ready(config: ServerConfig, endpoints: Mapping[str, Endp
         app = details["applications"][app_name]
         if app["status"] == "RUNNING" and all([await e.ready() for e in endpoints.values()]):
             break
+    attach = (
+        f"ray.init(address={ray.get_runtime_context().gcs_address!r}); "
+        f"serve.get_app_handle({app_name!r})"
+    )
     if not details["proxies"] or app["route_prefix"] is None:
-        logger.info("tokenloom is ready, without HTTP: use serve.get_app_handle(%r)", app_name)
+        logger.info("tokenloom is ready, without HTTP: use %s", attach)
         return
     http = details["http_options"]
     scheme = "https" if http.get("ssl_certfile") else "http"
@@ -37,7 +42,7 @@ async def announce_when_ready(config: ServerConfig, endpoints: Mapping[str, Endp
             *(host, KEYS_VARIABLE),
         )
     paths = ", ".join(f"{endpoint.base_path}/infer" for endpoint in config.endpoints)
-    logger.info("tokenloom is ready at %s (POST %s)", url, paths)
+    logger.info("tokenloom is ready at %s (POST %s)\nFor a handle: %s", url, paths, attach)
 
 
 def _is_loopback(host: str) -> bool:

@@ -2,6 +2,7 @@
 
 import uuid
 from collections import Counter
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -12,6 +13,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
+    ValidationError,
     field_serializer,
     field_validator,
     model_validator,
@@ -77,6 +79,9 @@ class ServerConfig(Schema):
     drain_timeout: NonNegativeFloat = Field(
         120, allow_inf_nan=False, description="Seconds for open requests, at a stop or a deploy."
     )
+    access_log: bool | Literal["text", "json"] = Field(
+        "text", description="A line for each request, unless `off`."
+    )
     max_body_size: ByteSize = Field(ByteSize(32 * 2**20), gt=0, description="Request size limit.")
     max_reply_size: ByteSize = Field(ByteSize(2**30), gt=0, description="Generated reply limit.")
     _build_id: str = PrivateAttr(default_factory=lambda: uuid.uuid4().hex)
@@ -97,6 +102,14 @@ class ServerConfig(Schema):
         name = value.lower() if isinstance(value, str) else value
         # The OpenAI routes are always served, beside the others.
         return "local" if name in (None, "default", "openai") else name
+
+    @field_validator("access_log", mode="wrap")
+    @classmethod
+    def _known_log_format(cls, value: Any, check: Callable[[Any], Any]) -> Any:
+        try:
+            return check(value.lower() if isinstance(value, str) else value)
+        except ValidationError:
+            raise ValueError(f"must be text, json, on or off, not {value!r}") from None
 
     @model_validator(mode="after")
     def _add_keys_from_environment(self) -> Self:

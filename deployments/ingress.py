@@ -7,13 +7,17 @@ from dataclasses import asdict
 from typing import Any
 
 from fastapi import FastAPI
+from prometheus_client import Metric
 from ray import serve
 
 from deployments.announce import announce_when_ready
 from deployments.config import ServerConfig
 from deployments.endpoints.base import Endpoint, EndpointPlan
 from deployments.endpoints.generation import ChatEndpoint
+from deployments.http.recording import recording_call
 from deployments.logs import show_logs
+from deployments.metrics import collect_metrics
+from deployments.monitoring.publisher import Publisher
 from deployments.replicas.versioned import VersionedReplica, warn_if_unpinned
 from deployments.routes import build_routes
 from deployments.transport.roster import REFRESH_SECONDS, roster
@@ -25,7 +29,7 @@ from operators.errors import FieldError, InvalidRequestError, unknown_name
 class Ingress(VersionedReplica):
     async def __init__(self, config: ServerConfig, plans: list[EndpointPlan]) -> None:  # type: ignore[misc]
         show_logs()
-        self._config = config
+        self._config, self._publisher = config, Publisher(config)
         self._endpoints = {str(config.name): make(**parts) for config, make, parts in plans}
         self._admissions = [endpoint.admission for endpoint in self._endpoints.values()]
         self._tasks = [background(roster.keep_fresh()), background(self._drain_when_stopped())]
@@ -36,13 +40,15 @@ class Ingress(VersionedReplica):
         return build_routes(self._config, self._endpoints)
 
     async def infer(self, body: Any, endpoint: str | None = None) -> Any:
-        return await self._endpoint(endpoint).infer(body)
+        with recording_call(self._publisher, "infer"):
+            return await self._endpoint(endpoint).infer(body)
 
     async def stream(self, body: Any, endpoint: str | None = None) -> AsyncIterator[Any]:
-        async with aclosing(self._endpoint(endpoint).stream(body)) as groups:
-            async for group in groups:
-                for chunk in group:
-                    yield chunk
+        with recording_call(self._publisher, "stream"):
+            async with aclosing(self._endpoint(endpoint).stream(body)) as groups:
+                async for group in groups:
+                    for chunk in group:
+                        yield chunk
 
     async def list_sessions(self, endpoint: str | None = None) -> list[dict[str, Any]]:
         return [asdict(summary) for summary in await self._chat(endpoint).list_sessions()]
@@ -60,6 +66,9 @@ class Ingress(VersionedReplica):
 
     async def exchange_queue_lengths(self, endpoint: str, other: str, length: int) -> int:
         return self._endpoints[endpoint].admission.exchange_lengths(other, length)
+
+    async def _collect_metrics(self) -> list[Metric]:
+        return collect_metrics()
 
     async def _can_serve(self) -> bool:
         return all([await endpoint.ready() for endpoint in self._endpoints.values()])

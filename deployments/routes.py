@@ -6,6 +6,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.responses import PlainTextResponse
 from starlette.routing import get_route_path  # type: ignore[attr-defined]
 
 from deployments.config import ServerConfig
@@ -14,16 +15,17 @@ from deployments.endpoints.base import Endpoint
 from deployments.http.cors import OriginMiddleware
 from deployments.http.guard import GuardMiddleware
 from deployments.http.openapi import OpenApiSpec
+from deployments.http.probes import LIVE_PATHS, READY_PATHS, probe_routes, spellings
 from deployments.http.proxies import StreamMiddleware, slash_redirect
 from deployments.http.recording import RecordingMiddleware
 from deployments.http.responses import error_response, json_response
+from deployments.monitoring.publisher import Publisher
+from deployments.monitoring.scrape import CONTENT_TYPE, scrape
 from deployments.openai.catalog import ModelCatalog
 from deployments.openai.routes import openai_routes
 from deployments.playground.routes import playground_routes
 from operators.errors import GenerationError, InvalidRequestError, unknown_option
 from scheduler.session_store import StoreError
-
-_HEALTH = ("/health", "/ping", "/v2/health/live", "/v2/health/ready")
 
 
 def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> FastAPI:
@@ -43,14 +45,16 @@ def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> Fas
 
     playground = playground_routes()
     app.include_router(playground)
-    open_paths = {"", *_HEALTH, *(getattr(route, "path", "") for route in playground.routes)}
-    open_paths |= {f"{endpoint.base_path}/ready" for endpoint in config.endpoints}
+    bases = [endpoint.base_path for endpoint in config.endpoints]
+    probes = spellings([*LIVE_PATHS, *READY_PATHS, *(f"{base}/ready" for base in bases)])
+    open_paths = {"", *probes, *(getattr(route, "path", "") for route in playground.routes)}
+    polled = {*open_paths, "/metrics", *(f"{base}/stats" for base in bases)}
     app.add_middleware(GuardMiddleware, config=config, open_paths=open_paths)
     # Each wraps those before it. So even a 500 gets CORS headers, and is recorded.
     app.add_middleware(ServerErrorMiddleware, handler=error_response)
     app.add_middleware(OriginMiddleware, origins=config.cors_origins)
     app.add_middleware(StreamMiddleware)
-    app.add_middleware(RecordingMiddleware)
+    app.add_middleware(RecordingMiddleware, publisher=Publisher(config), routine_paths=polled)
 
     @app.get("/v2")
     async def greeting() -> str:
@@ -69,6 +73,14 @@ def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> Fas
     async def ready() -> Response:
         """200 only when every endpoint can answer."""
         return await readiness(endpoints.values())
+
+    app.include_router(probe_routes(live, ready))
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """Of all replicas, for Prometheus."""
+        page = await scrape({name: await each.ready() for name, each in endpoints.items()})
+        return Response(page, media_type=CONTENT_TYPE)
 
     if config.integration == "sagemaker":
         app.add_api_route("/ping", ready, name="ping")

@@ -47,6 +47,9 @@ class RouterCore:
                 self.scheduler.cancel(request_id)
                 self.sessions.close(request_id)
 
+    def tell(self, client: str, event: Event) -> None:
+        self._events[client].append(event)
+
     def report(self, replica_id: str, frame: Frame) -> None:
         self.stats.count(frame)
         self._deliver(self.scheduler.apply(replica_id, frame))

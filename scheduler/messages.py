@@ -103,6 +103,14 @@ class TurnStored:
     request: str
 
 
+@dataclass(frozen=True)
+class Admitted:
+    """A request's first prompt has left the queue. Only a server's router says so."""
+
+    request: str
+    waited: float  # Seconds.
+
+
 class SequenceId(NamedTuple):
     request: str
     prompt: int
@@ -180,7 +188,7 @@ class Update(NamedTuple):
 
 
 Command = OpenTurn | Request | Commit | Cancel  # From an ingress or a pipeline to the router.
-Event = TurnOpened | Update | TurnStored  # And back.
+Event = TurnOpened | Admitted | Update | TurnStored  # And back.
 
 
 @dataclass

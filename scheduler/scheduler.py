@@ -26,8 +26,10 @@ Deliveries = dict[str, list[Update]]  # By client.
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, on_admit: Callable[[float], None] | None = None) -> None:
-        """`on_admit` is told how many seconds each prompt has waited."""
+    def __init__(
+        self, limits: Limits, on_admit: Callable[[ScheduledSequence, float], None] | None = None
+    ) -> None:
+        """`on_admit` gets each prompt's first sequence, and how many seconds it has waited."""
         self.limits = limits
         self.placement = Placement(limits)
         self.waiting = WaitingQueue()
@@ -167,7 +169,7 @@ class Scheduler:
         if refusal := self.placement.refusal(group, running):
             return refusal
         if self._on_admit and first.id.run == 0:
-            self._on_admit(time.monotonic() - first.queued_at)
+            self._on_admit(first, time.monotonic() - first.queued_at)
         decodes = [decode for sequence in group if (decode := self._reserve(sequence))]
         engine = self.placement.first_stop(group, decodes[0])
         if engine.stage == "prefill":

@@ -24,6 +24,10 @@ class Stats:
         self._drafts.update(frame.drafts)
         self.tokens_reused += frame.tokens_reused
 
+    @property
+    def preemptions(self) -> int:
+        return self._scheduler.preemptions
+
     def levels(self) -> dict[str, int]:
         scheduler, decodes = self._scheduler, self._scheduler.placement.decode
         waiting = sum(map(len, scheduler.waiting))
@@ -57,7 +61,7 @@ class Stats:
         return {
             "steps_by_batch_size": {size: self.steps[size] for size in sizes},
             **self.levels(),
-            "preemptions": scheduler.preemptions,
+            "preemptions": self.preemptions,
             "cached_tokens": self.tokens_reused,
             "draft_tokens": {kind: self._drafts[kind] for kind in ("proposed", "accepted")},
             "replicas": [

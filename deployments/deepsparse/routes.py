@@ -11,6 +11,7 @@ from deployments.config import EndpointConfig
 from deployments.endpoints.base import Endpoint
 from deployments.endpoints.generation import ChatEndpoint
 from deployments.http.openapi import OpenApiSpec, json_schema, request_body
+from deployments.http.probes import add_probe
 from deployments.http.responses import ChunkStream, json_response, read_json
 from operators.errors import FieldError, NotFoundError
 
@@ -48,6 +49,8 @@ def endpoint_routes(config: EndpointConfig, endpoint: Endpoint, spec: OpenApiSpe
     async def ready() -> Response:
         return await readiness([endpoint])
 
+    add_probe(routes, ["/ready"], ready)
+
     @routes.get("/stats")
     async def stats() -> Response:
         return json_response(await endpoint.stats())
@@ -78,10 +81,12 @@ async def _read_uploads(request: Request, from_files: Callable[[list[BinaryIO]],
 
 
 async def readiness(endpoints: Iterable[Endpoint]) -> Response:
-    for endpoint in endpoints:
-        if not await endpoint.ready():
-            return json_response({"status": "NOT_READY"}, 503)
-    return json_response({"status": "OK"})
+    if all([await endpoint.ready() for endpoint in endpoints]):
+        response = json_response({"status": "OK"})
+    else:
+        response = json_response({"status": "NOT_READY"}, 503)
+    response.headers["Cache-Control"] = "no-store"
+    return response
 
 
 def _add_session_routes(routes: APIRouter, endpoint: ChatEndpoint) -> None:

@@ -12,6 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from deployments.config import ServerConfig
 from deployments.endpoints.other_queues import OtherQueues
+from deployments.records import current_record
 from operators.errors import DeadlineError, FieldError, OverloadedError, UnavailableError
 from operators.generation.request.request import GenerationRequest
 from operators.generation.request.schemas import TextGenerationInput
@@ -31,7 +32,7 @@ class Admission:
 
     def __init__(self, config: ServerConfig, endpoint: str = "") -> None:
         self.is_closed = False
-        self._config = config
+        self._config, self._endpoint = config, endpoint
         self._queued: dict[object, float] = {}  # With the time of arrival, oldest first.
         self._open: set[object] = set()
         self._others = OtherQueues(endpoint, config.max_queued_requests)
@@ -43,6 +44,7 @@ class Admission:
         return len(self._open)
 
     def check_room(self) -> None:
+        current_record().endpoint = self._endpoint
         if self.is_closed:
             raise UnavailableError("the server is stopping; try another, or again later")
         if len(self._queued) >= self._config.max_queued_requests:

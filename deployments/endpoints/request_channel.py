@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from deployments.endpoints.admission import Admission
-from deployments.metrics import IngressMetrics, LatencyRecorder
+from deployments.metrics import GenerationMeter, IngressMetrics
 from deployments.replicas.tokenizer import ask
 from deployments.transport.router_client import RouterClient
 from operators.errors import UnavailableError
@@ -18,6 +18,7 @@ from operators.generation.text.constraints import Constraint
 from operators.generation.text.tokenizer import Encodable
 from operators.graph.remote import owned
 from scheduler.messages import (
+    Admitted,
     Cancel,
     Command,
     Commit,
@@ -43,7 +44,7 @@ class RemoteChannel:
     ) -> None:
         self.request_id, self._sessions = uuid.uuid4().hex, sessions
         self._client, self._tokenizer, self._admission = client, tokenizer, admission
-        self._metrics, self._latency = metrics, LatencyRecorder(metrics)
+        self._meter = GenerationMeter(metrics)
         self._num_sequences = 0
         self._inbox: asyncio.Queue[list[Event] | None] = asyncio.Queue()
         self._sent: list[Command] = []
@@ -72,7 +73,7 @@ class RemoteChannel:
         if not self._lost:
             self._client.send(command)
         if isinstance(command, Request):
-            self._metrics.prompt_tokens.inc(sum(len(prompt.tokens) for prompt in command.prompts))
+            self._meter.submit(command)
             self._num_sequences = len(command.prompts) * command.copies
 
     async def receive(self) -> list[Event]:
@@ -80,9 +81,11 @@ class RemoteChannel:
             while (events := await self._inbox.get()) is None:
                 await self._resume()
         updates = [event for event in events if isinstance(event, Update)]
-        self._latency.observe(updates)
+        if isinstance(events[0], Admitted):
+            self._meter.admit(events[0].waited)
+        self._meter.observe(updates)
         self._updates += [u if u.scores is None else u._replace(scores=None) for u in updates]
-        if updates and len(self._latency.last_token) == self._num_sequences:
+        if updates and len(self._meter.last_token) == self._num_sequences:
             self._admission.leave(self)
         self._resumes = 0
         if isinstance(events[0], TurnOpened):
@@ -91,6 +94,7 @@ class RemoteChannel:
 
     def close(self, *, finished: bool) -> None:
         self._admission.end(self)
+        self._meter.count_tokens()
         if self._client.listeners.pop(self.request_id, None) and not finished:
             self._client.send(Cancel(self.request_id))
 

@@ -13,6 +13,7 @@ from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoints.admission import Admission
 from deployments.endpoints.base import ChunkGroups, EndpointPlan
 from deployments.options import deployment
+from deployments.records import current_record
 from deployments.replicas.task import TaskReplica
 from deployments.transport.own_version import OwnReplicas
 from operators.errors import InvalidRequestError, UnavailableError
@@ -75,7 +76,11 @@ class TaskEndpoint:
 
     async def infer(self, body: Any) -> Any:
         async with self._admitted() as deadline, self.admission.until(deadline):
-            return _unless_refused(await self._replicas.infer.remote(body, OWNER.get()))
+            output = _unless_refused(await self._replicas.infer.remote(body, OWNER.get()))
+        match getattr(output, "prompt_tokens", None):  # Embeddings and reranking count them.
+            case [int(), *_] as counts:
+                current_record().prompt_tokens = sum(counts)
+        return output
 
     async def stream(self, body: Any) -> ChunkGroups:
         groups = self._replicas.stream("stream", body, OWNER.get())

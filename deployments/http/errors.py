@@ -7,6 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from deployments.metrics import error_counter
+from deployments.records import current_record
 from operators import errors
 from scheduler.session_store import StoreError
 
@@ -29,10 +30,15 @@ _KINDS: list[tuple[type[Exception], int, str | None]] = [
 def report(error: Exception) -> tuple[int, dict[str, Any]]:
     """Counts the error, and gives its status and body."""
     status, code, message = _classify(error)
+    current_record().status = status
     error_counter().inc(tags={"status": str(status)})
     kind = "invalid_request_error" if status < 500 else "server_error"
     param = error.field if isinstance(error, errors.FieldError) else None
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def status_of(error: Exception) -> int:
+    return next((status for kind, status, _ in _KINDS if isinstance(error, kind)), 500)
 
 
 def _classify(error: Exception) -> tuple[int, str | None, str]:

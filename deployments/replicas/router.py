@@ -7,9 +7,10 @@ from collections import Counter
 from typing import Any
 
 import ray
+from prometheus_client import Metric
 
 from deployments.logs import show_logs
-from deployments.metrics import RouterMetrics
+from deployments.metrics import RouterMetrics, collect_metrics
 from deployments.replicas.run_folder import run_file
 from deployments.replicas.versioned import VersionedReplica, warn_if_unpinned
 from deployments.transport.listener import Listener
@@ -19,8 +20,9 @@ from operators.stores.address import StoreAddress
 from operators.stores.sqlite import SqliteStore
 from scheduler.core import RouterCore
 from scheduler.limits import Limits
-from scheduler.messages import Command, Frame, History, Stage
+from scheduler.messages import Admitted, Command, Frame, History, Stage
 from scheduler.scheduler import Scheduler
+from scheduler.sequence import ScheduledSequence
 from scheduler.session_store import SessionStore, SessionSummary
 from scheduler.sessions import SessionLimits
 
@@ -40,8 +42,8 @@ class Router(VersionedReplica):
         show_logs()
         if store and not store.place:
             warn_if_unpinned("the chat sessions")
-        self._metrics = RouterMetrics(endpoint)
-        scheduler = Scheduler(limits, self._metrics.queue_wait.observe)
+        self._metrics = RouterMetrics(endpoint, limits.batch_sizes)
+        scheduler = Scheduler(limits, self._admitted)
         self._core = RouterCore(scheduler, session_limits, _open(store))
         self._scheduler, self._sessions = self._core.scheduler, self._core.sessions
         self._messages: Counter[str] = Counter(commands=0, plans=0, frames=0, events=0)
@@ -104,6 +106,15 @@ class Router(VersionedReplica):
 
     async def stats(self) -> dict[str, Any]:
         return {**self._core.stats.report(), "messages": dict(self._messages)}
+
+    async def _collect_metrics(self) -> list[Metric]:
+        self._metrics.publish(self._core.stats)
+        return collect_metrics()
+
+    def _admitted(self, first: ScheduledSequence, waited: float) -> None:
+        self._metrics.queue_wait.record(waited)
+        if first.id.prompt == first.id.copy == 0:
+            self._core.tell(first.client, Admitted(first.id.request, waited))
 
     async def _run_periodic_work(self) -> None:
         last_able = time.monotonic()

@@ -27,6 +27,7 @@ from tokenloom._shadowing import is_another_copy, refuse_shadowing
 _LOG_LEVELS = click.Choice(
     ["debug", "info", "warn", "warning", "error", "critical", "fatal"], case_sensitive=False
 )
+_LOG_FORMATS = click.Choice(["text", "json", "off"], case_sensitive=False)
 _INTEGRATIONS = click.Choice(["local", "sagemaker", "openai"])
 
 
@@ -44,6 +45,7 @@ _server_options = stacked(
         multiple=True,
         help="An origin whose pages may call the server. May be repeated.",
     ),
+    click.option("--access-log", type=_LOG_FORMATS, help="The access log. Default: text."),
     click.option("--host", default="127.0.0.1", help="The address to listen on."),
     click.option("--port", type=click.IntRange(1, 65535), default=5543, help="The HTTP port."),
     click.option("--batch-size", type=int, help="The endpoint's `batch_size`."),
@@ -77,6 +79,8 @@ def serve(
         refuse_shadowing([str(Path.cwd())])  # Ray's workers look there first.
     except ImportError as error:
         raise click.ClickException(str(error)) from None
+    if str(args.get("access_log")).lower() == "json":
+        os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")  # It would spoil the JSON.
     standalone.run_standalone(
         args, host=host, port=port, metrics_port=metrics_port, log_level=log_level.upper()
     )
@@ -121,7 +125,11 @@ def config(host: str, port: int, **flags: Any) -> None:
 
 
 def _server_config(
-    config_file: Path | None, api_keys: tuple[str, ...], cors_origins: tuple[str, ...], **flags: Any
+    config_file: Path | None,
+    api_keys: tuple[str, ...],
+    cors_origins: tuple[str, ...],
+    access_log: str | None,
+    **flags: Any,
 ) -> dict[str, Any]:
     stored = read_config(config_file) if config_file else None
     if stored and "applications" in stored:
@@ -131,6 +139,8 @@ def _server_config(
     args = server_config(stored, **flags)
     if cors_origins:
         args = args | {"cors_origins": list(cors_origins)}
+    if access_log:
+        args = args | {"access_log": access_log}
     if not api_keys:
         return args
     try:

@@ -106,7 +106,7 @@ class GenerationMeter:
 
     def __init__(self, ingress: IngressMetrics) -> None:
         self._metrics, self._record = ingress, current_record()
-        self._counted_at, self._counted = time.monotonic(), self._record.generated_tokens
+        self._counted_at, self._uncounted = time.monotonic(), 0
         self.last_token: dict[tuple[int, int], float] = {}  # By prompt and copy.
 
     def submit(self, request: Request) -> None:
@@ -132,14 +132,15 @@ class GenerationMeter:
                 self._metrics.first_token.record(now - self._record.arrived)
             self.last_token[sequence] = now
             self._record.generated_tokens += count
+            self._uncounted += count
         if now - self._counted_at > _COUNT_EVERY_SECONDS:
             self.count_tokens()
 
     def count_tokens(self) -> None:
         """Call it at the end. Not for every frame, since Ray's counters are slow."""
-        if new := self._record.generated_tokens - self._counted:
-            self._metrics.generated_tokens.record(new)
-        self._counted_at, self._counted = time.monotonic(), self._record.generated_tokens
+        if self._uncounted:
+            self._metrics.generated_tokens.record(self._uncounted)
+        self._counted_at, self._uncounted = time.monotonic(), 0
 
     def _note_first_tokens(self, updates: Sequence[Update], now: float) -> None:
         self._record.first_token = self._record.first_token or now

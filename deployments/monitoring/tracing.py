@@ -6,7 +6,6 @@ import time
 from functools import cache
 
 from opentelemetry import propagate, trace
-from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
@@ -30,6 +29,8 @@ def tracer_provider() -> TracerProvider | None:
             *(protocol, _PROTOCOL),
         )
         return None
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter  # Slow.
+
     named = Resource.create({SERVICE_NAME: "tokenloom"}).merge(OTELResourceDetector().detect())
     # Not the global one, which is left to Serve and to an application that embeds tokenloom.
     provider = TracerProvider(resource=named)

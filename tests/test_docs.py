@@ -30,7 +30,7 @@ def test_links_and_named_files_exist(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-    folders = "benchmarks|configs|deployments|operators|scheduler|scripts|tests"
+    folders = "benchmarks|configs|deploy|deployments|operators|scheduler|scripts|tests"
     assert [
         p for p in re.findall(rf"`((?:{folders})/[\w./]*)`", text) if not (ROOT / p).exists()
     ] == []

@@ -175,7 +175,7 @@ endpoints:
     hub.stop()
     port = free_port()
     command = ["tokenloom", "serve", "--config-file", f"{tmp_path}/c.yaml", "--port", str(port)]
-    with launch([*command, "--api-key", "secret"], port) as server:
+    with launch([*command, "--api-key", "secret", "--access-log", "json"], port) as server:
         server.wait_for(READY)
         post = partial(httpx.post, headers={"Authorization": "Bearer secret"}, timeout=60)
         body = {"sequences": "a", "generation_kwargs": {"max_length": 3}}
@@ -190,6 +190,15 @@ endpoints:
         assert "have no effect: loggers" in server.log
         assert "Building" not in server.log
         server.wait_for("on 1 threads")
+        server.wait_for(reply.headers["x-request-id"])
+        lines = [json.loads(line) for line in server.log.split("\n") if '"status":' in line]
+        assert [line["status"] for line in lines] == [200, 401, 200]
+
+        attach = server.log.partition("For a handle: ")[2].partition("\n")[0]
+        call = ".infer.remote({'prompt': 'abc', 'max_length': 1}).result()"
+        script = f"import ray; from ray import serve; {attach}{call}"
+        subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+        server.wait_for('"method":"HANDLE"')
         assert server.stop(signal.SIGTERM) == []
         assert server.process.returncode == 0
 

@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 from deployments.config import ServerConfig
 from operators.validation import parse
 from tests.support import browser
+from tests.support.monitoring import samples, total
 from tests.support.nginx import behind_nginx
 from tests.support.server import serve_run, shipped_config
 from tests.support.serving import Endpoint, connected, streamed_ids
@@ -80,6 +81,25 @@ def test_turns_at_once_run_in_order_and_a_dropped_one_leaves_no_trace(chat):
     assert refused.status_code == 400
     assert "4122 tokens with its session's history" in refused.json()["error"]["message"]
     assert chat.infer(prompt="ab", session_ids="s")["prompt_tokens"] == [34]
+
+
+def test_either_ingress_gives_the_metrics_of_both(server, chat):
+    def scrape():
+        return samples(chat.http.get(f"{server.url}/metrics").text)
+
+    def both_have_served():
+        chat.infer(prompt="a")
+        counts = [s for s in scrape() if s.name == "tokenloom_generated_tokens_total" and s.value]
+        return len({sample.labels["replica"] for sample in counts}) == 2
+
+    wait_until(both_have_served)
+    before = scrape()
+    for _ in range(6):
+        chat.infer(prompt="abc")
+    gains = {"generated_tokens_total": 36, "prompt_tokens_total": 18, "queue_wait_seconds_count": 6}
+    for after in [scrape() for _ in range(6)]:
+        assert {name: total(after, name) - total(before, name) for name in gains} == gains
+        assert total(after, "replicas", deployment="ingress") == 2
 
 
 def test_sessions_are_listed_and_deleted_over_http_and_handles(server, chat):

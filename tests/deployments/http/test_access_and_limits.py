@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import chat, chromium, needs_browser, try_out, watched_page
 from tests.support.faulty import IS_SLOW
+from tests.support.monitoring import samples, total
 from tests.support.server import serve_run, shipped_config
 from tests.support.serving import Endpoint
 from tests.support.waiting import wait_until
@@ -72,6 +73,12 @@ def test_every_route_but_health_and_the_page_needs_a_key(server, alice):
         )
     with pytest.raises(openai.AuthenticationError, match="Authorization: Bearer"):
         openai.OpenAI(base_url=f"{server.url}/v1", api_key="wrong").models.list()
+
+
+def test_metrics_take_a_key(server, alice):
+    assert Endpoint(server, "c").http.get(f"{server.url}/metrics").status_code == 401
+    page = alice.http.get(f"{server.url}/metrics").text
+    assert total(samples(page), "requests_total", status="401") > 0
 
 
 def test_sessions_belong_to_one_key(alice, bob):

@@ -5,6 +5,7 @@ import pytest
 
 from tests.operators.tasks.checkpoints import MINILM_ONNX
 from tests.support.models import SMOL
+from tests.support.monitoring import span_collector
 from tests.support.parrot import save_parrot
 from tests.support.server import free_port, serve_run, shipped_config
 
@@ -31,7 +32,18 @@ def metrics_port():
 
 
 @pytest.fixture(scope="package")
-def server(tmp_path_factory, metrics_port):
+def collector():
+    with span_collector() as url_and_spans:
+        yield url_and_spans
+
+
+@pytest.fixture(scope="package")
+def spans(collector):
+    return collector[1]
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory, metrics_port, collector):
     parrot = str(save_parrot(tmp_path_factory.mktemp("parrot"), SCRIPTS))
     small = {"precision": "float32", "sequence_length": 1024}
     config = shipped_config()
@@ -45,6 +57,8 @@ def server(tmp_path_factory, metrics_port):
         },
         {"task": "text_generation", "name": "parrot", "model": parrot, "kwargs": small},
     ]
+    tracing = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector[0], "OTEL_BSP_SCHEDULE_DELAY": "500"}
+    config["applications"][0]["runtime_env"] = {"env_vars": tracing}
     with serve_run(config, flags=["--metrics-export-port", str(metrics_port)]) as running:
         yield running
 

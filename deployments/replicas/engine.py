@@ -22,6 +22,7 @@ from deployments.transport.kv_transfer import with_kv, with_ticket
 from deployments.transport.own_version import OwnRouter
 from deployments.transport.router_connection import RouterConnection
 from operators.cpus import Threads, available_cpus
+from operators.generation.engine.engine import GRAMMAR_POLL_SECONDS
 from operators.generation.engine.loading import load_engines
 from operators.generation.settings import GenerationSettings
 from scheduler.messages import Frame, Plan, Stage
@@ -114,6 +115,9 @@ class EngineReplica(VersionedReplica):
             if self._engine.idle:
                 self._apply(*self._plans.get())
             self._apply_waiting_plans()
+            if self._engine.waits_for_grammars:
+                time.sleep(GRAMMAR_POLL_SECONDS)
+                continue
             with self._turn() as others_seconds:
                 self._apply_waiting_plans()  # Those that came while it waited.
                 with self._watched():
@@ -141,7 +145,7 @@ class EngineReplica(VersionedReplica):
             return
         split = split_for(self._stage, self._engine.backlog_tokens)
         with self._core_lock.turn(split if self._threads.can_halve else Split.NEVER) as turn:
-            self._threads.is_halved = turn.is_half
+            self._threads.is_halved = turn.is_half or self._engine.prefers_half_of_the_cores()
             yield turn.others_seconds
 
     @contextmanager

@@ -15,10 +15,12 @@ from operators.models.model import LanguageModel, Segment
 from operators.models.transformer import Floats
 from scheduler.limits import Limits
 from scheduler.messages import Batch, Frame, Plan, SequenceId, Update
-from scheduler.pacing import StepCost, paced_budget
+from scheduler.pacing import StepCost, ThreadChoice, paced_budget
 from scheduler.step_planner import WaitingPrompt, plan_step
 
 logger = logging.getLogger("tokenloom")
+
+GRAMMAR_POLL_SECONDS = 0.001
 
 
 class Engine:
@@ -40,11 +42,17 @@ class Engine:
         self._kv = KvCacheManager(model, limits)
         self._rows: dict[SequenceId, Row] = {}
         self._batches: tuple[Batch, ...] = ()
-        self._steps = self._prefill_steps = 0
+        self._thread_choice = ThreadChoice()
+        self._steps = self._prefill_steps = self._last_step_tokens = 0
 
     @property
     def idle(self) -> bool:
         return not self._rows
+
+    @property
+    def waits_for_grammars(self) -> bool:
+        """It has rows, but none can step until another thread has compiled its grammar."""
+        return bool(self._rows) and not any(row.is_ready for row in self._rows.values())
 
     @property
     def backlog_tokens(self) -> int:
@@ -53,6 +61,13 @@ class Engine:
     @property
     def _cost(self) -> StepCost:
         return self._costs[self._threads.count]
+
+    def prefers_half_of_the_cores(self) -> bool:
+        """For the next step, which is taken to be like the last."""
+        if not self._threads.can_halve or self.backlog_tokens:
+            return False
+        costs = (self._costs[count] for count in self._threads.possible_counts)
+        return self._thread_choice.takes_half(*(c.seconds(self._last_step_tokens) for c in costs))
 
     def apply(self, plan: Plan) -> None:
         for sequence_id in plan.drop:
@@ -92,14 +107,14 @@ class Engine:
             self._kv.reuse_prefix(row)
             if not row.behind:  # A chat turn that the prefix cache had whole.
                 self._hand_off(row, frame)
-        return [row for row in rows if row.behind and row.needs_prefill]
+        return [row for row in rows if row.behind and row.needs_prefill and row.is_ready]
 
     def _next_batch(self) -> tuple[int, list[Row]]:
         """The planned batch that has waited longest, without its ended and unready rows."""
         ready = []
         for batch in self._batches:
             planned = (self._rows.get(sequence_id) for sequence_id in batch.sequences)
-            if rows := [row for row in planned if row and not row.needs_prefill]:
+            if rows := [row for row in planned if row and not row.needs_prefill and row.is_ready]:
                 ready.append((batch.size, rows))
         return min(ready, key=lambda batch: min(r.last_turn for r in batch[1]), default=(0, []))
 
@@ -154,8 +169,8 @@ class Engine:
             self._kv.allocate(row, len(segment.tokens))
         start = time.perf_counter()
         logits = self._model.forward(list(segments.values()))
-        tokens = sum(len(segment.tokens) for segment in segments.values())
-        self._cost.observe(tokens, time.perf_counter() - start)
+        self._last_step_tokens = sum(len(segment.tokens) for segment in segments.values())
+        self._cost.observe(self._last_step_tokens, time.perf_counter() - start)
         return logits
 
     def _finish_decode(self, row: Row, tokens: Sequence[int], logits: Floats, frame: Frame) -> None:
@@ -163,7 +178,7 @@ class Engine:
         [sequence], draft = row.sequences, tokens[1:]
         updates = [_next_update(sequence, logits[0], ())]
         for guess, next_logits in zip(draft, logits[1:], strict=True):
-            if updates[-1].is_last or updates[-1].token != guess:
+            if updates[-1].is_last or updates[-1].token != guess or not sequence.is_ready:
                 break
             updates.append(_next_update(sequence, next_logits, ()))
         if self._speculator:

@@ -1,4 +1,4 @@
-"""Mixed traffic while replicas are killed. Every stream is compared with an undisturbed run."""
+"""Mixed traffic under kills and deploys. Every stream is compared with an undisturbed run."""
 
 import argparse
 import asyncio
@@ -7,7 +7,6 @@ import json
 import random
 import statistics
 import sys
-import time
 import uuid
 from collections import Counter
 from typing import Any
@@ -16,6 +15,7 @@ import aiohttp
 
 from benchmarks.common import DEFAULT_MODEL
 from benchmarks.load import Prompts, http_session
+from benchmarks.operating import deploy, wait_for_status
 from operators.models.prepare import prepare_model
 from tests.support.server import Server, config_for_model, find_processes, memory_gb, serve_run
 from tokenloom import Pipeline
@@ -24,6 +24,7 @@ BASE = "/v2/models/soak"
 VICTIMS = ("decode", "prefill", "router", "decode", "tokenizer")
 BAD = [{"prompt": ""}, {"prompt": [-1]}, {"prompt": "a", "top_p": 7}, {"prompt": "a", "regex": "("}]
 HUNG_SECONDS = 120
+NOTICE_SECONDS = 5  # Until Serve has missed a replica.
 # The turns of one session, each with the tokens and the text that it must give.
 Script = list[tuple[dict[str, Any], tuple[list[int], str]]]
 
@@ -48,14 +49,24 @@ def write_scripts(model: str, count: int) -> list[Script]:
     return scripts
 
 
+def soak_config(model: str, deploys: int) -> dict[str, Any]:
+    # Little memory, so that prefixes and sessions are evicted and sequences wait.
+    memory = {"kv_cache_memory": "64MiB", "prefix_cache_memory": "32MiB"}
+    config = config_for_model(model, prefill_chunk_size=96 if deploys % 2 else 128, **memory)
+    [app] = config["applications"]
+    app["args"]["endpoints"][0] |= {"task": "chat", "name": "soak"}
+    app["deployments"] = [{"name": name, "num_replicas": 2} for name in ("ingress", "soak-decode")]
+    return config
+
+
 class Soak:
-    def __init__(self, server: Server, http: aiohttp.ClientSession, seconds: float) -> None:
+    def __init__(self, server: Server, http: aiohttp.ClientSession) -> None:
         self.counts: Counter[str] = Counter()
         self.memory: list[float] = []
-        self._server, self._http, self._end = server, http, time.monotonic() + seconds
+        self._server, self._http, self._is_over = server, http, False
 
     async def client(self, scripts: list[Script], rng: random.Random) -> None:
-        while time.monotonic() < self._end:
+        while not self._is_over:
             session = uuid.uuid4().hex
             for body, expected in rng.choice(scripts):
                 body = body | {"session_ids": session}
@@ -72,15 +83,23 @@ class Soak:
                 if outcome != "right":
                     break
 
-    async def killer(self, every: float) -> None:
-        for stage in itertools.cycle(VICTIMS):
-            await asyncio.sleep(every)
+    async def disturb(self, args: argparse.Namespace) -> None:
+        victims = itertools.cycle(VICTIMS)
+        for number in range(1, args.kills + 1):
+            await asyncio.sleep(args.pause)
             self.memory.append(await asyncio.to_thread(memory_gb, self._server.process.pid))
-            if time.monotonic() > self._end:
-                return
-            random.choice(find_processes(self._server.process.pid, f":soak-{stage}")).kill()
-            self.counts["kills"] += 1
-            print(f"killed a {stage}: {dict(self.counts)}, {self.memory[-1]:.2f} GB", flush=True)
+            if number % args.deploy_every:
+                self._kill(next(victims))
+            else:
+                self.counts["deploys"] += 1
+                config = soak_config(args.model, self.counts["deploys"])
+                await asyncio.to_thread(deploy, self._server, config)
+                # Serve replaces nothing of the old version, so the victim must have a peer.
+                await asyncio.sleep(random.uniform(0, 2 * NOTICE_SECONDS))
+                self._kill("decode")
+            await asyncio.sleep(NOTICE_SECONDS)
+            await asyncio.to_thread(wait_for_status, self._server, "RUNNING")
+        self._is_over = True
 
     async def left_over(self) -> int:
         """Sequences and KV that are still held once every session is deleted."""
@@ -92,6 +111,11 @@ class Soak:
         names = ("active_sequences", "waiting_sequences", "kv_tokens_reserved", "kv_tokens_parked")
         held = sum(replica.get("kv_tokens", 0) for replica in stats["replicas"])
         return held + sum(stats[name] for name in names)
+
+    def _kill(self, stage: str) -> None:
+        random.choice(find_processes(self._server.process.pid, f":soak-{stage}")).kill()
+        self.counts["kills"] += 1
+        print(f"killed a {stage}: {dict(self.counts)}, {self.memory[-1]:.2f} GB", flush=True)
 
     async def _misbehave(self, body: dict[str, Any], chance: float) -> None:
         """Neither a bad request nor a turn that is given up may change the session."""
@@ -120,9 +144,9 @@ class Soak:
 
 async def run(server: Server, scripts: list[Script], args: argparse.Namespace) -> bool:
     async with http_session(server.url) as http:
-        soak = Soak(server, http, args.minutes * 60)
+        soak = Soak(server, http)
         clients = (soak.client(scripts, random.Random(n)) for n in range(args.clients))
-        await asyncio.gather(soak.killer(args.kill_every), *clients)
+        await asyncio.gather(soak.disturb(args), *clients)
         left_over = await soak.left_over()
     third = max(1, len(soak.memory) // 3)
     middle, last = map(statistics.median, (soak.memory[third:-third], soak.memory[-third:]))
@@ -135,18 +159,14 @@ async def run(server: Server, scripts: list[Script], args: argparse.Namespace) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--minutes", type=float, default=15)
-    parser.add_argument("--kill-every", type=float, default=45, help="seconds")
+    parser.add_argument("--kills", type=int, default=100, help="at least 3")
+    parser.add_argument("--deploy-every", type=int, default=10, help="kills")
+    parser.add_argument("--pause", type=float, default=3, help="seconds from recovery to a kill")
     parser.add_argument("--clients", type=int, default=12)
     parser.add_argument("--scripts", type=int, default=30)
     args = parser.parse_args()
     scripts = write_scripts(args.model, args.scripts)
-    # Little memory, so that prefixes and sessions are evicted and sequences wait.
-    config = config_for_model(args.model, kv_cache_memory="64MiB", prefix_cache_memory="32MiB")
-    [app] = config["applications"]
-    app["args"]["endpoints"][0] |= {"task": "chat", "name": "soak"}
-    app["deployments"] = [{"name": "soak-decode", "num_replicas": 2}]
-    with serve_run(config) as server:
+    with serve_run(soak_config(args.model, 0)) as server:
         passed = asyncio.run(run(server, scripts, args))
     sys.exit(0 if passed else "The soak failed.")
 

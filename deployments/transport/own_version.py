@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 import time
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from enum import Enum
 from functools import partial
 from types import SimpleNamespace
@@ -101,9 +101,8 @@ class OwnReplicas(_Handle):
         while True:
             replicas = roster.own_version(self._deployment)
             # Without any, a call through Serve starts one that was scaled to zero.
-            calls = [call_replica(r.name, "ping") for r in replicas] or [self._call("ping")]
-            pings = [asyncio.ensure_future(_succeeds(call)) for call in calls]
-            for answered in asyncio.as_completed(pings):
+            calls = [partial(call_replica, replica.name) for replica in replicas] or [self._call]
+            for answered in asyncio.as_completed([_answers_ping(call) for call in calls]):
                 if await answered:
                     return
             await asyncio.sleep(REFRESH_SECONDS)
@@ -154,9 +153,9 @@ class OwnReplicas(_Handle):
         return random.choice(replicas).name
 
 
-async def _succeeds(call: Awaitable[object]) -> bool:
+async def _answers_ping(call: Callable[[str], Awaitable[object]]) -> bool:
     try:
-        await asyncio.wait_for(call, PROBE_SECONDS)
+        await asyncio.wait_for(call("ping"), PROBE_SECONDS)
     except Exception:  # However a replica failed to answer, it is not ready.
         return False
     return True

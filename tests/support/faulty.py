@@ -9,11 +9,14 @@ from tokenloom import build_app as build_real_app
 
 # Seeds.
 HANGS_DECODE, CRASHES_PREFILL, IS_SLOW = 1001, 1002, 1003
+STOPS_DECODE_FROM_STARTING = 113  # A prefill_chunk_size.
 
 
 class FaultyEngine(EngineReplica):
-    async def __init__(self, *args):
-        await super().__init__(*args)
+    async def __init__(self, stage, model, settings, router):
+        if (stage, settings.prefill_chunk_size) == ("decode", STOPS_DECODE_FROM_STARTING):
+            raise MemoryError
+        await super().__init__(stage, model, settings, router)
         engine, step = self._engine, self._engine.step
 
         def faulty_step(*args):

@@ -28,6 +28,11 @@ class Server:
     url: str
     process: subprocess.Popen[bytes]
     folder: Path
+    environment: dict[str, str]
+
+    @property
+    def port(self) -> int:
+        return int(self.url.rpartition(":")[2])
 
     @property
     def log(self) -> str:
@@ -120,7 +125,7 @@ def launch(command: Sequence[str], port: int) -> Iterator[Server]:
             # A shell's background jobs ignore Ctrl-C, and their children inherit that.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
-    server = Server(f"http://127.0.0.1:{port}", process, folder)
+    server = Server(f"http://127.0.0.1:{port}", process, folder, environment)
     try:
         yield server
     finally:
@@ -130,9 +135,9 @@ def launch(command: Sequence[str], port: int) -> Iterator[Server]:
 
 @contextlib.contextmanager
 def serve_run(
-    config: dict[str, Any], wait_for: str = READY, flags: Sequence[str] = ()
+    config: dict[str, Any], wait_for: str = READY, flags: Sequence[str] = (), port: int = 0
 ) -> Iterator[Server]:
-    port = free_port()
+    port = port or free_port()
     config = config | {"http_options": config["http_options"] | {"port": port}}
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         yaml.safe_dump(config, file)

@@ -48,8 +48,8 @@ def streamed_ids(chunks):
 
 @contextlib.contextmanager
 def connected(server):
-    """Makes this process a driver of the server's Ray."""
-    ray.init(address=server.ray_address, log_to_driver=False)
+    """Makes this process a driver of a server's Ray, or of the Ray at an address."""
+    ray.init(address=server if isinstance(server, str) else server.ray_address, log_to_driver=False)
     try:
         yield serve
     finally:

@@ -3,9 +3,11 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import httpx
+import psutil
 import pytest
 import yaml
 from click.testing import CliRunner
@@ -14,6 +16,8 @@ from deployments.keys import digest_of
 from deployments.standalone import SERVE_SWITCHES
 from tests.support.models import SMOL
 from tests.support.server import READY, ROOT, config_for_model, free_port, launch, shipped_config
+from tests.support.serving import Endpoint, streamed_ids
+from tests.support.waiting import wait_until
 from tokenloom import Pipeline, perplexity
 from tokenloom._cli import main
 
@@ -77,6 +81,20 @@ def test_config_prints_what_serve_run_takes_and_no_key(tmp_path):
     printed = yaml.safe_load(run("config", "--config-file", tmp_path / "c.yaml").stdout)
     assert printed["applications"][0]["args"].pop("api_keys")[0].startswith("sha256:2bb80d53")
     assert printed == shipped
+
+
+@pytest.mark.parametrize(
+    ("text", "refused"),
+    [
+        ("endpoints: [{task: chat, model: a}]\nendpoints: [{task: chat, model: b}]", "line 2"),
+        ("endpoints: [{task: chat, model: a, 'model': b}]", "'model' is given twice"),
+        ("endpoints: [&a {task: chat, model: a}, {<<: *a, model: b}]", None),
+    ],
+)
+def test_a_key_given_twice_is_refused_unless_it_overrides_a_merged_one(tmp_path, text, refused):
+    (tmp_path / "c.yaml").write_text(text)
+    result = run("config", "--config-file", tmp_path / "c.yaml")
+    assert refused in result.stderr if refused else result.exit_code == 0
 
 
 @pytest.mark.parametrize("file", ["scheduler.py", "operators/__init__.py"])
@@ -164,12 +182,17 @@ def test_after_a_build_a_deepsparse_config_is_served_without_the_hub(hub, tiny_l
     (tmp_path / "c.yaml").write_text(f"""
 num_cores: 1
 num_workers: 1
+drain_timeout: 5
 loggers: {{python: }}
 endpoints:
   - task: text-generation
     model: hf:org/name@v1
     route: /my/model
-    kwargs: {{engine_type: deepsparse, sequence_length: 128, chat_template: {tmp_path}/t.jinja}}
+    kwargs:
+      engine_type: deepsparse
+      sequence_length: 128
+      max_active_sequences: 2
+      chat_template: {tmp_path}/t.jinja
 """)
     assert run("build", "--config-file", tmp_path / "c.yaml").exit_code == 0
     hub.stop()
@@ -190,8 +213,25 @@ endpoints:
         assert "have no effect: loggers" in server.log
         assert "Building" not in server.log
         server.wait_for("on 1 threads")
-        assert server.stop(signal.SIGTERM) == []
-        assert server.process.returncode == 0
+        check_that_sigterm_drains(server, Endpoint(server, "my/model", "secret"))
+
+
+def check_that_sigterm_drains(server, endpoint):
+    decode = psutil.Process(server.replica_pid("text-generation-0-decode"))
+    decode.suspend()  # So that both are open when the signal comes.
+    short = endpoint.stream(prompt="a", max_new_tokens=9, ignore_eos=True)
+    endless = endpoint.stream(prompt=["b"] * 1000, max_new_tokens=120, ignore_eos=True)
+    first, _ = next(short), next(endless)
+    with ThreadPoolExecutor() as pool:
+        survivors = pool.submit(server.stop, signal.SIGTERM)
+        wait_until(lambda: endpoint.http.get(f"{server.url}/health").status_code == 503)
+        assert endpoint.http.get(f"{server.url}/v2/health/live").status_code == 200
+        refused = endpoint.post({"prompt": "a"})
+        assert (refused.status_code, "is stopping" in refused.text) == (503, True)
+        decode.resume()
+        assert len(streamed_ids([first, *short])) == 9
+        assert "drain_timeout (5 s)" in list(endless)[-1]["error"]["message"]
+    assert (survivors.result(), server.process.returncode) == ([], 0)
 
 
 def test_build_takes_a_ray_serve_config_and_opens_no_store(hub, tiny_llama, tmp_path):

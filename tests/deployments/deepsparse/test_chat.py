@@ -1,7 +1,10 @@
-"""Chat sessions over HTTP and handles, with two decode replicas."""
+"""Chat sessions over HTTP and handles, with two ingress and two decode replicas."""
 
 import os
 import signal
+import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -9,7 +12,7 @@ import pytest
 
 from deployments.config import ServerConfig
 from operators.validation import parse
-from tests.support.server import serve_run, shipped_config
+from tests.support.server import find_processes, serve_run, shipped_config
 from tests.support.serving import Endpoint, connected, streamed_ids
 from tests.support.waiting import wait_until
 from tokenloom import InvalidRequestError, Pipeline
@@ -22,8 +25,11 @@ def config(tiny_llama, tiny_adapters, tmp_path_factory):
     kwargs["session_store"] = str(tmp_path_factory.mktemp("store") / "sessions.sqlite")
     kwargs["adapters"] = {name: str(folder) for name, folder in tiny_adapters.items()}
     config["applications"][0] |= {
-        "args": {"endpoints": [{"task": "chat", "model": str(tiny_llama), "kwargs": kwargs}]},
-        "deployments": [{"name": "chat-0-decode", "num_replicas": 2}],
+        "args": {
+            "endpoints": [{"task": "chat", "model": str(tiny_llama), "kwargs": kwargs}],
+            "max_queued_requests": 5,
+        },
+        "deployments": [{"name": name, "num_replicas": 2} for name in ("ingress", "chat-0-decode")],
     }
     return config
 
@@ -72,6 +78,26 @@ def test_turns_at_once_run_in_order_and_a_dropped_one_leaves_no_trace(chat):
     assert refused.status_code == 400
     assert "4122 tokens with its session's history" in refused.json()["error"]["message"]
     assert chat.infer(prompt="ab", session_ids="s")["prompt_tokens"] == [34]
+
+
+def test_the_ingresses_have_one_queue_limit_between_them(server, chat):
+    def queued():
+        stats = chat.stats()
+        return stats["active_sequences"] + stats["waiting_sequences"]
+
+    decodes, replies = find_processes(server.process.pid, ":chat-0-decode"), []
+    with ThreadPoolExecutor(5) as pool:
+        try:
+            for decode in decodes:
+                decode.suspend()
+            for _ in range(5):
+                replies.append(pool.submit(chat.post, {"prompt": "a"}))
+                wait_until(lambda: queued() == len(replies))
+            assert [chat.post({"prompt": "a"}).status_code for _ in range(4)] == [429] * 4
+        finally:
+            for decode in decodes:
+                decode.resume()
+    assert [reply.result().status_code for reply in replies] == [200] * 5
 
 
 def test_sessions_are_listed_and_deleted_over_http_and_handles(server, chat):
@@ -142,11 +168,18 @@ def test_an_adapters_name_must_be_its_own(name):
         parse(ServerConfig, {"endpoints": endpoints})
 
 
-def test_sessions_outlive_the_whole_server(config, server, chat):
+def test_a_drained_server_restarts_on_its_port_with_its_sessions(config, server, chat):
     """The last test here, since it stops the server."""
     chat.infer(prompt="abc", session_ids="kept")
-    server.stop()
+    drained = subprocess.run(
+        [sys.executable, "-m", "tokenloom", "drain", "--address", server.ray_address]
+    )
+    assert drained.returncode == 0
+    assert {chat.http.get(f"{chat.url}/ready").status_code for _ in range(10)} == {503}
+    with pytest.raises(OSError, match="in use"):  # As the proxy of a second server could ask.
+        socket.create_server(("127.0.0.1", server.port), reuse_port=True)
+    server.stop()  # With the client's connection open.
     config["applications"][0]["deployments"] = []
-    with serve_run(config) as restarted:
+    with serve_run(config, port=server.port) as restarted:
         reply = Endpoint(restarted, "chat-0").infer(prompt="de", session_ids="kept")
         assert reply["prompt_tokens"] == [3 + 6 + 2]

@@ -1,5 +1,6 @@
 """configs/cluster.yaml on a real Ray cluster of three nodes, whose parts really die."""
 
+import copy
 import os
 import signal
 import tempfile
@@ -9,9 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from ray.cluster_utils import Cluster
 
-from tests.support.faulty import CRASHES_PREFILL, HANGS_DECODE, IS_SLOW
+from tests.support.deploys import deploy, deployments_that_are, status, versions
+from tests.support.faulty import CRASHES_PREFILL, HANGS_DECODE, IS_SLOW, STOPS_DECODE_FROM_STARTING
+from tests.support.models import save_tiny_model, sentencepiece_tokenizer
 from tests.support.server import find_processes, serve_run, shipped_config
-from tests.support.serving import Endpoint
+from tests.support.serving import Endpoint, connected
 from tests.support.waiting import wait_until
 from tokenloom import Pipeline
 
@@ -43,7 +46,7 @@ def cluster(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def endpoint(cluster, tiny_llama):
+def config(tiny_llama):
     config = shipped_config("cluster.yaml")
     [app] = config["applications"]
     app["import_path"] = "tests.support.faulty:build_app"
@@ -52,6 +55,11 @@ def endpoint(cluster, tiny_llama):
     quick = {"look_back_period_s": 2, "metrics_interval_s": 0.5, "upscale_delay_s": 0}
     for engines in app["deployments"][1:]:
         engines["autoscaling_config"] |= quick | {"downscale_delay_s": 2, "max_replicas": 3}
+    return config
+
+
+@pytest.fixture(scope="module")
+def endpoint(cluster, config):
     with serve_run(config, flags=["--address", cluster.address]) as server:
         yield Endpoint(server, NAME)
 
@@ -183,3 +191,64 @@ def test_streams_outlive_a_whole_node(cluster, endpoint, streams):
     victim = next(node for node in cluster.worker_nodes if node.node_id in busy)
     cluster.remove_node(victim, allow_graceful=False)
     streams()
+    for _ in range(20):  # Every stage has a survivor.
+        assert endpoint.http.get(f"{endpoint.url}/ready").status_code == 200
+
+
+def test_a_deploy_fails_no_request_and_one_that_cannot_start_changes_nothing(
+    cluster, config, endpoint, undisturbed, tmp_path
+):
+    """The last test here, since it changes the model."""
+    save_tiny_model(tmp_path, tokenizer=sentencepiece_tokenizer(), num_hidden_layers=1)
+    short = {"prompt": "a short one", "max_new_tokens": 2, "do_sample": True, "seed": 1}
+    long = short | {"max_new_tokens": 1500}
+    with Pipeline.create("text_generation", tmp_path, force_max_tokens=True) as pipeline:
+        new = pieces(chunk.model_dump() for chunk in pipeline(**short, streaming=True))
+    old, seen, done = undisturbed(short), [], threading.Event()
+    assert old != new
+
+    def keep_asking():
+        while not done.wait(0.2):
+            seen.append(pieces(endpoint.stream(**short)))
+            assert seen[-1] in (old, new)
+            assert endpoint.http.get(f"{endpoint.url}/ready").status_code == 200
+
+    def with_new_model(**kwargs):
+        changed = copy.deepcopy(config)
+        [app] = changed["applications"]
+        [own] = app["args"]["endpoints"]
+        own |= {"model": str(tmp_path), "kwargs": own["kwargs"] | kwargs}
+        tokenizer, _, decode = app["deployments"]
+        for stage in (tokenizer, decode):  # Prefill has no room for more, as it is shipped.
+            stage |= {"max_replicas_per_node": 2, "max_surge_percent": 100}
+        decode["max_constructor_retry_count"] = 1
+        return changed
+
+    wait_until_whole(endpoint)
+    with connected(cluster.address), ThreadPoolExecutor() as pool:
+        client = pool.submit(keep_asking)
+        try:
+            deploy(with_new_model(prefill_chunk_size=STOPS_DECODE_FROM_STARTING))
+            loaded = {f"{NAME}-{stage}" for stage in ("tokenizer", "router", "prefill")}
+            wait_until(lambda: status() == "DEPLOY_FAILED", 200, pause=0.5)
+            wait_until(lambda: deployments_that_are("waiting") == loaded, 200, pause=0.5)
+            assert not deployments_that_are("leaving")
+            assert new not in seen
+
+            brake = endpoint.stream(
+                **SLOW | {"max_new_tokens": 4000}, prompt="a", num_return_sequences=2
+            )
+            next(brake)
+            stream = endpoint.stream(**long)
+            first = next(stream)
+            deploy(with_new_model())
+            wait_until(lambda: new in seen or client.done(), 200)
+            wait_until(lambda: f"{NAME}-decode" in deployments_that_are("leaving"))
+            brake.close()
+            assert pieces([first, *stream]) == undisturbed(long)
+            wait_until(lambda: status() == "RUNNING", 200, pause=0.5)
+            assert len(versions()) == 1
+        finally:
+            done.set()
+        client.result()
+    assert seen[-1] == new

@@ -3,6 +3,7 @@
 import asyncio
 from unittest.mock import AsyncMock, Mock, call
 
+from deployments.transport import router_connection
 from deployments.transport.listener import Listener
 from deployments.transport.message_stream import SILENCE_SECONDS, MessageStream
 from deployments.transport.router_connection import RouterConnection
@@ -81,3 +82,17 @@ def test_nothing_is_read_from_a_peer_without_the_secret():
         assert not handler.mock_calls
 
     asyncio.run(run())
+
+
+def test_a_peer_that_cannot_reach_its_router_says_why(monkeypatch):
+    monkeypatch.setattr(router_connection, "logger", logger := Mock())
+    monkeypatch.setattr(router_connection, "_WARN_EVERY_SECONDS", 0.1)
+
+    async def run():
+        router = Mock(address=Mock(remote=AsyncMock(side_effect=OSError("no route"))))
+        connection = RouterConnection(router, Mock())
+        await until(lambda: logger.warning.called)
+        await connection.close()
+
+    asyncio.run(run())
+    assert "no route" in str(logger.warning.call_args)

@@ -1,0 +1,79 @@
+"""Admission control while a server drains, and across ingress replicas."""
+
+import asyncio
+import itertools
+from unittest.mock import Mock
+
+import pytest
+from ray.exceptions import RayActorError
+
+from deployments.config import ServerConfig
+from deployments.endpoints import other_queues
+from deployments.endpoints.admission import Admission
+from operators.errors import DeadlineError, OverloadedError, UnavailableError
+
+
+def admission(**keys):
+    return Admission(ServerConfig(endpoints=[{"task": "chat"}], **keys))
+
+
+@pytest.mark.parametrize(
+    ("request_timeout", "drain_timeout", "error"),
+    [(60, 0.01, UnavailableError), (0.01, 60, DeadlineError)],
+)
+def test_the_earlier_limit_ends_a_waiting_request(request_timeout, drain_timeout, error):
+    async def run():
+        own = admission(request_timeout=request_timeout)
+        async with own.until(await own.enter("request")):
+            own.end_within(drain_timeout)
+            own.end_within(60)
+            await asyncio.sleep(30)
+
+    with pytest.raises(error, match="drain_timeout" if drain_timeout < 1 else "request_timeout"):
+        asyncio.run(run())
+
+
+class Ingresses:
+    """Their calls to each other are function calls. They act one at a time."""
+
+    def __init__(self, monkeypatch, count, limit):
+        self.alive = {str(n): admission(max_queued_requests=limit) for n in range(count)}
+        members = [Mock() for _ in self.alive]
+        for member, name in zip(members, self.alive, strict=True):
+            member.name = name
+        self.roster, self.calls = Mock(own_version=lambda _: members), 0
+        monkeypatch.setattr(other_queues, "roster", self.roster)
+        monkeypatch.setattr(other_queues, "call_replica", self._call)
+
+    def admits(self, name):
+        self.roster.me.name, request = name, object()
+        try:
+            asyncio.run(self.alive[name].enter(request))
+        except OverloadedError:
+            self.alive[name].end(request)
+            return False
+        return True
+
+    async def _call(self, name, _method, _endpoint, *told):
+        self.calls += 1
+        if name not in self.alive:
+            raise RayActorError
+        return self.alive[name].exchange_lengths(*told)
+
+
+def test_the_queue_limit_is_exact_however_requests_are_spread(monkeypatch):
+    for order in itertools.product("012", repeat=5):
+        ingresses = Ingresses(monkeypatch, 3, limit=4)
+        assert [ingresses.admits(name) for name in order] == [True] * 4 + [False]
+
+
+def test_within_their_shares_ingresses_ask_only_once(monkeypatch):
+    ingresses = Ingresses(monkeypatch, 2, limit=20)
+    assert all(ingresses.admits(name) for name in "01" * 10)
+    assert ingresses.calls == 1
+
+
+def test_an_ingress_that_does_not_answer_keeps_its_share(monkeypatch):
+    ingresses = Ingresses(monkeypatch, 2, limit=4)
+    del ingresses.alive["1"]
+    assert [ingresses.admits("0") for _ in range(3)] == [True, True, False]

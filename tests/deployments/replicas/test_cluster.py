@@ -19,6 +19,7 @@ from tests.support.waiting import wait_until
 from tokenloom import Pipeline
 
 NAME = "text_generation-0"
+GIVE_UP_SOON = {"RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1"}  # On a deploy that cannot start.
 SLOW = {"do_sample": True, "seed": IS_SLOW, "max_new_tokens": 60}
 # Each token of the first is part of what could still become its stop string.
 NEARLY_STOPPED = {"logit_bias": {67: 100}, "stop": "a" * 55}
@@ -48,6 +49,7 @@ def cluster(tmp_path_factory):
 @pytest.fixture(scope="module")
 def config(tiny_llama):
     config = shipped_config("cluster.yaml")
+    config["controller_options"]["runtime_env"]["env_vars"] |= GIVE_UP_SOON
     [app] = config["applications"]
     app["import_path"] = "tests.support.faulty:build_app"
     kwargs = {"num_cores": 1, "step_timeout": 3, "force_max_tokens": True, "speculation": False}
@@ -221,7 +223,6 @@ def test_a_deploy_fails_no_request_and_one_that_cannot_start_changes_nothing(
         tokenizer, _, decode = app["deployments"]
         for stage in (tokenizer, decode):  # Prefill has no room for more, as it is shipped.
             stage |= {"max_replicas_per_node": 2, "max_surge_percent": 100}
-        decode["max_constructor_retry_count"] = 1
         return changed
 
     wait_until_whole(endpoint)

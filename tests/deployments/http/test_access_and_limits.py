@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import chat, chromium, needs_browser, try_out, watched_page
 from tests.support.faulty import IS_SLOW
-from tests.support.monitoring import samples, total
+from tests.support.monitoring import logged, samples, total
 from tests.support.server import serve_run, shipped_config
 from tests.support.serving import Endpoint
 from tests.support.waiting import wait_until
@@ -100,7 +100,7 @@ def test_cached_prefixes_belong_to_one_key(server):
     assert [cached(key) for key in (ALICE, ALICE, BOB)] == [0, 192, 0]
 
 
-def test_a_full_queue_answers_429_and_a_deadline_ends_what_takes_too_long(alice):
+def test_a_full_queue_answers_429_and_a_deadline_ends_what_takes_too_long(server, alice):
     running = [alice.stream(**ENDLESS) for _ in range(2)]
     for stream in running:
         next(stream)
@@ -113,6 +113,12 @@ def test_a_full_queue_answers_429_and_a_deadline_ends_what_takes_too_long(alice)
             assert int(refused.headers["Retry-After"]) >= 1
             assert "max_queued_requests is 3" in refused.json()["error"]["message"]
         assert [reply.result().status_code for reply in queued] == [504] * 3
+    refusal, *waits = (
+        logged(lambda: server.log, f"request_id={reply.headers['x-request-id']}")
+        for reply in (refused, *(each.result() for each in queued))
+    )
+    assert (refusal["status"], refusal["endpoint"]) == ("429", "c")
+    assert max(float(wait["queue_ms"]) / float(wait["total_ms"]) for wait in waits) > 0.5
     for stream in running:
         assert "request_timeout (10 s)" in list(stream)[-1]["error"]["message"]
     assert alice.infer(prompt="a", max_new_tokens=1)["generations"][0]["finished"]

@@ -29,7 +29,8 @@ class StartError(RayServeException, ValueError):
     """Serve reports its own kind of error once, without a traceback, and does not retry."""
 
 
-def build_app(args: Mapping[str, Any]) -> serve.Application:
+def build_app(args: Mapping[str, Any], *, has_routes: bool = True) -> serve.Application:
+    """Serve allows one deployment with routes in an application, so a child must have none."""
     show_logs()
     config = _parse(args)
     _warn_if_keys_were_logged(args)
@@ -38,7 +39,8 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     if all(find_task(endpoint.task).generates for endpoint in config.endpoints):
         without_ignored({"num_workers": config.num_workers}, ["num_workers"])
     # It holds the state of open requests, so it must not go down with a worker node.
-    ingress = deployment(serve.ingress()(Ingress), INGRESS, config, on_head=True)
+    replica_class = serve.ingress()(Ingress) if has_routes else Ingress
+    ingress = deployment(replica_class, INGRESS, config, on_head=True)
     application: serve.Application = ingress.bind(config, plans)
     return application
 

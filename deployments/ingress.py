@@ -33,6 +33,7 @@ class Ingress(VersionedReplica):
             warn_if_unpinned("all open requests")
 
     def __serve_build_asgi_app__(self) -> FastAPI:
+        self._tasks.append(background(announce_when_ready(self._config, self._endpoints)))
         return build_routes(self._config, self._endpoints)
 
     async def infer(self, body: Any, endpoint: str | None = None) -> Any:
@@ -63,10 +64,6 @@ class Ingress(VersionedReplica):
 
     async def _can_serve(self) -> bool:
         return all([await endpoint.ready() for endpoint in self._endpoints.values()])
-
-    async def _join(self) -> None:
-        await super()._join()
-        self._tasks.append(background(announce_when_ready(self._config, self._endpoints)))
 
     async def _wait_while_needed(self) -> None:
         """Serve has waited for the requests whose clients are still there."""

@@ -10,12 +10,15 @@ from deployments.http.openapi import OpenApiSpec
 from deployments.http.responses import json_response, read_json
 from deployments.openai import schemas
 from deployments.openai.catalog import ModelCatalog
-from deployments.openai.chat import complete_chat, template_message
+from deployments.openai.chat import complete_chat
 from deployments.openai.completions import complete
-from deployments.openai.embeddings import embed
-from operators.errors import FieldError
-from operators.generation.request.tools import template_messages
-from operators.generation.text.chat_template import Conversation
+from deployments.openai.embeddings import EmbeddingBody, embed
+from deployments.openai.reply import token_text
+from deployments.openai.rerank import RerankBody, rerank
+from deployments.openai.responses.records import Records
+from deployments.openai.responses.routes import responses_routes
+from operators.errors import FieldError, UnknownModelError
+from operators.generation.request.chat import chat_request
 from operators.generation.text.tokenizer import BareText, Encodable
 from operators.validation import ModelT, parse
 
@@ -27,8 +30,7 @@ def openai_routes(
     routes = APIRouter(tags=["OpenAI"])
 
     def generator(model: str | None) -> tuple[str, GenerationEndpoint]:
-        name = catalog.find(model or default, catalog.generators)
-        return model or name, catalog.generators[name]
+        return catalog.generator(model or default)
 
     @routes.post("/v1/completions", openapi_extra=spec.json_body(schemas.CompletionBody))
     async def completions(request: Request) -> Response:
@@ -40,11 +42,26 @@ def openai_routes(
         body = await _read(request, schemas.ChatBody)
         return await complete_chat(body, *generator(body.model))
 
-    @routes.post("/v1/embeddings", openapi_extra=spec.json_body(schemas.EmbeddingBody))
+    records = Records(catalog.generators.values())
+    routes.include_router(responses_routes(generator, records, spec))
+
+    @routes.post("/v1/embeddings", openapi_extra=spec.json_body(EmbeddingBody))
     async def embeddings(request: Request) -> Response:
-        body = parse(schemas.EmbeddingBody, await read_json(request))
+        body = parse(EmbeddingBody, await read_json(request))
         name = catalog.find(body.model, catalog.embedders)
         return await embed(body, body.model or name, catalog.embedders[name])
+
+    # Cohere's newer clients post to /v2, and LiteLLM's provider for vLLM leaves the version out.
+    @routes.post("/rerank", include_in_schema=False)
+    @routes.post("/v2/rerank", include_in_schema=False)
+    @routes.post("/v1/rerank", openapi_extra=spec.json_body(RerankBody))
+    async def rerank_documents(request: Request) -> Response:
+        body = parse(RerankBody, await read_json(request))
+        if not catalog.rerankers:
+            problem = "this server has no reranker; serve a cross-encoder with the task 'rerank'"
+            raise UnknownModelError("model", problem)
+        name = catalog.find(body.model, catalog.rerankers)
+        return await rerank(body, body.model or name, catalog.rerankers[name])
 
     @routes.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -58,9 +75,14 @@ def openai_routes(
     async def tokenize(request: Request) -> Response:
         body = await _read(request, schemas.TokenizeBody)
         _, endpoint = generator(body.model)
-        tokens = await endpoint.encode(_encodable(body, endpoint))
+        tokens = await endpoint.encode(_encodable(body))
         sizes = {"count": len(tokens), "max_model_len": endpoint.window}
-        return json_response({"tokens": tokens, **sizes})
+        if not body.return_token_strs:
+            return json_response({"tokens": tokens, **sizes})
+        spellings = await endpoint.spellings()
+        # A tokenizer may have more tokens than its model.
+        texts = [token_text(spellings[t]) if t < len(spellings) else None for t in tokens]
+        return json_response({"tokens": tokens, "token_strs": texts, **sizes})
 
     @routes.post("/detokenize", openapi_extra=spec.json_body(schemas.DetokenizeBody))
     async def detokenize(request: Request) -> Response:
@@ -79,10 +101,11 @@ async def _read(request: Request, schema: type[ModelT]) -> ModelT:
     return parse(schema, fields)
 
 
-def _encodable(body: schemas.TokenizeBody, endpoint: GenerationEndpoint) -> Encodable:
+def _encodable(body: schemas.TokenizeBody) -> Encodable:
     if body.messages and body.prompt is None:
-        messages = [template_message(message) for message in body.messages]
-        return Conversation(template_messages(messages, endpoint.tokenizer_info["chat_template"]))
+        [chat] = chat_request(options=schemas.DEFAULTS, **body.chat_fields(body.messages)).prompts
+        assert not isinstance(chat, list)
+        return chat
     if body.messages or body.prompt is None:
         raise FieldError("prompt", "give either it or messages")
-    return body.prompt if body.add_special_tokens else BareText(body.prompt)
+    return BareText(body.prompt) if body.add_special_tokens is False else body.prompt

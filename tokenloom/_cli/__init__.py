@@ -7,17 +7,19 @@ import click
 from deployments.logs import show_logs
 from operators.errors import GenerationError, InvalidRequestError, ModelLoadError
 from operators.models.revisions import resolving_once
+from tokenloom._cli.batch import batch
 from tokenloom._cli.build import build
 from tokenloom._cli.cache import cache
 from tokenloom._cli.generate import chat, generate
 from tokenloom._cli.perplexity import perplexity
 from tokenloom._cli.serve import config, drain, serve
+from tokenloom._cli.unknown import offering_our_names
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with resolving_once():
+            with resolving_once(), offering_our_names(self):
                 return super().invoke(ctx)
         except (InvalidRequestError, ModelLoadError, GenerationError) as error:
             raise click.ClickException(str(error)) from None
@@ -25,7 +27,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, drain, config, build, cache, generate, chat, perplexity],
+    commands=[serve, drain, config, build, cache, generate, batch, chat, perplexity],
     context_settings={
         # DeepSparse takes `-` and `_` alike in its flags.
         "token_normalize_func": lambda name: name.replace("_", "-"),

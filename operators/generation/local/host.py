@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from operators.errors import GenerationError
-from operators.generation.engine.engine import Engine
+from operators.generation.engine.engine import GRAMMAR_POLL_SECONDS, Engine
 from scheduler.core import RouterCore
 from scheduler.messages import Cancel, Command, Event, Stage, Update
+from scheduler.scheduler import Scheduler
+from scheduler.session_store import SessionStore
 
 logger = logging.getLogger("tokenloom")
 
@@ -19,14 +21,18 @@ Listener = Callable[[list[Event]], None]
 
 class LocalHost:
     def __init__(
-        self, core: RouterCore, new_engine: Callable[[Stage], Engine], isa: str | None
+        self,
+        scheduler: Scheduler,
+        store: SessionStore,
+        new_engine: Callable[[Stage], Engine],
+        isa: str | None,
     ) -> None:
-        self._core = core
+        self._core = RouterCore(scheduler, store, lambda: self._wakeups.put(None))
         stages: tuple[Stage, ...] = ("prefill", "decode")
         self._engines = {stage: new_engine(stage) for stage in stages}
         self._decode_seconds = 0.0  # Of its last turn.
         for stage in self._engines:
-            core.scheduler.add_replica(stage, stage, "local", isa=isa)
+            scheduler.add_replica(stage, stage, "local", isa=isa)
         self._listeners: dict[str, Listener] = {}
         self._lock = threading.Lock()  # Guards the core, the listeners and `_ended`.
         self._ended: str | None = None
@@ -35,6 +41,11 @@ class LocalHost:
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="tokenloom-engine", daemon=True)
         self._thread.start()
+
+    @property
+    def ended(self) -> str | None:
+        """Why it takes no more requests, if it does not."""
+        return self._ended
 
     def send(self, request_id: str, command: Command, listener: Listener) -> None:
         """`listener` may be called on any thread. End every request with `cancel`."""
@@ -69,6 +80,9 @@ class LocalHost:
                 worked = [self._take_turn(stage) for stage in self._engines]
                 if not any(worked) or not self._wakeups.empty():
                     self._wakeups.get()
+                busy = [engine for engine in self._engines.values() if not engine.idle]
+                if busy and all(engine.waits_for_grammars for engine in busy):
+                    time.sleep(GRAMMAR_POLL_SECONDS)
         except BaseException as error:
             logger.exception("The engine thread stopped")
             self._ended = f"the engine stopped: {error!r}"

@@ -51,6 +51,9 @@ def cases() -> Iterator[tuple[str, str, dict[str, Any], int]]:
     yield "4 MB of text", COMPLETIONS, one | {"prompt": "word " * (MAX_PROMPT_BYTES // 5 - 1)}, 1
     yield "4 MB of token ids", COMPLETIONS, one | {"prompt": [1] * (MAX_PROMPT_BYTES // 2 - 1)}, 1
     yield "A body of 32 MiB", COMPLETIONS, one | {"user": "a" * BODY_BYTES}, 1
+    yield "32 MiB of small lists", COMPLETIONS, one | {"other": [[1]] * (BODY_BYTES // 4)}, 1
+    scored = {"include_prompt_logits": True, "output_scores": True, "max_new_tokens": 1}
+    yield "A reply of 16 million logits", INFER, {"prompt": list(range(330)), **scored}, 1
     yield "1,024 sequences", COMPLETIONS, one | {"prompt": ["a"] * MAX_SEQUENCES}, 1
     yield "128 tools, one required", CHAT, few | {"tools": tools, "tool_choice": "required"}, 1
     yield "A regex of 180,000 characters", INFER, {"prompt": "a", "regex": words}, 1

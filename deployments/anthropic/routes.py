@@ -1,22 +1,16 @@
 """`/v1/messages` and its `count_tokens`."""
 
-from collections.abc import Callable
-
 from fastapi import APIRouter, Request, Response
 
 from deployments.anthropic.reply import to_objects
 from deployments.anthropic.request import own_name, to_request
 from deployments.anthropic.schemas import CountBody, MessagesBody
-from deployments.endpoints.admission import check_body
-from deployments.endpoints.generation import GenerationEndpoint
+from deployments.endpoints.large_bodies import off_loop_if_large
+from deployments.http.bodies import FindModel, read_body
 from deployments.http.openapi import OpenApiSpec
-from deployments.http.responses import ChunkStream, json_response, read_json
+from deployments.http.responses import ChunkStream, json_response
 from operators.errors import FieldError
 from operators.generation.text.chat_template import Conversation
-from operators.validation import parse
-
-# Gives the endpoint that a request's `model` means, and that model's name for the reply.
-FindModel = Callable[[str | None], tuple[str, GenerationEndpoint]]
 
 
 def anthropic_routes(find: FindModel, spec: OpenApiSpec) -> APIRouter:
@@ -24,10 +18,10 @@ def anthropic_routes(find: FindModel, spec: OpenApiSpec) -> APIRouter:
 
     @routes.post("/v1/messages", openapi_extra=spec.json_body(MessagesBody))
     async def messages(request: Request) -> Response:
-        check_body(fields := await read_json(request))
-        body = parse(MessagesBody, fields)
+        body = await read_body(request, MessagesBody, find)
         model, endpoint = find(body.model)
-        groups = to_objects(body, model, endpoint.generate(to_request(body)))
+        events = endpoint.generate(await off_loop_if_large(to_request, body))
+        groups = to_objects(body, model, events)
         try:
             await anext(groups)  # A bad request fails here, before the status goes out.
         except FieldError as error:
@@ -39,10 +33,9 @@ def anthropic_routes(find: FindModel, spec: OpenApiSpec) -> APIRouter:
 
     @routes.post("/v1/messages/count_tokens", openapi_extra=spec.json_body(CountBody))
     async def count_tokens(request: Request) -> Response:
-        check_body(fields := await read_json(request))
-        body = parse(CountBody, fields)
+        body = await read_body(request, CountBody, find)
         _, endpoint = find(body.model)
-        [conversation] = to_request(body).prompts
+        [conversation] = (await off_loop_if_large(to_request, body)).prompts
         assert isinstance(conversation, Conversation)
         return json_response({"input_tokens": len(await endpoint.encode(conversation))})
 

@@ -3,20 +3,23 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 from pydantic_core import to_jsonable_python
 
 from deployments.config import ServerConfig
+from deployments.endpoints.large_bodies import is_large, note_size, off_loop_if_large
 from deployments.endpoints.other_queues import OtherQueues
 from operators.errors import DeadlineError, FieldError, OverloadedError, UnavailableError
 from operators.generation.request.request import GenerationRequest
 from operators.generation.request.schemas import TextGenerationInput
 from scheduler.limits import Limits
 from scheduler.messages import Request
+
+T = TypeVar("T")
 
 MAX_SEQUENCES = 1024
 MAX_PROMPT_BYTES = 4_000_000  # A few seconds of a tokenizer's time.
@@ -42,15 +45,22 @@ class Admission:
     def num_open(self) -> int:
         return len(self._open)
 
-    def check_room(self) -> None:
+    async def validate(self, check: Callable[[], T]) -> T:
+        """A large body needs a place in the queue before it is checked, and while it is."""
+        if not is_large():
+            return check()
+        try:
+            async with self.until(await self.enter(check)):
+                return await off_loop_if_large(check)
+        finally:
+            self.end(check)
+
+    async def enter(self, request: object) -> float:
+        """Takes a place in the queue, and returns the request's deadline. Always call `end`."""
         if self.is_closed:
             raise UnavailableError("the server is stopping; try another, or again later")
         if len(self._queued) >= self._config.max_queued_requests:
             raise self._refusal()
-
-    async def enter(self, request: object) -> float:
-        """Takes a place in the queue, and returns the request's deadline. Always call `end`."""
-        self.check_room()
         self._queued[request] = time.monotonic()
         self._open.add(request)
         if not await self._others.have_room_for(len(self._queued)):
@@ -148,6 +158,7 @@ def check_body(body: Any) -> int:
             raise FieldError(name, f"takes {total} bytes, and {limit}; shorten or split it")
         if isinstance(value, list) and value and isinstance(value[0], str | list):
             _check_sequences(len(value))
+    note_size(total)
     return total
 
 

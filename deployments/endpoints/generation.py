@@ -1,6 +1,7 @@
 """A text generation endpoint: its four deployments, and its part of the ingress."""
 
 import copy
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -8,6 +9,7 @@ from typing import Any, Self
 from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoints.admission import Admission, check_body
 from deployments.endpoints.base import EndpointPlan
+from deployments.endpoints.large_bodies import off_loop_if_large
 from deployments.endpoints.request_channel import RemoteChannel
 from deployments.endpoints.stored_responses import StoredResponses
 from deployments.metrics import IngressMetrics
@@ -164,12 +166,18 @@ class GenerationEndpoint:
             "continuous_batch_sizes": limits.batch_sizes,
         }
 
-    def _outputs(self, body: Any, *, streaming: bool) -> deepsparse.Outputs:
+    async def _outputs(self, body: Any, *, streaming: bool) -> deepsparse.Outputs:
         size = check_body(body)
-        inp = deepsparse.parse_remote(self.input_schema, body)
+        inp = await self.admission.validate(
+            partial(deepsparse.parse_remote, self.input_schema, body)
+        )
         inp.streaming = streaming
-        events = self.generate(deepsparse.to_request(inp), size if streaming else None)
-        return deepsparse.to_outputs(inp, events, self.window, self._model.pad_id)
+        request = await off_loop_if_large(deepsparse.to_request, inp)
+        events = self.generate(request, size if streaming else None)
+        outputs = deepsparse.to_outputs(inp, events, self.window, self._model.pad_id)
+        async with aclosing(outputs):
+            async for group in outputs:
+                yield group
 
 
 class ChatEndpoint(GenerationEndpoint):

@@ -1,11 +1,21 @@
-"""The base of request bodies in other vendors' APIs."""
+"""The base of request bodies in other vendors' APIs, and how they are read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
+from starlette.requests import Request
 
+from deployments.endpoints.admission import check_body
+from deployments.endpoints.generation import GenerationEndpoint
+from deployments.endpoints.large_bodies import is_large, off_loop_if_large
+from deployments.http.responses import read_json
 from operators.errors import refuse_unsupported
+from operators.validation import ModelT, parse
+
+# Gives the endpoint that a request's `model` means, and that model's name for the reply.
+FindModel = Callable[[str | None], tuple[str, GenerationEndpoint]]
 
 
 class Body(BaseModel):
@@ -27,3 +37,15 @@ class Body(BaseModel):
             return data
         refuse_unsupported(data, cls.unsupported, cls.model_fields)
         return cls.translate({name: value for name, value in data.items() if value is not None})
+
+
+async def read_body(request: Request, schema: type[ModelT], find: FindModel) -> ModelT:
+    check_body(fields := await read_json(request))
+    return await admit_and_parse(schema, fields, find)
+
+
+async def admit_and_parse(schema: type[ModelT], fields: Any, find: FindModel) -> ModelT:
+    if is_large() and isinstance(fields, dict) and isinstance(fields.get("model"), str | None):
+        _, endpoint = find(fields.get("model"))
+        return await endpoint.admission.validate(partial(parse, schema, fields))
+    return await off_loop_if_large(parse, schema, fields)

@@ -13,6 +13,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from deployments.endpoints.base import ChunkGroups
+from deployments.endpoints.large_bodies import note_size
 from deployments.http.errors import report, report_as_anthropic
 from operators.errors import InvalidRequestError, OverloadedError
 
@@ -26,6 +27,7 @@ async def read_json(request: Request) -> Any:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
     except orjson.JSONEncodeError:
         raise InvalidRequestError("the body is nested over 254 levels deep; flatten it") from None
+    note_size(len(raw))
     return body
 
 

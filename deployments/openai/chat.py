@@ -6,27 +6,33 @@ from typing import Any
 from starlette.responses import Response
 
 from deployments.endpoints.generation import GenerationEndpoint
+from deployments.endpoints.large_bodies import off_loop_if_large
 from deployments.openai.reply import Json, finish_reason, respond, token_name
 from deployments.openai.schemas import DEFAULTS, ChatBody
 from operators.errors import FieldError
 from operators.generation.engine.scores import Scores
 from operators.generation.request.chat import chat_request, new_call_id
 from operators.generation.request.events import Completion, Started, ToolCallPiece
+from operators.generation.request.request import GenerationRequest
 
 
 async def complete_chat(body: ChatBody, model: str, endpoint: GenerationEndpoint) -> Response:
     if body.top_logprobs and not body.logprobs:
         raise FieldError("top_logprobs", "needs logprobs set to true")
-    limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    request = chat_request(
-        options=body.options(limit, body.top_logprobs if body.logprobs else None),
-        defaults=DEFAULTS.model_copy(update={"max_new_tokens": endpoint.window}),
-        parallel_tool_calls=body.parallel_tool_calls,
-        **body.chat_fields(body.messages),
-    )
+    request = await off_loop_if_large(_to_request, body, endpoint.window)
     spellings = await endpoint.spellings() if body.logprobs else []
     writer = _ChatWriter(body, spellings, endpoint.end_ids)
     return await respond(body, model, endpoint.generate(request), writer.choices)
+
+
+def _to_request(body: ChatBody, window: int) -> GenerationRequest:
+    limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    return chat_request(
+        options=body.options(limit, body.top_logprobs if body.logprobs else None),
+        defaults=DEFAULTS.model_copy(update={"max_new_tokens": window}),
+        parallel_tool_calls=body.parallel_tool_calls,
+        **body.chat_fields(body.messages),
+    )
 
 
 class _ChatWriter:

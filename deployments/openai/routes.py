@@ -4,8 +4,9 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from deployments.endpoints.admission import check_body
 from deployments.endpoints.generation import GenerationEndpoint
+from deployments.endpoints.large_bodies import off_loop_if_large
+from deployments.http.bodies import read_body
 from deployments.http.openapi import OpenApiSpec
 from deployments.http.responses import json_response, read_json
 from deployments.openai import schemas
@@ -20,7 +21,7 @@ from deployments.openai.responses.routes import responses_routes
 from operators.errors import FieldError, UnknownModelError
 from operators.generation.request.chat import chat_request
 from operators.generation.text.tokenizer import BareText, Encodable
-from operators.validation import ModelT, parse
+from operators.validation import parse
 
 
 def openai_routes(
@@ -34,12 +35,12 @@ def openai_routes(
 
     @routes.post("/v1/completions", openapi_extra=spec.json_body(schemas.CompletionBody))
     async def completions(request: Request) -> Response:
-        body = await _read(request, schemas.CompletionBody)
+        body = await read_body(request, schemas.CompletionBody, generator)
         return await complete(body, *generator(body.model))
 
     @routes.post("/v1/chat/completions", openapi_extra=spec.json_body(schemas.ChatBody))
     async def chat_completions(request: Request) -> Response:
-        body = await _read(request, schemas.ChatBody)
+        body = await read_body(request, schemas.ChatBody, generator)
         return await complete_chat(body, *generator(body.model))
 
     records = Records(catalog.generators.values())
@@ -47,7 +48,7 @@ def openai_routes(
 
     @routes.post("/v1/embeddings", openapi_extra=spec.json_body(EmbeddingBody))
     async def embeddings(request: Request) -> Response:
-        body = parse(EmbeddingBody, await read_json(request))
+        body = await off_loop_if_large(parse, EmbeddingBody, await read_json(request))
         name = catalog.find(body.model, catalog.embedders)
         return await embed(body, body.model or name, catalog.embedders[name])
 
@@ -56,7 +57,7 @@ def openai_routes(
     @routes.post("/v2/rerank", include_in_schema=False)
     @routes.post("/v1/rerank", openapi_extra=spec.json_body(RerankBody))
     async def rerank_documents(request: Request) -> Response:
-        body = parse(RerankBody, await read_json(request))
+        body = await off_loop_if_large(parse, RerankBody, await read_json(request))
         if not catalog.rerankers:
             problem = "this server has no reranker; serve a cross-encoder with the task 'rerank'"
             raise UnknownModelError("model", problem)
@@ -73,9 +74,9 @@ def openai_routes(
 
     @routes.post("/tokenize", openapi_extra=spec.json_body(schemas.TokenizeBody))
     async def tokenize(request: Request) -> Response:
-        body = await _read(request, schemas.TokenizeBody)
+        body = await read_body(request, schemas.TokenizeBody, generator)
         _, endpoint = generator(body.model)
-        tokens = await endpoint.encode(_encodable(body))
+        tokens = await endpoint.encode(await off_loop_if_large(_encodable, body))
         sizes = {"count": len(tokens), "max_model_len": endpoint.window}
         if not body.return_token_strs:
             return json_response({"tokens": tokens, **sizes})
@@ -86,7 +87,7 @@ def openai_routes(
 
     @routes.post("/detokenize", openapi_extra=spec.json_body(schemas.DetokenizeBody))
     async def detokenize(request: Request) -> Response:
-        body = parse(schemas.DetokenizeBody, await read_json(request))
+        body = await off_loop_if_large(parse, schemas.DetokenizeBody, await read_json(request))
         return json_response({"prompt": await generator(body.model)[1].decode(body.tokens)})
 
     @routes.get("/tokenizer_info")
@@ -94,11 +95,6 @@ def openai_routes(
         return json_response(generator(model)[1].tokenizer_info)
 
     return routes
-
-
-async def _read(request: Request, schema: type[ModelT]) -> ModelT:
-    check_body(fields := await read_json(request))
-    return parse(schema, fields)
 
 
 def _encodable(body: schemas.TokenizeBody) -> Encodable:

@@ -1,14 +1,12 @@
 """The routes of the Responses API."""
 
-import asyncio
-from collections.abc import Callable
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from deployments.endpoints.admission import check_body
-from deployments.endpoints.generation import GenerationEndpoint
+from deployments.http.bodies import FindModel, admit_and_parse
 from deployments.http.openapi import OpenApiSpec
 from deployments.http.responses import json_response, read_json
 from deployments.openai.responses.create import conversation_of, create_response
@@ -26,7 +24,7 @@ class PageQuery(BaseModel):
 
 
 def responses_routes(
-    generator: Callable[[str | None], tuple[str, GenerationEndpoint]],
+    generator: FindModel,
     records: Records,
     spec: OpenApiSpec,
 ) -> APIRouter:
@@ -34,7 +32,7 @@ def responses_routes(
 
     @routes.post("", openapi_extra=spec.json_body(ResponseBody))
     async def create(request: Request) -> Response:
-        body = await _read(request)
+        body = await _read(request, generator)
         model, endpoint = generator(body.model)
         try:
             items = await conversation_of(body, endpoint, records)
@@ -44,7 +42,7 @@ def responses_routes(
 
     @routes.post("/input_tokens", openapi_extra=spec.json_body(ResponseBody))
     async def input_tokens(request: Request) -> Response:
-        body = await _read(request)
+        body = await _read(request, generator)
         _, endpoint = generator(body.model)
         try:
             count = await count_tokens(
@@ -82,8 +80,8 @@ def responses_routes(
     return routes
 
 
-async def _read(request: Request) -> ResponseBody:
+async def _read(request: Request, find: FindModel) -> ResponseBody:
     if isinstance(fields := await read_json(request), dict):
         check_body(fields)
         check_size(*(fields.get(name) for name in ("input", "instructions", "tools", "text")))
-    return await asyncio.to_thread(parse, ResponseBody, fields)
+    return await admit_and_parse(ResponseBody, fields, find)

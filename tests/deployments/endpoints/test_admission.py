@@ -1,16 +1,25 @@
-"""Admission control while a server drains, and across ingress replicas."""
+"""Admission control while a server drains, across ingress replicas, and of large bodies."""
 
 import asyncio
 import itertools
+import threading
 from unittest.mock import Mock
 
 import pytest
+from pydantic import BaseModel
 from ray.exceptions import RayActorError
 
 from deployments.config import ServerConfig
 from deployments.endpoints import other_queues
 from deployments.endpoints.admission import Admission
 from operators.errors import DeadlineError, OverloadedError, UnavailableError
+from tests.support.in_process import in_process
+
+
+@pytest.fixture(scope="module")
+def apis(tiny_llama):
+    with in_process(tiny_llama, {"max_queued_requests": 1}) as running:
+        yield running
 
 
 def admission(**keys):
@@ -77,3 +86,30 @@ def test_an_ingress_that_does_not_answer_keeps_its_share(monkeypatch):
     ingresses = Ingresses(monkeypatch, 2, limit=4)
     del ingresses.alive["1"]
     assert [ingresses.admits("0") for _ in range(3)] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("route", "field"),
+    [
+        ("/v2/models/m/infer", "messages"),
+        ("/v1/chat/completions", "messages"),
+        ("/v1/completions", "prompt"),
+        ("/v1/messages", "messages"),
+        ("/v1/responses", "input"),
+        ("/tokenize", "messages"),
+    ],
+)
+def test_a_large_body_is_admitted_first_and_validated_off_the_loop(apis, monkeypatch, route, field):
+    def validate(schema, data):
+        threads.append(threading.current_thread().name)
+        return real(schema, data)
+
+    threads, real, own = [], BaseModel.model_validate.__func__, apis.endpoint.admission
+    monkeypatch.setattr(BaseModel, "model_validate", classmethod(validate))
+    body = {"model": "m", field: [{"role": 7}] * 5000}
+    asyncio.run(own.enter("another"))
+    assert (apis.http.post(route, json=body).status_code, threads) == (429, [])
+    own.end("another")
+    assert apis.http.post(route, json=body).status_code == 400
+    assert threads[0].startswith("tokenloom-validation")
+    assert own.num_open == 0

@@ -102,7 +102,6 @@ def cluster(model: str) -> Iterator[list[Node]]:
             wait_until(lambda: all(node.is_ready() for node in nodes), 400, pause=1)
             yield nodes
         finally:
-            os.system(f"tar czf /tmp/w/dep/partition-logs.tgz -C {name} . 2>/dev/null")  # DEBUG
             for process in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()

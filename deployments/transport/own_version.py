@@ -101,7 +101,7 @@ class OwnReplicas(_Handle):
         while True:
             replicas = roster.own_version(self._deployment)
             # Without any, a call through Serve starts one that was scaled to zero.
-            calls = [partial(call_replica, replica.name) for replica in replicas] or [self._call]
+            calls = [partial(call_replica, r.name) for r in replicas] or [partial(self._call)]
             for answered in asyncio.as_completed([_answers_ping(call) for call in calls]):
                 if await answered:
                     return
@@ -123,6 +123,7 @@ class OwnReplicas(_Handle):
         """Serve keeps a call for ever once it has stopped every replica. A replica is marked as
         leaving only when all calls that it took have ended, so none is made twice."""
         loop, limit = asyncio.get_running_loop(), asyncio.timeout(None)
+        timer: asyncio.TimerHandle
 
         def check() -> None:
             nonlocal timer

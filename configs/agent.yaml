@@ -14,7 +14,7 @@ controller_options:
       # Each time that Serve wakes, it takes a core from a step.
       RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.3"
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
-      # Otherwise a second server would share the port without a word.
+      # Keeps a second server from sharing the port, and health checks from waiting in line.
       SERVE_SOCKET_REUSE_PORT_ENABLED: "0"
 
 applications:

@@ -16,8 +16,8 @@ controller_options:
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
       # A replica that hangs would otherwise get the time of a whole deploy to end.
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
-      # Otherwise a second server would share the port without a word.
-      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: deployments.proxy.reuse_address
+      # Keeps a second server from sharing the port, and health checks from waiting in line.
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: deployments.proxy.set_up
 
 applications:
   - name: textgen

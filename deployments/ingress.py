@@ -1,6 +1,7 @@
 """The ingress deployment: it serves all endpoints, over HTTP and through handles."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import asdict
@@ -25,6 +26,8 @@ from operators.errors import FieldError, InvalidRequestError, unknown_name
 class Ingress(VersionedReplica):
     async def __init__(self, config: ServerConfig, plans: list[EndpointPlan]) -> None:  # type: ignore[misc]
         show_logs()
+        # While a thread validates, the loop waits this long for Python's lock after each I/O.
+        sys.setswitchinterval(0.0005)
         self._config = config
         self._endpoints = {str(config.name): make(**parts) for config, make, parts in plans}
         self._admissions = [endpoint.admission for endpoint in self._endpoints.values()]

@@ -9,7 +9,7 @@ from starlette.datastructures import UploadFile
 
 from deployments.config import EndpointConfig
 from deployments.endpoints.base import Endpoint
-from deployments.endpoints.generation import ChatEndpoint
+from deployments.endpoints.generation import ChatEndpoint, GenerationEndpoint
 from deployments.http.openapi import OpenApiSpec, json_schema, request_body
 from deployments.http.responses import ChunkStream, json_response, read_json
 from operators.errors import FieldError, NotFoundError
@@ -56,7 +56,7 @@ def endpoint_routes(config: EndpointConfig, endpoint: Endpoint, spec: OpenApiSpe
 
 
 async def answer(endpoint: Endpoint, request: Request) -> Response:
-    body = await read_json(request)
+    body = await read_json(request, is_generation=isinstance(endpoint, GenerationEndpoint))
     if not (isinstance(body, dict) and body.get("streaming") is True):
         return json_response(await endpoint.infer(body))
     groups = endpoint.stream(body)

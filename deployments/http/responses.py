@@ -1,5 +1,6 @@
 """JSON in and out of HTTP: bodies, replies, streams and errors."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
@@ -17,11 +18,21 @@ from deployments.endpoints.large_bodies import note_size
 from deployments.http.errors import report, report_as_anthropic
 from operators.errors import InvalidRequestError, OverloadedError
 
+# Parsing holds up the event loop. Prompts within their limit need about half as many.
+MAX_BRACKETS = 500_000
+_PIECE_VALUES = 100_000  # About a megabyte of JSON.
 
-async def read_json(request: Request) -> Any:
+
+async def read_json(request: Request, *, is_generation: bool = False) -> Any:
+    raw = await request.body()
+    brackets = raw.count(b"[") + raw.count(b"{")
+    if is_generation and brackets > MAX_BRACKETS:
+        raise InvalidRequestError(
+            f"the body has {brackets} of [ and {{, and the limit is {MAX_BRACKETS}; shorten it"
+        )
     try:
-        body = orjson.loads(raw := await request.body())
-        if raw.count(b"[") + raw.count(b"{") > 254:  # With fewer, it cannot be too deep.
+        body = orjson.loads(raw)
+        if brackets > 254:  # With fewer, it cannot be too deep.
             orjson.dumps(body)  # Refuses what is too deep to be passed between replicas.
     except orjson.JSONDecodeError as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
@@ -32,7 +43,32 @@ async def read_json(request: Request) -> Any:
 
 
 def json_response(content: object, status: int = 200) -> Response:
-    return Response(_encode(content), status, media_type="application/json")
+    large: list[Any] = []
+
+    def set_large_aside(value: object) -> object:
+        if isinstance(value, np.ndarray) and value.size > _PIECE_VALUES:
+            large.append(value)
+            return orjson.Fragment(b"\0")  # JSON never holds this byte.
+        if isinstance(value, np.ndarray | np.generic):
+            return orjson.Fragment(_encode(value))
+        return _encode_other(value)
+
+    encoded = orjson.dumps(_plain(content), set_large_aside, orjson.OPT_NON_STR_KEYS)
+    if large:
+        pieces = _with_arrays(encoded.split(b"\0"), large)
+        return StreamingResponse(pieces, status, media_type="application/json")
+    return Response(encoded, status, media_type="application/json")
+
+
+async def _with_arrays(around: list[bytes], arrays: list[Any]) -> AsyncIterator[bytes]:
+    """A few rows at a time, since encoding or sending all at once would pause every stream."""
+    for before, array in zip(around, arrays, strict=False):
+        rows = max(1, _PIECE_VALUES * len(array) // array.size)
+        for start in range(0, len(array), rows):
+            yield (b"," if start else before + b"[") + _encode(array[start : start + rows])[1:-1]
+            await asyncio.sleep(0.005)  # Serve merges the pieces that wait.
+        yield b"]"
+    yield around[-1]
 
 
 async def error_response(request: Request, error: Exception) -> Response:
@@ -91,9 +127,12 @@ def _encode_chunk(content: object) -> bytes:
 
 
 def _encode(content: object) -> bytes:
-    plain = content.model_dump() if isinstance(content, BaseModel) else content
     options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
-    return orjson.dumps(plain, default=_encode_other, option=options)
+    return orjson.dumps(_plain(content), default=_encode_other, option=options)
+
+
+def _plain(content: object) -> object:
+    return content.model_dump() if isinstance(content, BaseModel) else content
 
 
 def _encode_other(value: object) -> object:

@@ -1,6 +1,7 @@
 """`serve deploy` under traffic to a chat and a task endpoint: what fails, and the longest wait."""
 
 import argparse
+import contextlib
 import copy
 import itertools
 import sys
@@ -14,7 +15,8 @@ import httpx
 
 from benchmarks.common import DEFAULT_MODEL, print_table
 from benchmarks.operating import deploy, wait_for_status
-from tests.support.server import Server, config_for_model, find_processes, serve_run
+from tests.support.faulty import IS_SLOW
+from tests.support.server import Server, config_for_model, serve_run
 from tests.support.serving import Endpoint, streamed_ids
 from tests.support.waiting import wait_until
 
@@ -49,25 +51,28 @@ class Traffic:
 
 
 def with_a_turn_on_each_version(server: Server, config: dict[str, Any]) -> None:
-    """The session's second turn reaches the new version while the first runs on the old."""
-    chat, turn = Endpoint(server, "chat"), {"session_ids": "s", "ignore_eos": True}
-    [old_ingress] = find_processes(server.process.pid, ":ingress")
-    deploy(server, config)
-    wait_until(lambda: len(find_processes(server.process.pid, ":ingress")) == 2, 120)
-    first = chat.stream(prompt=[1], max_new_tokens=3000, **turn)
-    chunks = [next(first)]
-    wait_until(lambda: chat.http.get(f"{server.url}/config").json()["drain_timeout"] == 600, 120)
-    time.sleep(1)  # Serve then stops the old ingress.
-    assert old_ingress.is_running()
-    second = chat.infer(prompt=[1], max_new_tokens=1, **turn)
-    assert len(streamed_ids([*chunks, *first])) == 3000
-    assert second["prompt_tokens"] == [1 + 3000 + 1], second
+    """A session's turn reaches the new version while an earlier one still waits on the old."""
+    chat = Endpoint(server, "chat")
+    turn = {"session_ids": "s", "ignore_eos": True, "prompt": "a", "max_new_tokens": 5}
+    blocker = chat.stream(**turn | {"seed": IS_SLOW, "max_new_tokens": 8000})
+    next(blocker)
+    with ThreadPoolExecutor() as pool, contextlib.closing(blocker):
+        first = pool.submit(chat.infer, **turn)
+        deploy(server, config)
+        route = f"{server.url}/config"
+        wait_until(lambda: chat.http.get(route).json()["drain_timeout"] == 600, 400, pause=0.5)
+        time.sleep(3)  # Serve then stops the old replicas.
+        second = pool.submit(chat.infer, **turn)
+        time.sleep(2)
+    lengths = [reply.result()["prompt_tokens"] for reply in (first, second)]
+    assert lengths == [[1], [1 + 5 + 1]], lengths
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     config = config_for_model(parser.parse_args().model, speculation=False)
+    config["applications"][0]["import_path"] = "tests.support.faulty:build_app"
     args = config["applications"][0]["args"]
     args["endpoints"][0] |= {"task": "chat", "name": "chat", "route": "chat"}
     args["endpoints"].append({"task": "embeddings", "route": "embed", "model": EMBEDDER})

@@ -11,6 +11,7 @@ from typing import Any
 
 from benchmarks.invented import InventedEngine
 from deployments.standalone import SERVE_SWITCHES
+from operators.stores.address import StoreAddress
 from scheduler.limits import Limits
 from scheduler.messages import Frame, Options, Plan, Prompt, Request
 from scheduler.sessions import SessionLimits
@@ -104,7 +105,7 @@ def main() -> None:
         ray.init(address="local", include_dashboard=False, log_to_driver=False)
         try:
             serve.start(proxy_location="Disabled")
-            arguments = "router", limits, SessionLimits(1, 1), None
+            arguments = "router", limits, SessionLimits(1, 1), StoreAddress("", "router")
             serve.run(deployment(Router, "router", server).bind(*arguments))
             router = serve.get_app_handle("default")
             asyncio.run(measure(router, args.replicas, args.seconds))

@@ -22,7 +22,7 @@ spec:
           RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.3"
           RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
           RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
-          RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: "deployments.proxy.reuse_address"
+          RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: "deployments.proxy.set_up"
     applications:
       - name: textgen
         import_path: tokenloom:build_app

@@ -72,7 +72,7 @@ class ServerConfig(Schema):
     )
     cors_origins: Origins = Field([], description="Origins whose pages may call it, or `*`.")
     session_store: StorePlace | None = Field(
-        None, exclude=True, repr=False, description="The default for every chat endpoint."
+        None, exclude=True, repr=False, description="The default for generating endpoints."
     )
     max_queued_requests: PositiveInt = Field(256, description="Each endpoint's queue limit.")
     request_timeout: PositiveFloat = Field(3600, description="Seconds from arrival to completion.")

@@ -1,6 +1,7 @@
 """The ingress deployment: it serves all endpoints, over HTTP and through handles."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import asdict
@@ -29,6 +30,8 @@ from operators.errors import FieldError, InvalidRequestError, unknown_name
 class Ingress(VersionedReplica):
     async def __init__(self, config: ServerConfig, plans: list[EndpointPlan]) -> None:  # type: ignore[misc]
         show_logs()
+        # While a thread validates, the loop waits this long for Python's lock after each I/O.
+        sys.setswitchinterval(0.0005)
         self._config, self._publisher = config, Publisher(config)
         self._endpoints = {str(config.name): make(**parts) for config, make, parts in plans}
         self._admissions = [endpoint.admission for endpoint in self._endpoints.values()]
@@ -37,6 +40,7 @@ class Ingress(VersionedReplica):
             warn_if_unpinned("all open requests")
 
     def __serve_build_asgi_app__(self) -> FastAPI:
+        self._tasks.append(background(announce_when_ready(self._config, self._endpoints)))
         return build_routes(self._config, self._endpoints)
 
     async def infer(self, body: Any, endpoint: str | None = None) -> Any:
@@ -72,10 +76,6 @@ class Ingress(VersionedReplica):
 
     async def _can_serve(self) -> bool:
         return all([await endpoint.ready() for endpoint in self._endpoints.values()])
-
-    async def _join(self) -> None:
-        await super()._join()
-        self._tasks.append(background(announce_when_ready(self._config, self._endpoints)))
 
     async def _wait_while_needed(self) -> None:
         """Serve has waited for the requests whose clients are still there."""

@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse
 from starlette.routing import get_route_path  # type: ignore[attr-defined]
 
+from deployments.anthropic.routes import anthropic_routes
 from deployments.config import ServerConfig
 from deployments.deepsparse.routes import answer, endpoint_routes, readiness
 from deployments.endpoints.base import Endpoint
@@ -93,6 +94,7 @@ def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> Fas
 
     spec, catalog = OpenApiSpec(), ModelCatalog(config, endpoints)
     app.include_router(openai_routes(catalog, spec))
+    app.include_router(anthropic_routes(catalog.generator, spec))
     for endpoint in config.endpoints:
         name = str(endpoint.name)
         app.include_router(endpoint_routes(endpoint, endpoints[name], spec))

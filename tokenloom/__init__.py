@@ -1,4 +1,7 @@
-"""Serve language models on CPUs. These names and `tokenloom.autoscaling` are the Python API."""
+"""Serve language models on CPUs.
+
+These names, `tokenloom.autoscaling` and `tokenloom.data` are the Python API.
+"""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -73,6 +76,7 @@ __all__ = [
     "TextGenerationPipeline",
     "TextGenerationPipelineNoCache",
     "build_app",
+    "build_child",
     "embedding_extraction_pipeline",
     "image_classification_pipeline",
     "perplexity",
@@ -84,7 +88,14 @@ __all__ = [
 
 
 def build_app(args: Mapping[str, Any]) -> "Application":
-    """The Ray Serve application for a server config. Only this loads Ray."""
+    """The Ray Serve application for a server config. Only the two builders load Ray."""
     from deployments.app import build_app
 
     return build_app(args)
+
+
+def build_child(args: Mapping[str, Any]) -> "Application":
+    """The same without HTTP routes, to bind into an application that has routes of its own."""
+    from deployments.app import build_app
+
+    return build_app(args, has_routes=False)

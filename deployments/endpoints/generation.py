@@ -1,6 +1,7 @@
 """A text generation endpoint: its four deployments, and its part of the ingress."""
 
 import copy
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -8,7 +9,9 @@ from typing import Any, Self
 from deployments.config import EndpointConfig, ServerConfig
 from deployments.endpoints.admission import Admission, check_body
 from deployments.endpoints.base import EndpointPlan
+from deployments.endpoints.large_bodies import off_loop_if_large
 from deployments.endpoints.request_channel import RemoteChannel
+from deployments.endpoints.stored_responses import StoredResponses
 from deployments.metrics import IngressMetrics
 from deployments.options import deployment
 from deployments.records import current_record
@@ -26,7 +29,7 @@ from operators.generation.request.run import run_request
 from operators.generation.request.validator import RequestValidator
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.tokenizer import Encodable, describe_tokenizer, vocabulary_digest
-from operators.graph.remote import owned
+from operators.graph.remote import OWNER, owned
 from operators.models.info import OWN_ADAPTER, PreparedModel
 from operators.stores.address import StoreAddress
 from operators.tasks.registry import find_task
@@ -49,7 +52,7 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
     model = settings.prepare(pinned)
     prepare_draft_model(model, settings)
     is_chat = find_task(config.task).name == "chat"
-    store = _store_address(str(config.name), model, settings) if is_chat else None
+    store = _store_address(str(config.name), vocabulary_digest(model) if is_chat else "", settings)
 
     def bind(replica_class: type, stage: str, *args: Any) -> Any:
         # A router's replacement must find the sessions' file, so it stays on the head node.
@@ -69,11 +72,11 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
     return config, endpoint, {"name": config.name, "server": server, **facts, **handles}
 
 
-def _store_address(name: str, model: PreparedModel, settings: GenerationSettings) -> StoreAddress:
+def _store_address(name: str, vocabulary: str, settings: GenerationSettings) -> StoreAddress:
     """Without a place, the router keeps a file of its own."""
-    address = StoreAddress(settings.session_store or "", name, vocabulary_digest(model))
+    address = StoreAddress(settings.session_store or "", name, vocabulary)
     if address.place:
-        address.open()  # So that a bad store gives one error, at start-up.
+        address.open(settings.session_limits)  # So that a bad store gives one error, at start-up.
     return address
 
 
@@ -97,6 +100,7 @@ class GenerationEndpoint:
         self._tokenizer = OwnReplicas(direct(tokenizer))
         self._client = RouterClient(OwnRouter(router))
         self.admission = Admission(server, name)
+        self.responses = StoredResponses(name, self._client, settings.session_memory)
         self._metrics = IngressMetrics(name)
         self._spellings: list[bytes] = []
         self.tokenizer_info = tokenizer_info
@@ -164,12 +168,18 @@ class GenerationEndpoint:
             "continuous_batch_sizes": limits.batch_sizes,
         }
 
-    def _outputs(self, body: Any, *, streaming: bool) -> deepsparse.Outputs:
+    async def _outputs(self, body: Any, *, streaming: bool) -> deepsparse.Outputs:
         size = check_body(body)
-        inp = deepsparse.parse_remote(self.input_schema, body)
+        inp = await self.admission.validate(
+            partial(deepsparse.parse_remote, self.input_schema, body)
+        )
         inp.streaming = streaming
-        events = self.generate(deepsparse.to_request(inp), size if streaming else None)
-        return deepsparse.to_outputs(inp, events, self.window, self._model.pad_id)
+        request = await off_loop_if_large(deepsparse.to_request, inp)
+        events = self.generate(request, size if streaming else None)
+        outputs = deepsparse.to_outputs(inp, events, self.window, self._model.pad_id)
+        async with aclosing(outputs):
+            async for group in outputs:
+                yield group
 
 
 class ChatEndpoint(GenerationEndpoint):
@@ -178,7 +188,7 @@ class ChatEndpoint(GenerationEndpoint):
 
     async def list_sessions(self) -> list[SessionSummary]:
         prefix = owned("")
-        summaries = await self._client.ask("list_sessions", prefix)
+        summaries = await self._client.ask("list_sessions", OWNER.get() or None)
         return [replace(summary, id=summary.id.removeprefix(prefix)) for summary in summaries]
 
     async def get_session(self, session_id: str) -> History | None:

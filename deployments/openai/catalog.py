@@ -9,6 +9,7 @@ from deployments.endpoints.base import Endpoint
 from deployments.endpoints.generation import GenerationEndpoint
 from operators.errors import FieldError, UnknownModelError, unknown_name
 from operators.tasks.pipelines.embeddings import EmbeddingInput
+from operators.tasks.pipelines.rerank import RerankInput
 
 
 class ModelCatalog:
@@ -23,12 +24,13 @@ class ModelCatalog:
                     self._model_of[name] = str(source).removeprefix("hf:")
                     self._parent_of[name] = str(endpoint.name)
         self.embedders = {n: e for n, e in endpoints.items() if e.input_schema is EmbeddingInput}
+        self.rerankers = {n: e for n, e in endpoints.items() if e.input_schema is RerankInput}
         self._created = int(time.time())
 
     def cards(self) -> list[dict[str, Any]]:
         """Generating models come first, since load generators take the first one."""
         card = {"object": "model", "created": self._created, "owned_by": "tokenloom"}
-        names = (*self.generators, *self.embedders)
+        names = (*self.generators, *self.embedders, *self.rerankers)
         return [
             {"id": name, **card, "root": self._model_of[name], "parent": self._parent_of.get(name)}
             for name in names
@@ -37,6 +39,11 @@ class ModelCatalog:
     def card(self, model: str) -> dict[str, Any]:
         cards = {card["id"]: card for card in self.cards()}
         return cards[self.find(model, cards)]
+
+    def generator(self, model: str | None) -> tuple[str, GenerationEndpoint]:
+        """Also gives the name that a reply states."""
+        name = self.find(model, self.generators)
+        return model or name, self.generators[name]
 
     def find(self, model: str | None, suitable: Mapping[str, object]) -> str:
         """An endpoint's name. Without `model`, it is the first that suits the route."""

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -29,9 +30,7 @@ def config(tiny_llama, tiny_adapters, tmp_path_factory):
     kwargs = {"generation_config": {"max_new_tokens": 6, "ignore_eos": True}}
     kwargs["session_store"] = str(tmp_path_factory.mktemp("store") / "sessions.sqlite")
     kwargs["adapters"] = {name: str(folder) for name, folder in tiny_adapters.items()}
-    template = tmp_path_factory.mktemp("template") / "chat.jinja"
-    template.write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
-    kwargs["chat_template"] = str(template)
+    kwargs["chat_template"] = "{% for message in messages %}{{ message.content }}{% endfor %}"
     config["applications"][0] |= {
         "args": {
             "endpoints": [{"task": "chat", "model": str(tiny_llama), "kwargs": kwargs}],
@@ -54,6 +53,10 @@ def chat(server):
     endpoint = Endpoint(server, "chat-0")
     wait_until(lambda: len(endpoint.stats()["replicas"]) == 4)
     return endpoint
+
+
+def responses(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0).responses
 
 
 def history(chat, session):
@@ -144,17 +147,40 @@ def test_sessions_are_listed_and_deleted_over_http_and_handles(server, chat):
     wait_until(chat.is_empty)
 
 
+def test_a_locked_store_holds_up_only_the_turn_that_needs_it(config, server, chat):
+    [endpoint] = config["applications"][0]["args"]["endpoints"]
+    with (
+        ThreadPoolExecutor() as pool,
+        contextlib.closing(sqlite3.connect(endpoint["kwargs"]["session_store"])) as other,
+    ):
+        other.execute("BEGIN IMMEDIATE")
+        generated = chat.tokens("decode") + 6
+        turn = pool.submit(chat.infer, prompt="ab", session_ids="locked out")
+        wait_until(lambda: chat.tokens("decode") == generated)
+        stateless = {"prompt": "a", "max_tokens": 3, "stream": True}
+        assert "[DONE]" in chat.http.post(f"{server.url}/v1/completions", json=stateless).text
+        assert chat.http.get(f"{server.url}/health").status_code == 200
+        assert not turn.done()
+        other.rollback()
+        assert turn.result()["prompt_tokens"] == [2]
+    assert len(history(chat, "locked out")) == 8
+
+
 def test_a_turn_and_its_session_outlive_the_router_and_the_tokenizer(server, chat, tiny_pipeline):
     chat.infer(prompt="before", session_ids="r")
     earlier = history(chat, "r") + tiny_pipeline.encode(["during"])[0]
     expected = tiny_pipeline(earlier, max_new_tokens=4000).generations[0].token_ids
     stream = chat.stream(prompt="during", session_ids="r", max_new_tokens=4000)
     first = next(stream)
+    response = responses(server).create(input="during", max_output_tokens=4000, stream=True)
     for stage in ("router", "tokenizer"):
         os.kill(server.replica_pid(f"chat-0-{stage}"), signal.SIGKILL)
     assert chat.infer(prompt="meanwhile")["generations"][0]["finished"]
     assert streamed_ids([first, *stream]) == expected
     assert history(chat, "r") == earlier + expected
+    *_, last = response
+    assert last.response.usage.output_tokens == 4000
+    assert responses(server).retrieve(last.response.id) == last.response
 
 
 def test_adapters_are_models_of_their_own(server, chat, tiny_llama, tiny_adapters):
@@ -233,6 +259,7 @@ def test_an_adapters_name_must_be_its_own(name):
 def test_a_drained_server_restarts_on_its_port_with_its_sessions(config, server, chat):
     """The last test here, since it stops the server."""
     chat.infer(prompt="abc", session_ids="kept")
+    response = responses(server).create(input="abc")
     drained = subprocess.run(
         [sys.executable, "-m", "tokenloom", "drain", "--address", server.ray_address]
     )
@@ -245,3 +272,4 @@ def test_a_drained_server_restarts_on_its_port_with_its_sessions(config, server,
     with serve_run(config, port=server.port) as restarted:
         reply = Endpoint(restarted, "chat-0").infer(prompt="de", session_ids="kept")
         assert reply["prompt_tokens"] == [3 + 6 + 2]
+        assert responses(restarted).retrieve(response.id) == response

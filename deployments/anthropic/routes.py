@@ -1,0 +1,42 @@
+"""`/v1/messages` and its `count_tokens`."""
+
+from fastapi import APIRouter, Request, Response
+
+from deployments.anthropic.reply import to_objects
+from deployments.anthropic.request import own_name, to_request
+from deployments.anthropic.schemas import CountBody, MessagesBody
+from deployments.endpoints.large_bodies import off_loop_if_large
+from deployments.http.bodies import FindModel, read_body
+from deployments.http.openapi import OpenApiSpec
+from deployments.http.responses import ChunkStream, json_response
+from operators.errors import FieldError
+from operators.generation.text.chat_template import Conversation
+
+
+def anthropic_routes(find: FindModel, spec: OpenApiSpec) -> APIRouter:
+    routes = APIRouter(tags=["Anthropic"])
+
+    @routes.post("/v1/messages", openapi_extra=spec.json_body(MessagesBody))
+    async def messages(request: Request) -> Response:
+        body = await read_body(request, MessagesBody, find)
+        model, endpoint = find(body.model)
+        events = endpoint.generate(await off_loop_if_large(to_request, body))
+        groups = to_objects(body, model, events)
+        try:
+            await anext(groups)  # A bad request fails here, before the status goes out.
+        except FieldError as error:
+            raise type(error)(own_name(body, error.field), error.problem) from None
+        if body.stream:
+            return ChunkStream(groups, prefix=b"data: ", named=True)
+        [[whole]] = [group async for group in groups]
+        return json_response(whole)
+
+    @routes.post("/v1/messages/count_tokens", openapi_extra=spec.json_body(CountBody))
+    async def count_tokens(request: Request) -> Response:
+        body = await read_body(request, CountBody, find)
+        _, endpoint = find(body.model)
+        [conversation] = (await off_loop_if_large(to_request, body)).prompts
+        assert isinstance(conversation, Conversation)
+        return json_response({"input_tokens": len(await endpoint.encode(conversation))})
+
+    return routes

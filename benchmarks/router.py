@@ -13,7 +13,7 @@ from benchmarks.invented import InventedEngine
 from deployments.standalone import SERVE_SWITCHES
 from operators.stores.address import StoreAddress
 from scheduler.limits import Limits
-from scheduler.messages import Frame, Options, Plan, Prompt, Request
+from scheduler.messages import Frame, Options, Plan, Prompt, Request, Update
 from scheduler.sessions import SessionLimits
 from tests.support.isolation import isolated_environment
 from tests.support.server import find_processes
@@ -58,7 +58,7 @@ async def measure(router: Any, replicas: int, seconds: float) -> None:
         name = next(names)
 
         def listen(events: list[Any] | None) -> None:
-            if events and events[-1].is_last:
+            if events and isinstance(events[-1], Update) and events[-1].is_last:
                 del client.listeners[name]
                 submit()
 

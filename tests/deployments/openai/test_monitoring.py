@@ -44,6 +44,19 @@ def test_a_line_has_the_ids_and_the_usage_that_the_client_got(server, http):
     assert int(entry["prompt_tokens"]) == reply.json()["usage"]["prompt_tokens"]
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/responses", {"input": "[answer]", "store": False}),
+        ("/v1/messages", {"messages": QUESTION, "max_tokens": 9}),
+    ],
+)
+def test_the_other_apis_are_logged_alike(server, http, path, body):
+    reply = http.post(path, json=body | {"model": "parrot", "stream": True})
+    wanted = {"status": "200", "path": path, "endpoint": "parrot", "generated_tokens": "3"}
+    assert entry_of(server, reply).items() >= wanted.items()
+
+
 def test_a_client_that_leaves_is_logged_with_what_it_cost(server, http):
     body = {"model": "smol", "prompt": "a", "max_tokens": 4000, "ignore_eos": True}
     with http.stream("POST", "/v1/completions", json=body | {"stream": True}) as reply:

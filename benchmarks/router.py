@@ -13,7 +13,7 @@ from benchmarks.invented import InventedEngine
 from deployments.standalone import SERVE_SWITCHES
 from operators.stores.address import StoreAddress
 from scheduler.limits import Limits
-from scheduler.messages import Frame, Options, Plan, Prompt, Request
+from scheduler.messages import Frame, Options, Plan, Prompt, Request, Update
 from scheduler.sessions import SessionLimits
 from tests.support.isolation import isolated_environment
 from tests.support.server import find_processes
@@ -58,7 +58,7 @@ async def measure(router: Any, replicas: int, seconds: float) -> None:
         name = next(names)
 
         def listen(events: list[Any] | None) -> None:
-            if events and events[-1].is_last:
+            if events and isinstance(events[-1], Update) and events[-1].is_last:
                 del client.listeners[name]
                 submit()
 
@@ -96,17 +96,17 @@ def main() -> None:
         import ray  # It reads those when it is imported.
         from ray import serve
 
-        from deployments.options import deployment_options
+        from deployments.config import ServerConfig
+        from deployments.options import deployment
         from deployments.replicas.router import Router
 
         limits = Limits((1, 2, 4, 8, 16, 32), 8192, 180_000, sequences=128)
-        deployment = serve.deployment(**deployment_options("router"))(Router)
+        server = ServerConfig(endpoints=[{"task": "text_generation"}])
         ray.init(address="local", include_dashboard=False, log_to_driver=False)
         try:
             serve.start(proxy_location="Disabled")
-            serve.run(
-                deployment.bind("router", limits, SessionLimits(1, 1), StoreAddress("", "router"))
-            )
+            arguments = "router", limits, SessionLimits(1, 1), StoreAddress("", "router")
+            serve.run(deployment(Router, "router", server).bind(*arguments))
             router = serve.get_app_handle("default")
             asyncio.run(measure(router, args.replicas, args.seconds))
         finally:

@@ -106,6 +106,12 @@ class Sessions:
         if turn := self._turns.pop(request_id, None):
             self._free_unstored(turn)
 
+    def has_turn(self, sessions: Sequence[str]) -> bool:
+        """Whether one of them has a turn that waits, runs or is being stored."""
+        storing = (turn for turn, writing in self._written.values() if not writing.done())
+        turns = (*self._turns.values(), *storing)
+        return any(session in turn.sessions for turn in turns for session in sessions)
+
     def requests_of(self, client: str) -> list[str]:
         turns = (*self._turns.values(), *(turn for turn, _ in self._written.values()))
         return [turn.id for turn in turns if turn.client == client]

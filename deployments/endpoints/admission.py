@@ -3,19 +3,24 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 from pydantic_core import to_jsonable_python
 
 from deployments.config import ServerConfig
-from operators.errors import DeadlineError, FieldError, OverloadedError
+from deployments.endpoints.large_bodies import is_large, note_size, off_loop_if_large
+from deployments.endpoints.other_queues import OtherQueues
+from deployments.records import current_record
+from operators.errors import DeadlineError, FieldError, OverloadedError, UnavailableError
 from operators.generation.request.request import GenerationRequest
 from operators.generation.request.schemas import TextGenerationInput
 from scheduler.limits import Limits
 from scheduler.messages import Request
+
+T = TypeVar("T")
 
 MAX_SEQUENCES = 1024
 MAX_PROMPT_BYTES = 4_000_000  # A few seconds of a tokenizer's time.
@@ -28,38 +33,79 @@ _ARRAYS = orjson.OPT_SERIALIZE_NUMPY
 class Admission:
     """Admission control for one endpoint, in one ingress replica."""
 
-    def __init__(self, config: ServerConfig) -> None:
-        self._config = config
+    def __init__(self, config: ServerConfig, endpoint: str = "") -> None:
+        self.is_closed = False
+        self._config, self._endpoint = config, endpoint
         self._queued: dict[object, float] = {}  # With the time of arrival, oldest first.
+        self._open: set[object] = set()
+        self._others = OtherQueues(endpoint, config.max_queued_requests)
+        self._last_deadline = math.inf
+        self._waits: set[asyncio.Timeout] = set()
 
-    def enter(self, request: object) -> float:
-        """Takes a place in the queue, and returns the request's deadline."""
-        now, limit = time.monotonic(), self._config.max_queued_requests
-        if len(self._queued) >= limit:
-            # The longer the queue takes to move, the less use an early retry is.
-            wait = min(30, max(1, math.ceil((now - next(iter(self._queued.values()))) / 2)))
-            raise OverloadedError(
-                f"the endpoint's queue is full (max_queued_requests is {limit}); "
-                f"try again in {wait} s",
-                wait,
-            )
-        self._queued[request] = now
+    @property
+    def num_open(self) -> int:
+        return len(self._open)
+
+    async def validate(self, check: Callable[[], T]) -> T:
+        """A large body needs a place in the queue before it is checked, and while it is."""
+        if not is_large():
+            return check()
+        try:
+            async with self.until(await self.enter(check)):
+                return await off_loop_if_large(check)
+        finally:
+            self.end(check)
+
+    async def enter(self, request: object) -> float:
+        """Takes a place in the queue, and returns the request's deadline. Always call `end`."""
+        current_record().endpoint = self._endpoint
+        if self.is_closed:
+            raise UnavailableError("the server is stopping; try another, or again later")
+        if len(self._queued) >= self._config.max_queued_requests:
+            raise self._refusal()
+        self._queued[request] = time.monotonic()
+        self._open.add(request)
+        if not await self._others.have_room_for(len(self._queued)):
+            raise self._refusal()
         return asyncio.get_running_loop().time() + self._config.request_timeout
 
     def leave(self, request: object) -> None:
-        """Frees the request's place in the queue, once it is running or has ended."""
+        """Frees the request's place in the queue, once it is running."""
         self._queued.pop(request, None)
+
+    def end(self, request: object) -> None:
+        self.leave(request)
+        self._open.discard(request)
+
+    def exchange_lengths(self, other_ingress: str, length: int) -> int:
+        self._others.lengths[other_ingress] = length
+        return len(self._queued)
+
+    def end_within(self, seconds: float) -> None:
+        """Brings the deadline of every request forward to then."""
+        self._last_deadline = min(self._last_deadline, asyncio.get_running_loop().time() + seconds)
+        for wait in self._waits:
+            if not wait.expired():
+                wait.reschedule(min(wait.when() or math.inf, self._last_deadline))
 
     @asynccontextmanager
     async def until(self, deadline: float) -> AsyncIterator[None]:
+        self._waits.add(wait := asyncio.timeout_at(min(deadline, self._last_deadline)))
         try:
-            async with asyncio.timeout_at(deadline):
+            async with wait:
                 yield
         except TimeoutError:
+            if self._last_deadline < deadline:
+                raise UnavailableError(
+                    "the server was stopped or replaced, and the request did not end within "
+                    f"drain_timeout ({self._config.drain_timeout:g} s); send it again"
+                ) from None
             raise DeadlineError(
                 f"the request took longer than request_timeout ({self._config.request_timeout:g} "
                 "s); ask for less, or raise that limit"
             ) from None
+        finally:
+            self._waits.discard(wait)
 
     def check_reply(
         self, request: GenerationRequest, limits: Limits, repeated_bytes: int | None, valid: Request
@@ -88,6 +134,15 @@ class Admission:
                 f"sequences, or raise that limit.{aside}",
             )
 
+    def _refusal(self) -> OverloadedError:
+        # The longer the queue takes to move, the less use an early retry is.
+        waited = time.monotonic() - next(iter(self._queued.values()))
+        wait, limit = min(30, max(1, math.ceil(waited / 2))), self._config.max_queued_requests
+        return OverloadedError(
+            f"the endpoint's queue is full (max_queued_requests is {limit}); try again in {wait} s",
+            wait,
+        )
+
 
 def check_body(body: Any) -> int:
     """Refuse what would take long to validate or tokenize. Returns the bytes of the prompts."""
@@ -105,6 +160,7 @@ def check_body(body: Any) -> int:
             raise FieldError(name, f"takes {total} bytes, and {limit}; shorten or split it")
         if isinstance(value, list) and value and isinstance(value[0], str | list):
             _check_sequences(len(value))
+    note_size(total)
     return total
 
 

@@ -5,17 +5,20 @@ It keeps the commands sent and the tokens received, to resume on a replacement f
 
 import asyncio
 import uuid
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from deployments.endpoints.admission import Admission
-from deployments.metrics import IngressMetrics, LatencyRecorder
+from deployments.metrics import GenerationMeter, IngressMetrics
 from deployments.replicas.tokenizer import ask
 from deployments.transport.router_client import RouterClient
 from operators.errors import UnavailableError
 from operators.generation.text.constraints import Constraint
 from operators.generation.text.tokenizer import Encodable, Encoded
+from operators.graph.remote import owned
 from scheduler.messages import (
+    Admitted,
     Cancel,
     Command,
     Commit,
@@ -32,11 +35,16 @@ _MAX_RESUMES = 3  # In a row, with no token between them.
 
 class RemoteChannel:
     def __init__(
-        self, client: RouterClient, tokenizer: Any, admission: Admission, metrics: IngressMetrics
+        self,
+        client: RouterClient,
+        tokenizer: Any,
+        admission: Admission,
+        metrics: IngressMetrics,
+        sessions: Sequence[str] = (),
     ) -> None:
-        self.request_id = uuid.uuid4().hex
+        self.request_id, self._sessions = uuid.uuid4().hex, sessions
         self._client, self._tokenizer, self._admission = client, tokenizer, admission
-        self._metrics, self._latency = metrics, LatencyRecorder(metrics)
+        self._meter = GenerationMeter(metrics)
         self._num_sequences = 0
         self._inbox: asyncio.Queue[list[Event] | None] = asyncio.Queue()
         self._sent: list[Command] = []
@@ -47,8 +55,11 @@ class RemoteChannel:
 
     async def open(self) -> None:
         """Takes a place in the queue, until every sequence has a first token or it is closed."""
-        self._deadline = self._admission.enter(self)
-        await self._client.wait_until_connected()
+        self._deadline = await self._admission.enter(self)
+        async with self._admission.until(self._deadline):
+            await self._client.wait_until_connected()
+            if self._sessions:
+                await self._client.wait_for_turns_elsewhere(tuple(map(owned, self._sessions)))
 
     async def encode(self, texts: list[Encodable], grammar: Constraint | None) -> Encoded:
         async with self._admission.until(self._deadline):
@@ -63,7 +74,7 @@ class RemoteChannel:
         if not self._lost:
             self._client.send(command)
         if isinstance(command, Request):
-            self._metrics.prompt_tokens.inc(sum(len(prompt.tokens) for prompt in command.prompts))
+            self._meter.submit(command)
             self._num_sequences = len(command.prompts) * command.copies
 
     async def receive(self) -> list[Event]:
@@ -71,9 +82,11 @@ class RemoteChannel:
             while (events := await self._inbox.get()) is None:
                 await self._resume()
         updates = [event for event in events if isinstance(event, Update)]
-        self._latency.observe(updates)
+        if isinstance(events[0], Admitted):
+            self._meter.admit(events[0].waited)
+        self._meter.observe(updates)
         self._updates += [u if u.scores is None else u._replace(scores=None) for u in updates]
-        if updates and len(self._latency.last_token) == self._num_sequences:
+        if updates and len(self._meter.last_token) == self._num_sequences:
             self._admission.leave(self)
         self._resumes = 0
         if isinstance(events[0], TurnOpened):
@@ -81,7 +94,8 @@ class RemoteChannel:
         return events
 
     def close(self, *, finished: bool) -> None:
-        self._admission.leave(self)
+        self._admission.end(self)
+        self._meter.count_tokens()
         if self._client.listeners.pop(self.request_id, None) and not finished:
             self._client.send(Cancel(self.request_id))
 

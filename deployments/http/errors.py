@@ -7,6 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from deployments.metrics import error_counter
+from deployments.records import current_record
 from operators import errors
 from scheduler.session_store import StoreError
 
@@ -39,6 +40,7 @@ _ANTHROPIC_TYPES = {
 def report(error: Exception) -> tuple[int, dict[str, Any]]:
     """Counts the error, and gives its status and body."""
     status, body = describe(error)
+    current_record().status = status
     error_counter().inc(tags={"status": str(status)})
     return status, body
 
@@ -59,6 +61,10 @@ def report_as_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:
     if body["error"]["param"] == "thread":  # On this, the SDK's tool runner sends whole histories.
         described["details"] = {"error_code": "thread_unsupported_request"}
     return status, {"type": "error", "error": described}
+
+
+def status_of(error: Exception) -> int:
+    return next((status for kind, status, _ in _KINDS if isinstance(error, kind)), 500)
 
 
 def _classify(error: Exception) -> tuple[int, str | None, str]:

@@ -9,10 +9,12 @@ from functools import partial
 from typing import Any
 
 import ray
+from prometheus_client import Metric
 
 from deployments.logs import show_logs
-from deployments.metrics import RouterMetrics
+from deployments.metrics import RouterMetrics, collect_metrics
 from deployments.replicas.run_folder import run_file
+from deployments.replicas.versioned import VersionedReplica, warn_if_unpinned
 from deployments.transport.listener import Listener
 from deployments.transport.message_stream import HEARTBEAT_SECONDS, Address
 from deployments.transport.router_connection import background
@@ -20,8 +22,9 @@ from operators.stores.address import StoreAddress
 from operators.stores.store import Store
 from scheduler.core import RouterCore
 from scheduler.limits import Limits
-from scheduler.messages import Command, Frame, History, Stage
+from scheduler.messages import Admitted, Command, Frame, History, Stage
 from scheduler.scheduler import Scheduler
+from scheduler.sequence import ScheduledSequence
 from scheduler.session_store import SessionSummary
 from scheduler.sessions import SessionLimits
 
@@ -30,7 +33,7 @@ logger = logging.getLogger("tokenloom")
 _OUTAGE_SECONDS = 300  # Long enough for a replacement to load a large model.
 
 
-class Router:
+class Router(VersionedReplica):
     async def __init__(  # type: ignore[misc]  # Serve awaits a constructor.
         self,
         endpoint: str,
@@ -39,8 +42,10 @@ class Router:
         store: StoreAddress,
     ) -> None:
         show_logs()
-        self._metrics = RouterMetrics(endpoint)
-        scheduler = Scheduler(limits, self._metrics.queue_wait.observe)
+        if not store.place:
+            warn_if_unpinned("its sessions and stored responses")
+        self._metrics = RouterMetrics(endpoint, limits.batch_sizes)
+        scheduler = Scheduler(limits, self._admitted)
         self._store = await asyncio.to_thread(_open, store, session_limits)
         wake = partial(asyncio.get_running_loop().call_soon_threadsafe, self._flush_soon)
         self._core = RouterCore(scheduler, self._store, wake)
@@ -57,6 +62,7 @@ class Router:
     def connected(self, peer: str, introduction: tuple[Stage, str, str, str | None] | None) -> None:
         """An engine is a replica, and an ingress's requests run, for as long as it is connected."""
         if introduction is None:
+            self._listener.peers[peer].send(self._scheduler.can_serve())
             return
         _, node, fingerprint, _ = introduction
         if any(other.fingerprint != fingerprint for other in self._scheduler.replicas.values()):
@@ -66,6 +72,7 @@ class Router:
                 node,
             )
         self._scheduler.add_replica(peer, *introduction)
+        self._tell_ingresses()
         self._flush_soon()
 
     def received(self, peer: str, message: Frame | list[Command]) -> None:
@@ -82,6 +89,7 @@ class Router:
         self._flush_soon()
         if peer in self._scheduler.replicas:
             self._core.remove_replica(peer, crashed=crashed)
+            self._tell_ingresses()
         else:
             self._core.remove_client(peer)
 
@@ -107,11 +115,21 @@ class Router:
     async def delete_response(self, id: str) -> bool:
         return await asyncio.wrap_future(self._store.delete_response(id))
 
-    async def can_serve(self) -> bool:
-        return self._scheduler.can_serve()
+    async def wait_for_turns(self, sessions: tuple[str, ...]) -> None:
+        while self._sessions.has_turn(sessions):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
 
     async def stats(self) -> dict[str, Any]:
         return {**self._core.stats.report(), "messages": dict(self._messages)}
+
+    async def _collect_metrics(self) -> list[Metric]:
+        self._metrics.publish(self._core.stats)
+        return collect_metrics()
+
+    def _admitted(self, first: ScheduledSequence, waited: float) -> None:
+        self._metrics.queue_wait.record(waited)
+        if first.id.prompt == first.id.copy == 0:
+            self._core.tell(first.client, Admitted(first.id.request, waited))
 
     async def _run_periodic_work(self) -> None:
         last_able = time.monotonic()
@@ -119,6 +137,7 @@ class Router:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._flush_soon()
             self._listener.drop_silent_peers()
+            self._tell_ingresses()
             self._sessions.expire()
             self._metrics.publish(self._core.stats)
             demand = self._core.stats.demand()
@@ -128,6 +147,11 @@ class Router:
                 last_able = time.monotonic()
             elif time.monotonic() - last_able > _OUTAGE_SECONDS:
                 self._core.give_up(f"no prefill or no decode replica ran for {_OUTAGE_SECONDS} s")
+
+    def _tell_ingresses(self) -> None:
+        """They answer health checks from this, and miss it if the router hangs."""
+        for peer in self._listener.peers.keys() - self._scheduler.replicas.keys():
+            self._listener.peers[peer].send(self._scheduler.can_serve())
 
     def _flush_soon(self) -> None:
         """After all that has arrived together, so that a busy router sends fewer messages."""

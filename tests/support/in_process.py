@@ -73,6 +73,8 @@ def in_process(model, server=None, **settings):
             "RouterClient": lambda _: Mock(ask=ask_router),
             "IngressMetrics": Mock(),
             "direct": lambda handle: handle,
+            "OwnReplicas": lambda handle: handle,
+            "OwnRouter": Mock(),
         }
         with (
             patch.multiple(generation, **without_ray),

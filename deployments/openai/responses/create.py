@@ -18,7 +18,7 @@ from deployments.openai.responses.schemas import ResponseBody
 from deployments.openai.responses.writer import ResponseWriter
 from operators.errors import FieldError
 from operators.generation.request.events import EventStream
-from operators.slow_work import in_turn
+from deployments.slow_work import in_turn
 from scheduler.session_store import StoreError
 
 T = TypeVar("T")

@@ -1,13 +1,12 @@
 """The routes of the Responses API."""
 
-from collections.abc import Callable
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from deployments.endpoints.admission import check_body
-from deployments.endpoints.generation import GenerationEndpoint
+from deployments.http.bodies import FindModel, admit_and_parse
 from deployments.http.openapi import OpenApiSpec
 from deployments.http.responses import json_response, read_json
 from deployments.openai.responses.create import conversation_of, create_response
@@ -15,7 +14,6 @@ from deployments.openai.responses.records import Records
 from deployments.openai.responses.request import check_size, count_tokens, in_own_terms
 from deployments.openai.responses.schemas import ResponseBody
 from operators.errors import FieldError, NotFoundError
-from operators.slow_work import QUICK_BYTES, in_turn
 from operators.validation import parse
 
 
@@ -26,7 +24,7 @@ class PageQuery(BaseModel):
 
 
 def responses_routes(
-    generator: Callable[[str | None], tuple[str, GenerationEndpoint]],
+    generator: FindModel,
     records: Records,
     spec: OpenApiSpec,
 ) -> APIRouter:
@@ -34,7 +32,7 @@ def responses_routes(
 
     @routes.post("", openapi_extra=spec.json_body(ResponseBody))
     async def create(request: Request) -> Response:
-        body = await _read(request)
+        body = await _read(request, generator)
         model, endpoint = generator(body.model)
         try:
             items = await conversation_of(body, endpoint, records)
@@ -44,7 +42,7 @@ def responses_routes(
 
     @routes.post("/input_tokens", openapi_extra=spec.json_body(ResponseBody))
     async def input_tokens(request: Request) -> Response:
-        body = await _read(request)
+        body = await _read(request, generator)
         _, endpoint = generator(body.model)
         try:
             count = await count_tokens(
@@ -82,10 +80,8 @@ def responses_routes(
     return routes
 
 
-async def _read(request: Request) -> ResponseBody:
-    if isinstance(fields := await read_json(request), dict):
+async def _read(request: Request, find: FindModel) -> ResponseBody:
+    if isinstance(fields := await read_json(request, is_generation=True), dict):
         check_body(fields)
-        size = check_size(*(fields.get(n) for n in ("input", "instructions", "tools", "text")))
-        if size > QUICK_BYTES:
-            return await in_turn(parse, ResponseBody, fields)
-    return parse(ResponseBody, fields)
+        check_size(*(fields.get(name) for name in ("input", "instructions", "tools", "text")))
+    return await admit_and_parse(ResponseBody, fields, find)

@@ -10,7 +10,6 @@ T = TypeVar("T")
 
 # More threads would finish no sooner, and each would take turns with the event loop for the GIL.
 _THREAD = ThreadPoolExecutor(1, "tokenloom-slow")
-QUICK_BYTES = 20_000  # A request of this size takes a few milliseconds to validate.
 
 
 async def in_turn(function: Callable[..., T], *args: Any) -> T:

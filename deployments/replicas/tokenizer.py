@@ -9,12 +9,12 @@ from ray.exceptions import RayActorError
 
 from deployments.logs import show_logs
 from deployments.replicas.versioned import VersionedReplica
+from deployments.slow_work import in_turn
 from operators.errors import InvalidRequestError, UnavailableError
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.chat_template import Conversation
 from operators.generation.text.constraints import Constraint
 from operators.generation.text.tokenizer import Encodable, Encoded, PromptTokenizer
-from deployments.slow_work import in_turn
 
 # For each try. The first is short, since a replica on a node that is cut off gives no error.
 _ANSWER_SECONDS = (10, 60, 60)

@@ -16,9 +16,9 @@ from deployments.openai.responses.records import Record, Records
 from deployments.openai.responses.request import check_size, generation_request, truncated
 from deployments.openai.responses.schemas import ResponseBody
 from deployments.openai.responses.writer import ResponseWriter
+from deployments.slow_work import in_turn
 from operators.errors import FieldError
 from operators.generation.request.events import EventStream
-from deployments.slow_work import in_turn
 from scheduler.session_store import StoreError
 
 T = TypeVar("T")

@@ -32,7 +32,7 @@ BUILT_IN = (
         "text_generation",
         "operators.generation.local.pipeline:TextGenerationPipeline",
         aliases=("code_generation", "code_gen", "codegen", "opt", "mpt", "llama", "bloom"),
-        architectures=("ForCausalLM", "LMHeadModel"),
+        architectures=("ForCausalLM", "LMHeadModel", "Gemma3ForConditionalGeneration"),
         generates=True,
     ),
     Task(

@@ -117,6 +117,11 @@ def test_without_a_config_the_task_follows_from_the_graph(tmp_path, signature, t
     assert task_for_model(str(tmp_path / "a.onnx")) == task
 
 
+def test_a_gemma_3_checkpoint_with_its_vision_part_generates_text(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["Gemma3ForConditionalGeneration"]}')
+    assert task_for_model(str(tmp_path)) == "text_generation"
+
+
 def test_an_unknown_architecture_asks_for_the_task(tmp_path):
     (tmp_path / "config.json").write_text('{"architectures": ["DetrForObjectDetection"]}')
     with pytest.raises(ModelLoadError, match="DetrForObjectDetection; name the task"):

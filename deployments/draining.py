@@ -5,7 +5,6 @@ import logging
 
 from ray.exceptions import RayActorError
 
-from deployments.options import INGRESS
 from deployments.transport.roster import read_members
 from deployments.transport.serve_internals import call_replica
 
@@ -25,7 +24,7 @@ async def drain(app: str | None = None, *, at_once: bool = False) -> None:
 
 
 def ingresses(app: str | None) -> list[str]:
-    return [m.name for m in read_members() if m.deployment == INGRESS and app in (None, m.app)]
+    return [m.name for m in read_members() if m.is_ingress and app in (None, m.app)]
 
 
 async def _open_requests(app: str | None, at_once: bool) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 from fastapi import FastAPI
 from prometheus_client import Metric
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 
 from deployments.announce import announce_when_ready
 from deployments.config import ServerConfig
@@ -19,7 +20,12 @@ from deployments.http.recording import recording_call
 from deployments.logs import show_logs
 from deployments.metrics import collect_metrics
 from deployments.monitoring.publisher import Publisher
-from deployments.replicas.versioned import VersionedReplica, warn_if_unpinned
+from deployments.replicas.versioned import (
+    VersionedReplica,
+    is_first_of_a_new_version,
+    wait_until_loaded,
+    warn_if_unpinned,
+)
 from deployments.routes import build_routes
 from deployments.transport.roster import REFRESH_SECONDS, roster
 from deployments.transport.router_connection import background
@@ -34,6 +40,7 @@ class Ingress(VersionedReplica):
         sys.setswitchinterval(0.0005)
         self._config, self._publisher = config, Publisher(config)
         self._endpoints = {str(config.name): make(**parts) for config, make, parts in plans}
+        self._deployments = [name for *_, parts in plans for name in _bound_deployments(parts)]
         self._admissions = [endpoint.admission for endpoint in self._endpoints.values()]
         self._tasks = [background(roster.keep_fresh()), background(self._drain_when_stopped())]
         if serve.get_replica_context().world_size == 1:
@@ -74,6 +81,15 @@ class Ingress(VersionedReplica):
     async def _collect_metrics(self) -> list[Metric]:
         return collect_metrics()
 
+    async def _join(self) -> None:
+        await roster.mark("waiting")
+        own = roster.me.deployment
+        if is_first_of_a_new_version():
+            await wait_until_loaded([own, *self._deployments], self._can_serve)
+        elif roster.own_version(own, "serving"):  # They take the requests meanwhile.
+            await wait_until_loaded([], self._can_serve)
+        await roster.mark("serving")
+
     async def _can_serve(self) -> bool:
         return all([await endpoint.ready() for endpoint in self._endpoints.values()])
 
@@ -90,6 +106,7 @@ class Ingress(VersionedReplica):
             await asyncio.sleep(REFRESH_SECONDS)
         for admission in self._admissions:
             admission.end_within(self._config.drain_timeout)
+        await roster.mark("leaving")
 
     def _chat(self, name: str | None) -> ChatEndpoint:
         endpoint = self._endpoint(name)
@@ -106,3 +123,9 @@ class Ingress(VersionedReplica):
         if name not in self._endpoints:
             raise InvalidRequestError(unknown_name("endpoint", name, self._endpoints))
         return self._endpoints[name]
+
+
+def _bound_deployments(parts: dict[str, Any]) -> list[str]:
+    """Serve renames them if an application has two servers as children."""
+    values = [v for part in parts.values() for v in (part if isinstance(part, list) else [part])]
+    return [value.deployment_name for value in values if isinstance(value, DeploymentHandle)]

@@ -5,7 +5,6 @@ import contextlib
 
 from ray.exceptions import RayActorError
 
-from deployments.options import INGRESS
 from deployments.transport.roster import roster
 from deployments.transport.serve_internals import call_replica
 
@@ -21,7 +20,7 @@ class OtherQueues:
         self.lengths: dict[str, int] = {}  # By replica, as last heard.
 
     async def have_room_for(self, own_length: int) -> bool:
-        others = [m.name for m in roster.own_version(INGRESS) if m.name != roster.me.name]
+        others = [peer.name for peer in roster.peers()]
         share = self._limit // (len(others) + 1)
         # One that has not been heard yet may be beyond its share.
         self.lengths = {name: self.lengths.get(name, share + 1) for name in others}

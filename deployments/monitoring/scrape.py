@@ -8,7 +8,6 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from deployments.options import INGRESS
 from deployments.transport.roster import Member, roster
 from deployments.transport.serve_internals import call_replica
 
@@ -19,7 +18,7 @@ _ANSWER_SECONDS = 3  # Prometheus itself waits for 10.
 async def scrape(ready: Mapping[str, bool]) -> bytes:
     """`ready` says for each endpoint whether it can answer. Replicas that drain count too."""
     members = roster.members
-    sources = [m for m in members if m.deployment == INGRESS or m.deployment.endswith("-router")]
+    sources = [m for m in members if m.is_ingress or m.deployment.endswith("-router")]
     calls = (
         asyncio.wait_for(call_replica(source.name, "_collect_metrics"), _ANSWER_SECONDS)
         for source in sources

@@ -6,14 +6,15 @@ Serve replaces each deployment by itself, and stops an old replica once a new on
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import aclosing
 from typing import Any
 
 import ray
 from ray import serve
 
-from deployments.options import HEAD_NODE, INGRESS
+from deployments.options import HEAD_NODE
 from deployments.transport.own_version import Missed
 from deployments.transport.roster import REFRESH_SECONDS, roster
 from deployments.transport.serve_internals import serve_details
@@ -53,33 +54,39 @@ class VersionedReplica:
             async for item in items:
                 yield item
 
-    async def _can_serve(self) -> bool:
-        return True
-
     async def _join(self) -> None:
+        """The ingress decides when a version is whole, and the other deployments follow it."""
         await roster.refresh()
-        deployment = roster.me.deployment
-        predecessors = roster.other_versions(deployment, "serving")
-        peers = roster.own_version(deployment, "serving")
-        if predecessors or peers:  # They take the requests meanwhile.
-            while not await self._can_serve():  # noqa: ASYNC110
-                await asyncio.sleep(0.2)
-        if predecessors and not peers:
+        if is_first_of_a_new_version():
             await roster.mark("waiting")
-            await _wait_for_whole_version()
+            while not roster.own_ingresses("serving"):
+                await asyncio.sleep(REFRESH_SECONDS / 2)
+                await roster.refresh()
         await roster.mark("serving")
 
     async def _wait_while_needed(self) -> None:
-        deployment = roster.me.deployment
-        wanted = (await _deployments()).get(deployment)
-        if wanted and not wanted["target_num_replicas"]:
-            return
-        while roster.own_version(INGRESS):
+        deployment, began = roster.me.deployment, time.monotonic()
+        # A rollback brings other ingresses of this version, which have replicas of their own.
+        users = {ingress.name for ingress in roster.own_ingresses()}
+        while users & {ingress.name for ingress in roster.own_ingresses()}:
+            wanted = (await _deployments()).get(deployment)
+            if wanted and not wanted["target_num_replicas"]:
+                return
+            # Serve itself goes by the old config, and this replica may hold its successor's room.
+            limit = wanted and wanted["deployment_config"].get("graceful_shutdown_timeout_s")
+            if limit is not None and time.monotonic() - began > limit:
+                return
             is_replaced = not wanted or roster.other_versions(deployment, "serving")
             if not is_replaced and roster.own_version(deployment, "serving"):
                 return  # As in a scale-down, its work moves to the others.
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(REFRESH_SECONDS)
             await roster.refresh()
+
+
+def is_first_of_a_new_version() -> bool:
+    deployment = roster.me.deployment
+    predecessors = roster.other_versions(deployment, "serving")
+    return bool(predecessors) and not roster.own_version(deployment, "serving")
 
 
 def warn_if_unpinned(loss: str) -> None:
@@ -92,12 +99,15 @@ def warn_if_unpinned(loss: str) -> None:
         )
 
 
-async def _wait_for_whole_version() -> None:
+async def wait_until_loaded(
+    names: Collection[str], can_serve: Callable[[], Awaitable[bool]]
+) -> None:
+    """`names` are deployments of this application, which may have a user's own too."""
     for check in itertools.count(1):
-        deployments = await _deployments()
+        deployments = await _deployments() if names else {}
         await roster.refresh()
-        missing = [name for name, details in deployments.items() if not _has_loaded(name, details)]
-        if deployments and not missing:
+        missing = [n for n in names if n not in deployments or not _has_loaded(n, deployments[n])]
+        if await can_serve() and not missing:
             return
         if missing and check % _REPORT_EVERY == 0:
             logger.warning(

@@ -40,7 +40,7 @@ class _Handle:
 
 
 class OwnRouter(_Handle):
-    """While one router replaces another, all peers choose the older, until it has gone."""
+    """Of two routers, it chooses the newer, since the one that is being replaced may hang."""
 
     async def wait_for_turns_elsewhere(self, sessions: tuple[str, ...]) -> None:
         """The routers of two versions share their sessions, and each orders only its own turns."""
@@ -53,7 +53,7 @@ class OwnRouter(_Handle):
             await roster.refresh()
         if not (routers := roster.own_version(self._deployment)):
             raise UnavailableError("the router is not running; try again shortly")
-        return await call_replica(routers[0].name, method, *args)
+        return await call_replica(routers[-1].name, method, *args)
 
 
 class OwnReplicas(_Handle):

@@ -6,6 +6,7 @@ Serve's handles mix the versions of a deploy, and know no replica that is starti
 import asyncio
 import json
 import logging
+import re
 import time
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -14,6 +15,8 @@ import ray
 from ray import serve
 from ray.exceptions import RayError
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+from deployments.options import INGRESS
 
 logger = logging.getLogger("tokenloom")
 
@@ -30,6 +33,11 @@ class Member(NamedTuple):
     deployment: str
     version: str
     state: State
+
+    @property
+    def is_ingress(self) -> bool:
+        """Serve numbers them if an application has several servers as children."""
+        return bool(re.fullmatch(rf"{INGRESS}(_\d+)?", self.deployment))
 
 
 def read_members() -> list[Member]:
@@ -62,6 +70,15 @@ class Roster:
 
     def own_version(self, deployment: str, state: State | None = None) -> list[Member]:
         return [m for m in self._of(deployment, state) if m.version == self.me.version]
+
+    def peers(self) -> list[Member]:
+        """The other replicas of this deployment and version."""
+        same = (m for m in self.members if m.deployment == self.me.deployment)
+        return [m for m in same if m.version == self.me.version and m.name != self.me.name]
+
+    def own_ingresses(self, state: State | None = None) -> list[Member]:
+        own = (m for m in self.members if m.is_ingress and m.version == self.me.version)
+        return [m for m in own if state in (None, m.state)]
 
     def other_versions(self, deployment: str, state: State | None = None) -> list[Member]:
         return [m for m in self._of(deployment, state) if m.version != self.me.version]

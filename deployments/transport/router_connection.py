@@ -24,6 +24,7 @@ from deployments.transport.message_stream import (
 logger = logging.getLogger("tokenloom")
 
 _RETRY_SECONDS = 0.5
+_HUNG_SECONDS = 30.0  # A router sends something every second. Serve may be slow to end a hung one.
 _WARN_EVERY_SECONDS = 30.0
 
 
@@ -99,7 +100,9 @@ class RouterConnection:
 
     async def _receive(self, stream: MessageStream) -> None:
         while True:
-            await self._peer.receive(await stream.receive())
+            async with asyncio.timeout(_HUNG_SECONDS):
+                message = await stream.receive()
+            await self._peer.receive(message)
 
     async def _send(self, stream: MessageStream) -> None:
         loop = asyncio.get_running_loop()

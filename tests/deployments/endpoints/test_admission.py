@@ -50,7 +50,8 @@ class Ingresses:
         members = [Mock() for _ in self.alive]
         for member, name in zip(members, self.alive, strict=True):
             member.name = name
-        self.roster, self.calls = Mock(own_version=lambda _: members), 0
+        self.roster, self.calls = Mock(), 0
+        self.roster.peers = lambda: [m for m in members if m.name != self.roster.me.name]
         monkeypatch.setattr(other_queues, "roster", self.roster)
         monkeypatch.setattr(other_queues, "call_replica", self._call)
 
@@ -111,5 +112,5 @@ def test_a_large_body_is_admitted_first_and_validated_off_the_loop(apis, monkeyp
     assert (apis.http.post(route, json=body).status_code, threads) == (429, [])
     own.end("another")
     assert apis.http.post(route, json=body).status_code == 400
-    assert threads[0].startswith("tokenloom-validation")
+    assert threads[0].startswith("tokenloom-slow")
     assert own.num_open == 0

@@ -44,12 +44,18 @@ def test_each_request_gives_one_line_with_how_it_ended(lines):
             next(reply.iter_lines())
         wait_until(lambda: lines)
         endpoint.go_on.set()
-        http.post(f"{INFER}?q=private", json={"of": 1, "text": "private"})
-        http.post(INFER, json={"streaming": True})
-        http.post(INFER, json={"streaming": True, "fail": True})
-        http.post(INFER, content="private")
-        http.post(INFER, headers={"Authorization": "Bearer private"})
-        http.post(INFER, json={"of": 0})
+
+        def post(route, **request):
+            before = len(lines)
+            http.post(route, **request)
+            wait_until(lambda: len(lines) > before)  # The line follows the reply.
+
+        post(f"{INFER}?q=private", json={"of": 1, "text": "private"})
+        post(INFER, json={"streaming": True})
+        post(INFER, json={"streaming": True, "fail": True})
+        post(INFER, content="private")
+        post(INFER, headers={"Authorization": "Bearer private"})
+        post(INFER, json={"of": 0})
     entries, key = list(map(json.loads, lines)), hashlib.sha256(b"hush").hexdigest()[:16]
     assert [entry["status"] for entry in entries] == [499, 200, 200, 503, 400, 401, 500]
     assert [entry.get("key") for entry in entries] == [key] * 5 + [None, key]

@@ -34,8 +34,11 @@ def test_batch_job(tmp_path):
     assert set(rows.values()) <= {"positive", "negative"}
 
 
-def test_a_child_of_a_users_application(server, tmp_path):
+def test_a_child_of_a_users_application_serves_and_deploys_again(
+    server, tmp_path, tmp_path_factory
+):
     parrot = save_parrot(tmp_path, {"[why]": ["Because", " it is."]})
+    other = save_parrot(tmp_path_factory.mktemp("other"), {"[why]": ["Why", " not?"]})
     with connected(server) as serve, httpx.Client(base_url=f"{server.url}/own", timeout=60) as http:
         serve.run(serve_child.build({"model": str(parrot)}), name="own", route_prefix="/own")
         try:
@@ -44,5 +47,7 @@ def test_a_child_of_a_users_application(server, tmp_path):
             assert http.get("stream", params=asked).text == "Because it is."
             assert http.get("answer", params={"question": "a" * 5000}).status_code == 400
             assert http.get("v1/models").status_code == 404
+            serve.run(serve_child.build({"model": str(other)}), name="own", route_prefix="/own")
+            assert http.get("answer", params=asked).json() == {"answer": "Why not?"}
         finally:
             serve.delete("own")

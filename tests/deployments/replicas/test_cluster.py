@@ -237,11 +237,13 @@ def test_a_deploy_fails_no_request_and_one_that_cannot_start_changes_nothing(
         [own] = app["args"]["endpoints"]
         own |= {"model": str(tmp_path), "kwargs": own["kwargs"] | kwargs}
         tokenizer, _, decode = app["deployments"]
-        for stage in (tokenizer, decode):  # Prefill has no room for more, as it is shipped.
-            stage |= {"max_replicas_per_node": 2, "max_surge_percent": 100}
+        for stage in (tokenizer, decode):  # These have room for one more. Prefill is as shipped.
+            stage["max_surge_percent"] = 100
         return changed
 
     wait_until_whole(endpoint)
+    if len(cluster.list_all_nodes()) < 3:
+        cluster.add_node(num_cpus=1)
     with connected(cluster.address), ThreadPoolExecutor() as pool:
         client = pool.submit(keep_asking)
         try:

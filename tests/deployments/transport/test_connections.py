@@ -96,3 +96,15 @@ def test_a_peer_that_cannot_reach_its_router_says_why(monkeypatch):
 
     asyncio.run(run())
     assert "no route" in str(logger.warning.call_args)
+
+
+def test_a_peer_leaves_a_router_that_has_gone_silent(monkeypatch):
+    monkeypatch.setattr(router_connection, "_HUNG_SECONDS", 0.1)
+
+    async def run():
+        _, handler, peer, connection = await connected()
+        await until(lambda: handler.connected.call_count == 2)
+        assert peer.reset.called
+        await connection.close()
+
+    asyncio.run(run())

@@ -81,9 +81,9 @@ def test_a_stage_is_healthy_while_any_replica_of_this_version_answers(roster, me
     assert asyncio.run(run()) == healthy
 
 
-def test_a_turn_waits_for_the_other_versions_router_and_runs_on_its_own_oldest(roster):
+def test_a_turn_waits_for_the_other_versions_router_and_runs_on_its_own_newest(roster):
     roster.members = [member("old", "other", "leaving"), member("first"), member("second")]
     router = OwnRouter(Mock(deployment_name="stage"))
     asyncio.run(router.wait_for_turns_elsewhere(("session",)))
     asyncio.run(router.address.remote())
-    assert roster.called == [("old", "wait_for_turns"), ("first", "address")]
+    assert roster.called == [("old", "wait_for_turns"), ("second", "address")]

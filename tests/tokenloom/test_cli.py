@@ -138,6 +138,12 @@ def test_serve_takes_deepsparses_flags(configs, tiny_llama):
     assert configs[1] == {"endpoints": [endpoint], "num_cores": 1}
 
 
+def test_the_integration_flag_overrides_a_config_files(configs, tmp_path):
+    (file := tmp_path / "server.yaml").write_text("integration: sagemaker\nendpoints: []")
+    run("serve", "--config_file", file, "--integration", "local")
+    assert configs[0]["integration"] == "local"
+
+
 @pytest.mark.parametrize(
     ("args", "named"),
     [

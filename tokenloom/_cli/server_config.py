@@ -60,7 +60,8 @@ def server_config(
             raise click.UsageError(f"--{flag} is for one MODEL; set it in the config's endpoint.")
         warn_of_ignored(list(flags))
         args = stored
-    return args if integration in (None, "local") else args | {"integration": integration}
+    is_default = integration == "local" and "integration" not in args
+    return args if integration is None or is_default else args | {"integration": integration}
 
 
 def warn_of_ignored(flags: list[str]) -> None:

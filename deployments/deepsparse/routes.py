@@ -13,8 +13,10 @@ from deployments.endpoints.generation import ChatEndpoint, GenerationEndpoint
 from deployments.http.openapi import OpenApiSpec, json_schema, request_body
 from deployments.http.probes import add_probe
 from deployments.http.responses import ChunkStream, json_response, read_json
+from deployments.json_bodies import Unparsed, parse_json
 from operators.errors import FieldError, NotFoundError
 
+_HUGE_BYTES = 1_000_000
 _UPLOAD_FIELD = "request"
 _FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}
 _UPLOAD = {"type": "object", "properties": {_UPLOAD_FIELD: _FILES}, "required": [_UPLOAD_FIELD]}
@@ -59,7 +61,12 @@ def endpoint_routes(config: EndpointConfig, endpoint: Endpoint, spec: OpenApiSpe
 
 
 async def answer(endpoint: Endpoint, request: Request) -> Response:
-    body = await read_json(request, is_generation=isinstance(endpoint, GenerationEndpoint))
+    if isinstance(endpoint, GenerationEndpoint):
+        body = await read_json(request)
+    elif len(raw := await request.body()) > _HUGE_BYTES and b"streaming" not in raw:
+        body = Unparsed(raw)  # Such as an image, with a list for each pixel.
+    else:
+        body = parse_json(raw)
     if not (isinstance(body, dict) and body.get("streaming") is True):
         return json_response(await endpoint.infer(body))
     groups = endpoint.stream(body)

@@ -40,7 +40,7 @@ class Body(BaseModel):
 
 
 async def read_body(request: Request, schema: type[ModelT], find: FindModel) -> ModelT:
-    check_body(fields := await read_json(request, is_generation=True))
+    check_body(fields := await read_json(request))
     return await admit_and_parse(schema, fields, find)
 
 

@@ -16,30 +16,16 @@ from starlette.types import Receive, Scope, Send
 from deployments.endpoints.base import ChunkGroups
 from deployments.endpoints.large_bodies import note_size
 from deployments.http.errors import report, report_as_anthropic
-from operators.errors import InvalidRequestError, OverloadedError
+from deployments.json_bodies import check_parse_time, parse_json
+from operators.errors import OverloadedError
 
-# Parsing holds up the event loop. Prompts within their limit need about half as many.
-MAX_BRACKETS = 500_000
 _PIECE_VALUES = 100_000  # About a megabyte of JSON.
 
 
-async def read_json(request: Request, *, is_generation: bool = False) -> Any:
-    raw = await request.body()
-    brackets = raw.count(b"[") + raw.count(b"{")
-    if is_generation and brackets > MAX_BRACKETS:
-        raise InvalidRequestError(
-            f"the body has {brackets} of [ and {{, and the limit is {MAX_BRACKETS}; shorten it"
-        )
-    try:
-        body = orjson.loads(raw)
-        if brackets > 254:  # With fewer, it cannot be too deep.
-            orjson.dumps(body)  # Refuses what is too deep to be passed between replicas.
-    except orjson.JSONDecodeError as error:
-        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
-    except orjson.JSONEncodeError:
-        raise InvalidRequestError("the body is nested over 254 levels deep; flatten it") from None
+async def read_json(request: Request) -> Any:
+    check_parse_time(raw := await request.body())
     note_size(len(raw))
-    return body
+    return parse_json(raw)
 
 
 def json_response(content: object, status: int = 200) -> Response:

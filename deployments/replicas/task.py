@@ -7,6 +7,7 @@ from typing import Any
 
 import ray
 
+from deployments.json_bodies import Unparsed, parse_json
 from deployments.logs import show_logs
 from deployments.replicas.versioned import VersionedReplica
 from operators.errors import FieldError, InvalidRequestError
@@ -69,6 +70,8 @@ class TaskReplica(VersionedReplica):
 
     async def _call(self, body: Any, *, streaming: bool) -> Any:
         self._requests += 1
+        if isinstance(body, Unparsed):
+            body = parse_json(body.raw)
         schema = self._pipeline.input_schema
         has_switch = schema is not None and "streaming" in schema.model_fields
         if schema and issubclass(schema, TextGenerationInput):

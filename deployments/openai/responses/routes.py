@@ -81,7 +81,7 @@ def responses_routes(
 
 
 async def _read(request: Request, find: FindModel) -> ResponseBody:
-    if isinstance(fields := await read_json(request, is_generation=True), dict):
+    if isinstance(fields := await read_json(request), dict):
         check_body(fields)
         check_size(*(fields.get(name) for name in ("input", "instructions", "tools", "text")))
     return await admit_and_parse(ResponseBody, fields, find)

@@ -99,6 +99,17 @@ def test_large_uploads_and_replies_get_through(http, tmp_path):
     assert [len(vector) for vector in reply.json()["embeddings"]] == [128 * 384] * 12
 
 
+def test_a_large_json_body_gets_the_answer_or_the_error_of_a_small_one(http):
+    def post(text):
+        return http.post("a/b/infer", content=text + " " * 2**20)
+
+    body = '{"inputs": ["a text"]}'
+    assert post(body).json() == http.post("a/b/infer", content=body).json()
+    for bad, message in [(body[:-1], "not valid JSON"), ("[1]", "must be an object")]:
+        assert (reply := post(bad)).status_code == 400
+        assert message in reply.json()["error"]["message"]
+
+
 def test_bad_images_are_refused(server, http, tmp_path):
     drawing(0).save(tmp_path / "image.png")
     for route, request, message in [

@@ -5,7 +5,8 @@ import numpy as np
 import orjson
 import pytest
 
-from deployments.http.responses import MAX_BRACKETS, json_response, read_json
+from deployments.http.responses import json_response, read_json
+from deployments.json_bodies import MAX_BRACKETS, MAX_COMMAS
 from operators.errors import InvalidRequestError
 
 
@@ -21,8 +22,14 @@ def test_large_arrays_are_sent_in_pieces_that_join_to_the_same_json():
     assert max(map(len, sent)) < 1_500_000
 
 
-def test_only_generation_limits_a_bodys_lists():
-    request = Mock(body=AsyncMock(return_value=orjson.dumps([[]] * MAX_BRACKETS)))
-    assert len(asyncio.run(read_json(request))) == MAX_BRACKETS
-    with pytest.raises(InvalidRequestError, match="the limit is 500000"):
-        asyncio.run(read_json(request, is_generation=True))
+@pytest.mark.parametrize(
+    ("item", "most", "limit"), [([], MAX_BRACKETS - 1, MAX_BRACKETS), (1, MAX_COMMAS + 1, MAX_COMMAS)]
+)
+def test_a_body_that_would_take_long_to_parse_is_refused(item, most, limit):
+    def read(count):
+        request = Mock(body=AsyncMock(return_value=orjson.dumps([item] * count)))
+        return len(asyncio.run(read_json(request)))
+
+    assert read(most) == most
+    with pytest.raises(InvalidRequestError, match=f"the limit is {limit}"):
+        read(most + 1)

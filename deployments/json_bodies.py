@@ -1,0 +1,43 @@
+"""Parses a request's JSON, which holds Python's lock for all of its time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from operators.errors import InvalidRequestError
+
+# Prompts within their limit need about half as many of each.
+MAX_BRACKETS, MAX_COMMAS = 500_000, 4_000_000
+
+
+@dataclass(frozen=True)
+class Unparsed:
+    """A body that the ingress leaves to the replica that needs it."""
+
+    raw: bytes
+
+
+def check_parse_time(raw: bytes) -> None:
+    counts = ("[ and {", _brackets(raw), MAX_BRACKETS), ("commas", raw.count(b","), MAX_COMMAS)
+    for name, count, limit in counts:
+        if count > limit:
+            raise InvalidRequestError(
+                f"the body has {count} {name}, and the limit is {limit}; shorten or split it"
+            )
+
+
+def parse_json(raw: bytes) -> Any:
+    try:
+        body = orjson.loads(raw)
+        if _brackets(raw) > 254:  # With fewer, it cannot be too deep.
+            orjson.dumps(body)  # Refuses what is too deep to be passed between replicas.
+    except orjson.JSONDecodeError as error:
+        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+    except orjson.JSONEncodeError:
+        raise InvalidRequestError("the body is nested over 254 levels deep; flatten it") from None
+    return body
+
+
+def _brackets(raw: bytes) -> int:
+    return raw.count(b"[") + raw.count(b"{")

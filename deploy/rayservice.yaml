@@ -63,7 +63,7 @@ spec:
         spec:
           containers:
             - name: ray
-              image: &image registry.example/tokenloom:0.1.0
+              image: &image registry.example/tokenloom:0.2.0
               env: &env
                 - name: TOKENLOOM_API_KEYS
                   valueFrom:

@@ -12,6 +12,7 @@ from operators.models.model import LanguageModel
 from scheduler.pages import pages_for
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "hf:Xenova/all-MiniLM-L6-v2"
 # Prose that no build has seen, in calibration or in its check.
 HELD_OUT = Path(__file__).with_name("held_out.txt")
 

@@ -13,14 +13,13 @@ from typing import Any
 
 import httpx
 
-from benchmarks.common import DEFAULT_MODEL, print_table
+from benchmarks.common import DEFAULT_MODEL, EMBEDDER, print_table
 from benchmarks.operating import deploy, wait_for_status
 from tests.support.faulty import IS_SLOW
 from tests.support.server import Server, config_for_model, serve_run
 from tests.support.serving import Endpoint, streamed_ids
 from tests.support.waiting import wait_until
 
-EMBEDDER = "hf:Xenova/all-MiniLM-L6-v2"
 
 
 class Traffic:

@@ -13,15 +13,16 @@ from typing import Any
 
 import aiohttp
 
-from benchmarks.common import DEFAULT_MODEL, print_table
+from benchmarks.common import DEFAULT_MODEL, EMBEDDER, print_table
 from benchmarks.load import http_session
 from deployments.endpoints.admission import MAX_PROMPT_BYTES, MAX_SEQUENCES
-from deployments.http.responses import MAX_BRACKETS
+from deployments.json_bodies import MAX_BRACKETS, MAX_COMMAS
 from tests.support.server import config_for_model, serve_run
 
 ALLOWED_SECONDS = 0.5
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 INFER = "/v2/models/text_generation-0/infer"
+EMBED = "/v2/models/embeddings-0/infer"
 BODY_BYTES = 32 * 2**20 - 100
 # It only names the tools, so that they fit the window and their grammar runs.
 TEMPLATE = (
@@ -61,7 +62,8 @@ def cases() -> Iterator[tuple[str, str, dict[str, Any], int]]:
     yield "4 MB of token ids", COMPLETIONS, one | {"prompt": [1] * (MAX_PROMPT_BYTES // 2 - 1)}, 1
     yield "A body of 32 MiB", COMPLETIONS, one | {"user": "a" * BODY_BYTES}, 1
     yield "500,000 small lists", COMPLETIONS, one | {"other": [[1]] * (MAX_BRACKETS - 2)}, 1
-    yield "32 MiB of numbers", COMPLETIONS, one | {"other": [1] * (BODY_BYTES // 2)}, 1
+    yield "4 million numbers", COMPLETIONS, one | {"other": [0.12345] * (MAX_COMMAS - 2)}, 1
+    yield "32 MiB of lists, to another task", EMBED, {"inputs": [[1]] * (BODY_BYTES // 4)}, 1
     scored = {"include_prompt_logits": True, "output_scores": True, "max_new_tokens": 1}
     yield "A reply of 16 million logits", INFER, {"prompt": list(range(330)), **scored}, 1
     yield "1,024 sequences", COMPLETIONS, one | {"prompt": ["a"] * MAX_SEQUENCES}, 1
@@ -150,9 +152,9 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--only", default="", help="the cases with this in their name")
     args = parser.parse_args()
-    with serve_run(
-        config_for_model(args.model, speculation=False, chat_template=TEMPLATE)
-    ) as server:
+    config = config_for_model(args.model, speculation=False, chat_template=TEMPLATE)
+    config["applications"][0]["args"]["endpoints"].append({"task": "embeddings", "model": EMBEDDER})
+    with serve_run(config) as server:
         passed = asyncio.run(measure(server.url, args.only))
     sys.exit(0 if passed else f"Some case took over {ALLOWED_SECONDS} s more than the calm one.")
 

@@ -76,7 +76,9 @@ class GenerationSettings(Schema):
         None, description="A smaller model with the same tokenizer, which drafts tokens too."
     )
     step_timeout: PositiveFloat = Field(300, description="Seconds until a hung engine is replaced.")
-    prefill_chunk_size: PositiveInt = Field(128, description="The most prompt tokens in a step.")
+    prefill_chunk_size: PositiveInt = Field(
+        128, description="The most prompt and draft tokens in a step."
+    )
     max_score_values: PositiveInt | None = Field(
         None, description="The most raw logits in a reply. Default: 2^24 served, 2^28 in-process."
     )

@@ -37,6 +37,6 @@ def test_links_and_named_files_exist(page):
 
 
 def test_the_readmes_python_example_runs():
-    [example] = readme_blocks("python")
+    [example] = [block for block in readme_blocks("python") if "Pipeline" in block]
     result = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
     assert result.stdout.startswith(" Paris"), result.stderr

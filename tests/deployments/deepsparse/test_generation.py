@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -203,6 +204,15 @@ def test_bad_input_gets_a_400_and_a_running_stream_does_not_notice(smol, tiny, s
         handle.infer.remote({"prompt": ""}, endpoint="tiny").result()
     with pytest.raises(ValueError, match="name one of: text_generation-0, tiny"):
         handle.infer.remote({"prompt": "a"}).result()
+
+
+def test_the_readmes_openai_example_runs(server):
+    [example] = [block for block in readme_blocks("python") if "OpenAI" in block]
+    shipped = shipped_config()["applications"][0]["args"]["endpoints"][0]["model"]
+    example = example.replace(shipped.removeprefix("hf:"), SMOL)
+    example = example.replace("http://localhost:5543", server.url)
+    result = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
+    assert "Paris" in result.stdout, result.stderr
 
 
 def test_the_readmes_curl_example_runs(server):

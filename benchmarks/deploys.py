@@ -21,7 +21,6 @@ from tests.support.serving import Endpoint, streamed_ids
 from tests.support.waiting import wait_until
 
 
-
 class Traffic:
     def __init__(self, server: Server) -> None:
         self.waits: list[float] = []

@@ -23,7 +23,8 @@ def test_large_arrays_are_sent_in_pieces_that_join_to_the_same_json():
 
 
 @pytest.mark.parametrize(
-    ("item", "most", "limit"), [([], MAX_BRACKETS - 1, MAX_BRACKETS), (1, MAX_COMMAS + 1, MAX_COMMAS)]
+    ("item", "most", "limit"),
+    [([], MAX_BRACKETS - 1, MAX_BRACKETS), (1, MAX_COMMAS + 1, MAX_COMMAS)],
 )
 def test_a_body_that_would_take_long_to_parse_is_refused(item, most, limit):
     def read(count):

@@ -248,7 +248,7 @@ def test_a_deploy_fails_no_request_and_one_that_cannot_start_changes_nothing(
         client = pool.submit(keep_asking)
         try:
             deploy(with_new_model(prefill_chunk_size=STOPS_DECODE_FROM_STARTING))
-            loaded = {f"{NAME}-{stage}" for stage in ("tokenizer", "router", "prefill")}
+            loaded = {"ingress", *(f"{NAME}-{s}" for s in ("tokenizer", "router", "prefill"))}
             wait_until(lambda: status() == "DEPLOY_FAILED", 200, pause=0.5)
             wait_until(lambda: deployments_that_are("waiting") == loaded, 200, pause=0.5)
             assert not deployments_that_are("leaving")

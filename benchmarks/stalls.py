@@ -62,8 +62,9 @@ def cases() -> Iterator[tuple[str, str, dict[str, Any], int]]:
     yield "4 MB of token ids", COMPLETIONS, one | {"prompt": [1] * (MAX_PROMPT_BYTES // 2 - 1)}, 1
     yield "A body of 32 MiB", COMPLETIONS, one | {"user": "a" * BODY_BYTES}, 1
     yield "500,000 small lists", COMPLETIONS, one | {"other": [[1]] * (MAX_BRACKETS - 2)}, 1
-    yield "4 million numbers", COMPLETIONS, one | {"other": [0.12345] * (MAX_COMMAS - 2)}, 1
+    yield "2.5 million numbers", COMPLETIONS, one | {"other": [0.1234567891] * (MAX_COMMAS - 2)}, 1
     yield "32 MiB of lists, to another task", EMBED, {"inputs": [[1]] * (BODY_BYTES // 4)}, 1
+    yield "2 million wrong messages", CHAT, {"messages": [1] * (MAX_PROMPT_BYTES // 2 - 1)}, 1
     scored = {"include_prompt_logits": True, "output_scores": True, "max_new_tokens": 1}
     yield "A reply of 16 million logits", INFER, {"prompt": list(range(330)), **scored}, 1
     yield "1,024 sequences", COMPLETIONS, one | {"prompt": ["a"] * MAX_SEQUENCES}, 1
@@ -143,6 +144,7 @@ async def measure(url: str, only: str) -> bool:
                         w <= c + ALLOWED_SECONDS for w, c in zip(worst, calm, strict=True)
                     )
                     rows.append([name, statuses, *(f"{seconds:.2f}" for seconds in worst)])
+                    print(*rows[-1], sep=" | ", file=sys.stderr)
     print_table(["Beside", "Statuses", "Worst gap, s", "Slowest /health, s"], rows)
     return passed
 

@@ -1,5 +1,6 @@
 """Parses a request's JSON, which holds Python's lock for all of its time."""
 
+import gc
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,8 +8,8 @@ import orjson
 
 from operators.errors import InvalidRequestError
 
-# Prompts within their limit need about half as many of each.
-MAX_BRACKETS, MAX_COMMAS = 500_000, 4_000_000
+# Within their own limit, prompts have up to 150,000 messages or 2,000,000 token ids.
+MAX_BRACKETS, MAX_COMMAS = 500_000, 2_500_000
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ def check_parse_time(raw: bytes) -> None:
 
 
 def parse_json(raw: bytes) -> Any:
+    gc.disable()  # Or it would go through the new lists again and again.
     try:
         body = orjson.loads(raw)
         if _brackets(raw) > 254:  # With fewer, it cannot be too deep.
@@ -36,6 +38,8 @@ def parse_json(raw: bytes) -> Any:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
     except orjson.JSONEncodeError:
         raise InvalidRequestError("the body is nested over 254 levels deep; flatten it") from None
+    finally:
+        gc.enable()
     return body
 
 

@@ -7,8 +7,16 @@ from collections.abc import Collection, Mapping
 from typing import Annotated, Any, TypeVar
 
 import orjson
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import ErrorDetails
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import CoreSchema, ErrorDetails
 
 from operators.errors import FieldError, InvalidRequestError, unknown_option
 
@@ -32,7 +40,25 @@ T = TypeVar("T")
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
-class Schema(BaseModel):
+def _fail_fast(node: Any) -> None:
+    if isinstance(node, dict):
+        if node.get("type") in ("list", "dict"):
+            node["fail_fast"] = True
+        node = [node["schema"]] if node.get("type") == "default" else list(node.values())
+    for part in node if isinstance(node, list | tuple) else ():
+        _fail_fast(part)
+
+
+class FailFastModel(BaseModel):
+    """Its lists and dicts stop at their first bad item. Millions of errors would take a minute."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        _fail_fast(schema := handler(source))
+        return schema
+
+
+class Schema(FailFastModel):
     """Refuses an unknown field, and names the nearest known one."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)

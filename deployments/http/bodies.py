@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import ConfigDict, model_validator
 from starlette.requests import Request
 
 from deployments.endpoints.admission import check_body
@@ -12,13 +12,13 @@ from deployments.endpoints.generation import GenerationEndpoint
 from deployments.endpoints.large_bodies import is_large, off_loop_if_large
 from deployments.http.responses import read_json
 from operators.errors import refuse_unsupported
-from operators.validation import ModelT, parse
+from operators.validation import FailFastModel, ModelT, parse
 
 # Gives the endpoint that a request's `model` means, and that model's name for the reply.
 FindModel = Callable[[str | None], tuple[str, GenerationEndpoint]]
 
 
-class Body(BaseModel):
+class Body(FailFastModel):
     """Unknown fields are ignored, and null means unset."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)

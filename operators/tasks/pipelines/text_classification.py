@@ -36,6 +36,12 @@ class TextClassificationInput(Schema):
         BeforeValidator(_as_examples, json_schema_input_type=str | list[str] | list[list[str]]),
     ]
 
+    @classmethod
+    def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(sequences := fields.get("sequences"), list):
+            limit_remote_rows("sequences", len(sequences))  # Millions take long to validate.
+        return fields
+
 
 class TextClassificationOutput(BaseModel):
     labels: list[str] | list[list[str]] = Field(

@@ -4,10 +4,13 @@ from unittest.mock import AsyncMock, Mock
 import numpy as np
 import orjson
 import pytest
+from pydantic import ValidationError
 
 from deployments.http.responses import json_response, read_json
 from deployments.json_bodies import MAX_BRACKETS, MAX_COMMAS
+from deployments.openai.schemas import ChatBody
 from operators.errors import InvalidRequestError
+from operators.tasks.pipelines.embeddings import EmbeddingInput
 
 
 def test_large_arrays_are_sent_in_pieces_that_join_to_the_same_json():
@@ -34,3 +37,21 @@ def test_a_body_that_would_take_long_to_parse_is_refused(item, most, limit):
     assert read(most) == most
     with pytest.raises(InvalidRequestError, match=f"the limit is {limit}"):
         read(most + 1)
+
+
+@pytest.mark.parametrize(
+    ("schema", "body"),
+    [
+        (EmbeddingInput, {"inputs": [1.5] * 9}),
+        (ChatBody, {"messages": [1] * 9}),
+        (ChatBody, {"messages": [{"role": "assistant", "tool_calls": [1] * 9}]}),
+        (
+            ChatBody,
+            {"messages": [{"role": "user", "content": "a"}], "logit_bias": {"1": [], "2": []}},
+        ),
+    ],
+)
+def test_validation_stops_at_the_first_bad_item(schema, body):
+    with pytest.raises(ValidationError) as caught:
+        schema.model_validate(body)
+    assert caught.value.error_count() == 1

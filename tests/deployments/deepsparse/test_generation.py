@@ -174,7 +174,8 @@ def test_messages_do_not_grow_with_the_batch(tiny):
     messages = growth(before, after, "messages")
     assert steps["16"] == 2 * 199
     assert messages["plans"] <= 6
-    assert messages["events"] <= messages["frames"] <= sum(steps.values()) + 6
+    assert messages["frames"] <= sum(steps.values()) + 6
+    assert messages["events"] <= messages["frames"] + 1  # One tells of the admission.
 
 
 def test_bad_input_gets_a_400_and_a_running_stream_does_not_notice(smol, tiny, serve):

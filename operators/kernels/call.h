@@ -4,8 +4,11 @@
 #include <stdint.h>
 #include <stdlib.h>
 
+#define INLINE inline __attribute__((always_inline))
+
 using Error = const char*;  // Null is success.
 
+// Its methods are INLINE: the linker would keep one instruction set's copy of each, for every CPU.
 struct Tensor {
   static constexpr int kMaxRank = 4;
 
@@ -13,22 +16,22 @@ struct Tensor {
   int rank = -1;  // -1 if an optional input is left out.
   int64_t shape[kMaxRank] = {};
 
-  bool present() const { return rank >= 0; }
+  INLINE bool present() const { return rank >= 0; }
 
   template <class... Sizes>
-  bool has_shape(Sizes... sizes) const {
+  INLINE bool has_shape(Sizes... sizes) const {
     int axis = 0;
     return rank == sizeof...(sizes) && ((shape[axis++] == sizes) && ...);
   }
 
   // Of a float matrix.
-  const float* row(int64_t index) const {
+  INLINE const float* row(int64_t index) const {
     return static_cast<const float*>(data) + index * shape[1];
   }
 
   // One entry along the first axis, in a tensor of T.
   template <class T>
-  Tensor part(int64_t index) const {
+  INLINE Tensor part(int64_t index) const {
     if (!present()) return {};
     for (int axis = 1; axis < rank && axis < kMaxRank; ++axis) index *= shape[axis];
     return {static_cast<T*>(data) + index, rank - 1, {shape[1], shape[2], shape[3]}};

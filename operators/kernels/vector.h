@@ -13,7 +13,8 @@
 #include <arm_neon.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#include "call.h"
+
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace {

@@ -30,12 +30,20 @@ if MACHINE != "aarch64":
 
 
 @pytest.fixture(scope="session")
-def driver_command(tmp_path_factory):
+def require():
+    def check(tool):
+        if not shutil.which(tool):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{tool} is not installed")
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def driver_command(tmp_path_factory, require):
     @cache
     def command(way):
         tool = "g++" if way == "sanitized" else "qemu-aarch64"
-        if not shutil.which(tool):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{tool} is not installed")
+        require(tool)
         program = tmp_path_factory.mktemp(way) / "driver"
         if way == "sanitized":
             compile_kernels(SANITIZED, MACHINE, DRIVER, program)

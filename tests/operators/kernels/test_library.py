@@ -1,4 +1,5 @@
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,16 @@ def test_the_fastest_instruction_set_that_the_cpu_has_is_chosen(monkeypatch):
     flags = set(Path("/proc/cpuinfo").read_text().split())
     assert library.supported_isas() == [isa for isa, needs in NEEDS.items() if needs <= flags]
     assert library.chosen_isa() == library.supported_isas()[0]
+
+
+def test_an_instruction_set_shares_no_code_with_another(tmp_path, require):
+    """A shared function could hold AVX-512, which only a CPU without it would show."""
+    require("g++")
+    unit, source = tmp_path / "kernels.o", build.FOLDER / "kernels.cpp"
+    flags = ["-std=c++20", "-O0", "-fno-exceptions", "-w", "-DISA=portable"]
+    subprocess.check_call(["g++", *flags, "-c", source, "-o", unit])
+    symbols = subprocess.check_output(["nm", "-gCj", "--defined-only", unit], text=True)
+    assert {symbol.split("::")[0] for symbol in symbols.splitlines()} == {"portable"}
 
 
 def test_an_instruction_set_can_be_forced_and_a_wrong_one_is_refused(tiny_llama, monkeypatch):

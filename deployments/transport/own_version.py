@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from enum import Enum
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 from ray.exceptions import RayActorError
 
@@ -18,6 +18,8 @@ from deployments.transport.serve_internals import call_replica, stream_from_repl
 from operators.errors import UnavailableError
 
 PROBE_SECONDS = 5
+# A replica may be silent because one request holds Python's lock, as a huge body's parsing does.
+_BUSY_SECONDS = 30
 
 
 class Missed(Enum):
@@ -62,7 +64,7 @@ class OwnReplicas(_Handle):
     def __init__(self, handle: Any) -> None:
         super().__init__(handle)
         self._ping: asyncio.Task[None] | None = None
-        self._pinged_at = 0.0
+        self._trusted_until = 0.0
 
     async def stream(self, method: str, *args: object) -> AsyncGenerator[Any, None]:
         """The method must yield at least once."""
@@ -93,8 +95,9 @@ class OwnReplicas(_Handle):
     def is_answering(self) -> bool:
         """It never waits: it starts a ping, and a later call finds out if none is answered."""
         if self._ping is None or self._ping.done():
-            self._ping, self._pinged_at = background(self._ping_any()), time.monotonic()
-        is_late = time.monotonic() - self._pinged_at > PROBE_SECONDS
+            self._ping = background(self._ping_any())
+            self._trusted_until = time.monotonic() + _BUSY_SECONDS
+        is_late = time.monotonic() > self._trusted_until
         return bool(roster.own_version(self._deployment)) and not is_late
 
     async def _ping_any(self) -> None:
@@ -102,9 +105,13 @@ class OwnReplicas(_Handle):
             replicas = roster.own_version(self._deployment)
             # Without any, a call through Serve starts one that was scaled to zero.
             calls = [partial(call_replica, r.name) for r in replicas] or [partial(self._call)]
-            for answered in asyncio.as_completed([_answers_ping(call) for call in calls]):
-                if await answered:
+            outcomes = set()
+            for outcome in asyncio.as_completed([_ping(call) for call in calls]):
+                outcomes.add(await outcome)
+                if "answered" in outcomes:
                     return
+            if "silent" not in outcomes:
+                self._trusted_until = min(self._trusted_until, time.monotonic() + PROBE_SECONDS)
             await asyncio.sleep(REFRESH_SECONDS)
 
     async def _call(self, method: str, *args: object) -> Any:
@@ -154,9 +161,11 @@ class OwnReplicas(_Handle):
         return random.choice(replicas).name
 
 
-async def _answers_ping(call: Callable[[str], Awaitable[object]]) -> bool:
+async def _ping(call: Callable[[str], Awaitable[object]]) -> Literal["answered", "silent", "dead"]:
     try:
         await asyncio.wait_for(call("ping"), PROBE_SECONDS)
-    except Exception:  # However a replica failed to answer, it is not ready.
-        return False
-    return True
+    except TimeoutError:
+        return "silent"
+    except Exception:  # However else a replica failed to answer, it is not ready.
+        return "dead"
+    return "answered"

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,8 +12,9 @@ import httpx
 import psutil
 import pytest
 
+from deployments.transport.own_version import PROBE_SECONDS
 from tests.operators.tasks.checkpoints import MINILM_ONNX, RESNET, SST2, drawing, png
-from tests.support.server import serve_run, shipped_config
+from tests.support.server import find_processes, serve_run, shipped_config
 from tests.support.waiting import wait_until
 from tokenloom import Pipeline
 
@@ -153,6 +155,17 @@ def test_a_client_that_leaves_ends_its_stream(http):
         next(response.iter_lines())
     wait_until(lambda: engine()["active_sequences"] == 0)
     assert steps() - before < 3999
+
+
+def test_a_replica_that_one_request_holds_up_fails_no_health_check(server, http):
+    (replica,) = find_processes(server.process.pid, ":sentiment-pipeline")
+    replica.suspend()
+    try:
+        for _ in range(PROBE_SECONDS + 3):
+            assert http.get(f"{server.url}/health").status_code == 200
+            time.sleep(1)
+    finally:
+        replica.resume()
 
 
 def test_no_model_is_loaded_in_the_ingress(server):

@@ -18,6 +18,8 @@ def member(name, version="own", state="serving"):
 def roster(monkeypatch):
     async def call_replica(name, method, *args):
         roster.called.append((name, method))
+        if name == "dead":
+            raise ConnectionError
         return await asyncio.Future() if name == "hung" else name
 
     async def stream_from_replica(name, method, *args):
@@ -31,6 +33,7 @@ def roster(monkeypatch):
         "stream_from_replica": stream_from_replica,
         "REFRESH_SECONDS": 0.01,
         "PROBE_SECONDS": 0.1,
+        "_BUSY_SECONDS": 1,
     }.items():
         monkeypatch.setattr(own_version, name, value)
     return roster
@@ -64,18 +67,23 @@ def test_a_call_that_serve_cannot_place_reaches_a_stopping_replica(roster, serve
 
 
 @pytest.mark.parametrize(
-    ("members", "healthy"),
+    ("members", "seconds", "healthy"),
     [
-        ([member("hung"), member("survivor")], True),
-        ([member("hung")], False),
-        ([member("new", "other")], False),
+        ([member("hung"), member("survivor")], 1.1, True),
+        ([member("dead"), member("survivor")], 0.3, True),
+        ([member("dead"), member("hung")], 0.3, True),  # It may only be busy.
+        ([member("hung")], 1.1, False),
+        ([member("dead")], 0.3, False),
+        ([member("new", "other")], 0, False),
     ],
 )
-def test_a_stage_is_healthy_while_any_replica_of_this_version_answers(roster, members, healthy):
+def test_a_stage_is_healthy_while_any_replica_of_this_version_answers(
+    roster, members, seconds, healthy
+):
     async def run():
         roster.members, replicas = members, OwnReplicas(handle(asyncio.Future()))
         replicas.is_answering()
-        await asyncio.sleep(0.15)
+        await asyncio.sleep(seconds)
         return replicas.is_answering()
 
     assert asyncio.run(run()) == healthy

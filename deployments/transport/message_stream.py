@@ -8,6 +8,7 @@ HEARTBEAT_SECONDS = 1.0
 # After this long without a message, the router treats a peer as dead, and its work is redone.
 SILENCE_SECONDS = 8.0
 _LENGTH_BYTES = 8
+_LARGE_BYTES = 2**16
 
 
 class Address(NamedTuple):
@@ -28,14 +29,32 @@ class MessageStream:
         self._reader, self._writer = reader, writer
 
     def send(self, message: object) -> None:
-        if not self._writer.is_closing():
-            data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-            self._writer.writelines([len(data).to_bytes(_LENGTH_BYTES), data])
+        """Large arrays go first, each under a negative length. Copying them into the pickle and
+        out again would hold up every token behind them."""
+        if self._writer.is_closing():
+            return
+        large: list[memoryview] = []
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            if is_large := buffer.raw().nbytes >= _LARGE_BYTES:
+                large.append(buffer.raw())
+            return not is_large
+
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_inside)
+        for array in large:
+            self._writer.write(_header(-array.nbytes))
+            self._writer.write(array)
+        self._writer.writelines([_header(len(data)), data])
 
     async def receive(self) -> Any:
         """Raises EOFError or OSError once the connection has ended."""
-        length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
-        return pickle.loads(await self._reader.readexactly(length))
+        large: list[bytes] = []
+        while True:
+            length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES), signed=True)
+            data = await self._reader.readexactly(abs(length))
+            if length > 0:
+                return pickle.loads(data, buffers=large)
+            large.append(data)
 
     async def drain(self) -> None:
         await self._writer.drain()
@@ -43,3 +62,7 @@ class MessageStream:
     def close(self) -> None:
         """What the operating system has not taken yet is dropped: the other end may be stuck."""
         self._writer.transport.abort()
+
+
+def _header(length: int) -> bytes:
+    return length.to_bytes(_LENGTH_BYTES, signed=True)

@@ -124,7 +124,7 @@ def _all(texts: list[schemas.GeneratedText], copies: int) -> Any:
     """With scores padded to one length, and nested by prompt if there are several copies."""
     longest = max(len(text.score) if text.score is not None else 0 for text in texts)
     for text in texts:
-        if text.score is not None:
+        if text.score is not None and len(text.score) < longest:
             text.score = np.pad(text.score, [(0, longest - len(text.score)), (0, 0)])
     nested = [texts[start : start + copies] for start in range(0, len(texts), copies)]
     return texts if copies == 1 else nested

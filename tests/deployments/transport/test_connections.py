@@ -3,6 +3,8 @@
 import asyncio
 from unittest.mock import AsyncMock, Mock, call
 
+import numpy as np
+
 from deployments.transport import router_connection
 from deployments.transport.listener import Listener
 from deployments.transport.message_stream import SILENCE_SECONDS, MessageStream
@@ -49,6 +51,22 @@ def test_messages_keep_their_order_both_ways_and_a_stop_is_no_crash():
         ]
 
     asyncio.run(run())
+
+
+def test_large_and_small_arrays_arrive_whole_and_in_their_places():
+    values = np.random.default_rng(0).random((600, 1000), np.float32)
+    arrays = [values, values[0], values.T, values[:0], values[::2, ::2], values[300:]]
+
+    async def run():
+        listener, _, peer, connection = await connected()
+        [stream] = listener.peers.values()
+        stream.send(arrays)
+        stream.send("next")
+        await until(lambda: peer.receive.await_count == 2)
+        await connection.close()
+        return [each.args[0] for each in peer.receive.await_args_list]
+
+    np.testing.assert_equal(asyncio.run(run()), [arrays, "next"])
 
 
 def test_a_silent_peer_is_dropped_and_comes_back_unless_the_router_stood_still():

@@ -4,6 +4,8 @@ import asyncio
 import pickle
 from typing import Any, NamedTuple
 
+import numpy as np
+
 HEARTBEAT_SECONDS = 1.0
 # After this long without a message, the router treats a peer as dead, and its work is redone.
 SILENCE_SECONDS = 8.0
@@ -48,13 +50,23 @@ class MessageStream:
 
     async def receive(self) -> Any:
         """Raises EOFError or OSError once the connection has ended."""
-        large: list[bytes] = []
+        large = []
         while True:
             length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES), signed=True)
-            data = await self._reader.readexactly(abs(length))
             if length > 0:
+                data = await self._reader.readexactly(length)
                 return pickle.loads(data, buffers=large)
-            large.append(data)
+            large.append(await self._read_array(-length))
+
+    async def _read_array(self, length: int) -> memoryview:
+        """In pieces, or the reader would gather it all and copy it again. Memory from numpy comes
+        in huge pages, which take far fewer faults."""
+        array, filled = np.empty(length, np.uint8).data, 0
+        while filled < length:
+            piece = await self._reader.readexactly(min(length - filled, _LARGE_BYTES))
+            array[filled : filled + len(piece)] = piece
+            filled += len(piece)
+        return array
 
     async def drain(self) -> None:
         await self._writer.drain()

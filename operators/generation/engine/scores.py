@@ -32,6 +32,8 @@ class Scores:
 
     @staticmethod
     def joined(parts: Sequence["Scores"]) -> "Scores":
+        if len(parts) == 1:
+            return parts[0]
         columns = zip(*((p.logits, p.logprobs, p.top_ids) for p in parts), strict=True)
         return Scores(*(np.concatenate(column) for column in columns))
 

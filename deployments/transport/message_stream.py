@@ -50,7 +50,7 @@ class MessageStream:
 
     async def receive(self) -> Any:
         """Raises EOFError or OSError once the connection has ended."""
-        large = []
+        large: list[memoryview] = []
         while True:
             length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES), signed=True)
             if length > 0:

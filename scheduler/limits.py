@@ -46,6 +46,12 @@ class Limits:
         return self.kv_bytes // 8
 
     @property
+    def draft_tokens(self) -> int:
+        """The most in one step. Each gets a recurrent state, which evicts cached prefixes."""
+        states = self.kv_bytes // 8 // max(1, self.layout.state_bytes)
+        return min(max(1, states), self.chunk_tokens)
+
+    @property
     def capacity_bytes(self) -> int:
         """The most that an engine can need, which is more than its budget for three reasons.
 

@@ -1,7 +1,6 @@
 """What can be set when a generation pipeline or endpoint is created."""
 
 import os
-from bisect import bisect_right
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -163,7 +162,7 @@ class GenerationSettings(Schema):
             )
         kv_bytes = self.kv_cache_memory + -self.kv_cache_memory % (layout.token_bytes * PAGE_TOKENS)
         needs = partial(layout.most_bytes, chunk_tokens=self.prefill_chunk_size)
-        fitting = bisect_right(range(1, longest + 1), kv_bytes, key=needs)
+        fitting = layout.longest_within(kv_bytes, longest, self.prefill_chunk_size)
         window = self.sequence_length or max(2, fitting)
         if needs(window) > kv_bytes:
             raise ModelLoadError(

@@ -23,11 +23,6 @@ struct Tile {
   int64_t positions[kTileRows];
 };
 
-// A softmax over some positions, not yet divided by its sum.
-struct Softmax {
-  float peak, sum;
-};
-
 template <class Format>
 struct Attention : AttentionInputs<Format> {
   using Base = AttentionInputs<Format>;
@@ -96,6 +91,7 @@ struct Attention : AttentionInputs<Format> {
       for (int64_t member = 0; member < group; ++member) {
         int64_t query = (kv_head * tokens + t) * group + member;
         this->read_head(t, kv_head * group + member, rotations, head);
+        this->scale_query(position, head);
         means.keep_query(query, head);
         query_scales[query] = scale * this->encode_head(head, &encoded[query * channels]);
       }
@@ -149,8 +145,8 @@ struct Attention : AttentionInputs<Format> {
     }
     for (int r = 0; r < tile.rows; ++r) {
       int64_t query = tile.first_query + r - tile.kv_head * tokens * group;
-      float* to = y + (query / group * heads + tile.kv_head * group + query % group) * head_size;
-      this->write_output(tile.kv_head, sums[r], merged[r].sum, to);
+      int64_t head = tile.kv_head * group + query % group;
+      this->write_output(query / group, head, sums[r], merged[r], y);
     }
   }
 

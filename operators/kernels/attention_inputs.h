@@ -9,15 +9,24 @@
 //   gains       float [heads + kv_heads, head size], for queries and keys; optional
 //   key_means   float [kv_heads, head size], after the gains and before the rotation; optional
 //   value_transform  float [2, kv_heads, head size]: the values' mean, and their gain; optional
+//   sinks       float [heads]: a further logit in each softmax, which has no value; optional
+//   position_scales  float [any]: a query's factor, by its position / scale_period; optional
 //
-// The last two change only how the KV is rounded: they are undone before the output.
-// With the attribute shares_kv, qkv has only the queries, and an earlier layer has written the
-// pages.
+// key_means and value_transform change only how the KV is rounded, and are undone before the
+// output. With sinks, a key's mean must be 0 in the channels that do not rotate.
+//
+// With the attribute shares_kv, qkv has no keys and values, since an earlier layer has written the
+// pages. With `gated`, it ends with a gate for each output, whose sigmoid multiplies that output.
 #pragma once
 
 #include "kv_formats.h"
 
 namespace {
+
+// A softmax over some positions, not yet divided by its sum.
+struct Softmax {
+  float peak, sum;
+};
 
 // With more channels, a sum of int16 x int8 products could overflow.
 constexpr int64_t kMaxHeadSize = 512;
@@ -29,6 +38,7 @@ struct AttentionInputs {
   const Tensor &qkv = call.inputs[0], &pages = call.inputs[1], &page_table = call.inputs[4];
   const Tensor &rotary = call.inputs[5], &gains = call.inputs[6];
   const Tensor &key_means = call.inputs[7], &value_transform = call.inputs[8];
+  const Tensor &sinks = call.inputs[9], &position_scales = call.inputs[10];
   const int32_t* starts = static_cast<const int32_t*>(call.inputs[2].data);
   const int32_t* past = static_cast<const int32_t*>(call.inputs[3].data);
   const int64_t tokens = qkv.shape[0], sequences = page_table.shape[0];
@@ -40,10 +50,11 @@ struct AttentionInputs {
 
   Error read() {
     if (qkv.rank != 2) return "PagedAttention: qkv must be [tokens, width]";
-    int64_t width = qkv.shape[1], all_heads = heads + (options.shares_kv ? 0 : 2 * kv_heads);
+    int64_t width = qkv.shape[1];
     if (kv_heads < 1 || heads < kv_heads || heads > width || heads % kv_heads) {
       return "PagedAttention: heads must be a multiple of kv_heads, and fit in qkv";
     }
+    int64_t all_heads = (options.gated ? 2 : 1) * heads + (options.shares_kv ? 0 : 2 * kv_heads);
     group = heads / kv_heads, head_size = width / all_heads;
     channels = round_up(head_size, kLanes);
     if (width % all_heads || head_size > kMaxHeadSize) {
@@ -69,6 +80,11 @@ struct AttentionInputs {
     if (value_transform.present() && !value_transform.has_shape(2, kv_heads, head_size)) {
       return "PagedAttention: value_transform must be [2, kv_heads, head size]";
     }
+    if (sinks.present() && !sinks.has_shape(heads)) return "PagedAttention: sinks must be [heads]";
+    if (position_scales.present() &&
+        (position_scales.rank != 1 || position_scales.shape[0] < 1 || options.scale_period < 1)) {
+      return "PagedAttention: position_scales must be [1 or more], with a positive scale_period";
+    }
     return check_sequences();
   }
 
@@ -80,7 +96,7 @@ struct AttentionInputs {
     Error unordered = "PagedAttention: starts must rise from 0 to the number of tokens";
     if (starts[0] != 0 || starts[sequences] != tokens) return unordered;
     for (int64_t s = 0; s < sequences; ++s) {
-      if (starts[s + 1] <= starts[s]) return unordered;
+      if (starts[s + 1] < starts[s]) return unordered;
       int64_t length = past[s] + new_tokens(s);
       if (past[s] < 0 || length > lesser(page_table.shape[1] * kPageTokens, INT32_MAX / 2)) {
         return "PagedAttention: past and the new tokens must fit in page_table";
@@ -130,10 +146,17 @@ struct AttentionInputs {
     rotate(reinterpret_cast<float*>(to), rotations);
   }
 
+  void scale_query(int64_t position, Floats* query) const {
+    if (!position_scales.present()) return;
+    int64_t index = lesser(position / options.scale_period, position_scales.shape[0] - 1);
+    for (int64_t v = 0; v < channels / kLanes; ++v) query[v] *= position_scales.row(0)[index];
+  }
+
   void read_value(int64_t token, int64_t kv_head, Floats* to) const {
     const float* from = qkv.row(token) + (heads + kv_heads + kv_head) * head_size;
+    float norm = options.value_norm ? inverse_rms(from, head_size, options.epsilon) : 1;
     for (int64_t at = 0; at < head_size; at += kLanes) {
-      Floats value = load_some(from + at, head_size - at);
+      Floats value = load_some(from + at, head_size - at) * norm;
       if (value_transform.present()) {
         value = (value - value_mean(kv_head, at)) * value_gain(kv_head, at);
       }
@@ -149,15 +172,21 @@ struct AttentionInputs {
   }
 
   // Turns a weighted sum of stored values, which it overwrites, into one head of the output.
-  void write_output(int64_t kv_head, Floats* sums, float total_weight, float* to) const {
+  void write_output(int64_t token, int64_t head, Floats* sums, Softmax softmax, float* y) const {
     if constexpr (Format::kIsQuantized) hadamard_head(sums, channels / kLanes);
-    float scale = hadamard_scale() / total_weight;
-    for (int64_t at = 0; at < head_size; at += kLanes) {
+    float scale = hadamard_scale() / softmax.sum, share = 1;
+    if (sinks.present()) {
+      share =
+          softmax.sum / (softmax.sum + exponential(splat(sinks.row(0)[head] - softmax.peak))[0]);
+    }
+    const float* gates = qkv.row(token + 1) - (heads - head) * head_size;
+    for (int64_t at = 0, left = head_size; left > 0; at += kLanes, left -= kLanes) {
       Floats value = sums[at / kLanes] * scale;
       if (value_transform.present()) {
-        value = value / value_gain(kv_head, at) + value_mean(kv_head, at);
+        value = value / value_gain(head / group, at) + value_mean(head / group, at);
       }
-      store_some(to + at, value, head_size - at);
+      if (options.gated) value *= sigmoid(load_some(gates + at, left));
+      store_some(y + (token * heads + head) * head_size + at, value * share, left);
     }
   }
 

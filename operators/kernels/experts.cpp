@@ -2,12 +2,12 @@
 //
 //   x          float [rows, width]
 //   router     float [experts, width]
-//   residual   float [rows, width]
+//   residual   float [rows, width]; optional
 //   the gated matrix, of out_features outputs, and then the down matrix. Each is the four inputs
 //   of matrix.h, with a first axis for the experts.
+//   router_bias  float [experts]; optional
 //
-// The weights are a softmax over all experts, or with `renormalize` over the chosen ones. Only
-// chosen experts are read, each once for all of its rows.
+// routing.h says how they are chosen. Only those are read, each once for all of its rows.
 
 #include "isa.h"
 #include "matrix.h"
@@ -46,7 +46,8 @@ struct Experts {
   const Tensor &x = call.inputs[0], &router = call.inputs[1], &residual = call.inputs[2];
   const int64_t rows = x.shape[0], width = x.shape[1], experts = router.shape[0];
   const int64_t inner = options.out_features;
-  const Stack<Format> up = {call.inputs + 3, {width, inner, options.activation, true}};
+  const Stack<Format> up = {call.inputs + 3,
+                            {width, inner, options.activation, true, options.clamp}};
   const Stack<Format> down = {call.inputs + 7, {inner, width, kIdentity, false}};
 
   struct Row {
@@ -61,7 +62,12 @@ struct Experts {
   Error check() const {
     if (x.rank != 2 || width < 1) return "Experts: x must be [rows, width]";
     if (!router.has_shape(experts, width)) return "Experts: router must be [experts, width]";
-    if (!residual.has_shape(rows, width)) return "Experts: residual must be [rows, width]";
+    if (residual.present() && !residual.has_shape(rows, width)) {
+      return "Experts: residual must be [rows, width]";
+    }
+    if (call.inputs[11].present() && !call.inputs[11].has_shape(experts)) {
+      return "Experts: router_bias must be [experts]";
+    }
     if (options.experts_per_token < 1 || options.experts_per_token > experts) {
       return "Experts: experts_per_token must be from 1 to the number of experts";
     }
@@ -130,7 +136,7 @@ struct Experts {
       for (int64_t n = 0; n < routing.per_row; ++n) {
         total += load_some(outputs + choices[n].slot * width + at, width - at) * choices[n].weight;
       }
-      total += load_some(residual.row(row) + at, width - at);
+      if (residual.present()) total += load_some(residual.row(row) + at, width - at);
       store_some(y + row * width + at, total, width - at);
     }
   }
@@ -139,6 +145,5 @@ struct Experts {
 }  // namespace
 
 Error ISA::experts(const Call& call) {
-  return with_format(call.attributes.bits,
-                     [&]<class Format>() { return Experts<Format>{call}.run(); });
+  return with_format(call.attributes, [&]<class Format>() { return Experts<Format>{call}.run(); });
 }

@@ -64,6 +64,26 @@ INLINE Floats exponential(Floats x) {
   return series * Floats((Bits(shifted) + 127) << 23);
 }
 
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
+
+// ln(1 + e^x). Its logarithm is the series of 2 artanh(z), which is exact for tiny results too.
+INLINE Floats softplus(Floats x) {
+  Floats small = exponential(-magnitude(x)), z = small / (2 + small), series = {};
+  UNROLL for (int n = 15; n > 0; n -= 2) series = series * (z * z) + 2.f / n;
+  return maximum(Floats{}, x) + series * z;
+}
+
+// cap x tanh(x / cap)
+INLINE Floats soft_capped(Floats x, float cap) {
+  return cap - 2 * cap / (1 + exponential(x * (2 / cap)));
+}
+
+// The gated activation of gpt-oss.
+INLINE Floats clamped_swiglu(Floats gate, Floats up, float bound) {
+  gate = minimum(splat(bound), gate);
+  return (maximum(splat(-bound), minimum(splat(bound), up)) + 1) * gate * sigmoid(1.702f * gate);
+}
+
 struct Rotation {
   Floats cos, sin;
 };
@@ -100,6 +120,8 @@ INLINE Floats activate(Floats x, int64_t activation) {
       return x / (1 + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
     case kRelu:
       return maximum(Floats{}, x);
+    case kSigmoid:
+      return sigmoid(x);
     default:
       return x;
   }
@@ -113,6 +135,12 @@ INLINE float inverse_rms(const float* row, int64_t width, float epsilon) {
     squares += x * x;
   }
   return 1 / __builtin_sqrtf(lane_sum(squares) / width + epsilon);
+}
+
+INLINE void multiply_row(float* row, int64_t width, float factor) {
+  for (int64_t at = 0; at < width; at += kLanes) {
+    store_some(row + at, load_some(row + at, width - at) * factor, width - at);
+  }
 }
 
 // It has four sums, so that an addition does not wait for the one before.

@@ -12,8 +12,9 @@ namespace {
 
 enum Feature { kAvx2 = 1, kAvxVnni = 2, kAvx512 = 4, kAvx512Vnni = 8, kDotProduct = 16 };
 
-#define KERNELS(name) \
-  {#name, name::linear, name::attention, name::convolution, name::experts, name::add_normed}
+#define KERNELS(name)                                                                          \
+  {#name,         name::linear,    name::attention, name::convolution, name::linear_attention, \
+   name::experts, name::add_normed}
 constexpr struct {
   Isa isa;
   int needs;

@@ -3,13 +3,14 @@
 
 #include "call.h"
 
-#define DECLARE_KERNELS(name)     \
-  namespace name {                \
-  Error linear(const Call&);      \
-  Error attention(const Call&);   \
-  Error convolution(const Call&); \
-  Error experts(const Call&);     \
-  Error add_normed(const Call&);  \
+#define DECLARE_KERNELS(name)          \
+  namespace name {                     \
+  Error linear(const Call&);           \
+  Error attention(const Call&);        \
+  Error convolution(const Call&);      \
+  Error linear_attention(const Call&); \
+  Error experts(const Call&);          \
+  Error add_normed(const Call&);       \
   }
 
 DECLARE_KERNELS(avx512_vnni)
@@ -21,7 +22,7 @@ DECLARE_KERNELS(portable)
 
 struct Isa {
   const char* name;
-  Kernel linear, attention, convolution, experts, add_normed;
+  Kernel linear, attention, convolution, linear_attention, experts, add_normed;
 };
 
 // Those that this CPU can run, fastest first. Null after the last.

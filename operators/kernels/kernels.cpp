@@ -5,3 +5,4 @@
 #include "convolution.cpp"
 #include "experts.cpp"
 #include "linear.cpp"
+#include "linear_attention.cpp"

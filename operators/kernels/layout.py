@@ -10,7 +10,9 @@ PANEL_COLUMNS = 32
 BLOCK_WIDTH = 64
 GROUP_WIDTH = 256  # Inputs that share a float scale.
 INT4_PART_WIDTH = 32  # Inputs that share a one-byte scale.
-ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4}
+MAX_KEY_SIZE = 256  # Of a LinearAttention operator.
+ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "sigmoid": 5}
+ACTIVATIONS["clamped_swiglu"] = 6
 
 
 def padded(array: np.ndarray, *multiples: int) -> np.ndarray:
@@ -60,6 +62,21 @@ def pack_int4(levels: NDArray[np.int8], part_scales: NDArray[np.int8]) -> NDArra
     return np.concatenate(parts, axis=2)
 
 
+def pack_mxfp4(codes: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """From [outputs, inputs / 2] and [outputs, inputs / 32], as they are published."""
+
+    def spread(four: np.ndarray) -> np.ndarray:
+        """Gives each of four nibbles a byte of its own."""
+        pairs = (four | four << 8) & 0x00FF00FF
+        return np.asarray((pairs | pairs << 4) & 0x0F0F0F0F)
+
+    eights = np.ascontiguousarray(padded(codes, PANEL_COLUMNS, BLOCK_WIDTH // 2)).view("<u4")
+    lanes = spread(eights & 0xFFFF) | spread(eights >> 16) << 4
+    parts = padded(exponents, PANEL_COLUMNS, BLOCK_WIDTH // INT4_PART_WIDTH), lanes
+    panels = (part.reshape(-1, PANEL_COLUMNS, part.shape[1]).swapaxes(1, 2) for part in parts)
+    return np.concatenate([_blocks(part, 8 * lanes.shape[1]) for part in panels], axis=2)
+
+
 def pack_update(
     down: np.ndarray, up: np.ndarray, bias: np.ndarray
 ) -> tuple[list[int], NDArray[np.float32]]:
@@ -87,6 +104,12 @@ def pack_update(
 def page_head_bytes(head_size: int, bits: int) -> int:
     """One KV head's share of a page in one layer: keys, values and a float scale for each."""
     return 2 * PAGE_TOKENS * (padded_head_size(head_size) * bits // 8 + 4)
+
+
+def linear_attention_bytes(convolution: int, heads: int, key_size: int, value_size: int) -> int:
+    """One layer's state: so many bytes of the convolution's inputs, and each head's matrix."""
+    aligned = convolution + -convolution % (4 * LANES)
+    return aligned + 4 * heads * key_size * padded_head_size(value_size)
 
 
 def padded_head_size(head_size: int) -> int:

@@ -19,11 +19,12 @@ struct Linear {
   const Attributes& options = call.attributes;
   const Tensor &x = call.inputs[0], &residual = call.inputs[5];
   const int64_t rows = x.shape[0], width = x.shape[1], outputs = options.out_features;
-  const Matrix<Format> matrix = {{width, outputs, options.activation, options.gated != 0},
-                                 call.inputs[1],
-                                 call.inputs[2],
-                                 call.inputs[3],
-                                 call.inputs[4]};
+  const Matrix<Format> matrix = {
+      {width, outputs, options.activation, options.gated != 0, options.clamp, options.soft_cap},
+      call.inputs[1],
+      call.inputs[2],
+      call.inputs[3],
+      call.inputs[4]};
   const Adapters adapters = {call, matrix.panels};
 
   Error check() const {
@@ -76,6 +77,5 @@ struct Linear {
 }  // namespace
 
 Error ISA::linear(const Call& call) {
-  return with_format(call.attributes.bits,
-                     [&]<class Format>() { return Linear<Format>{call}.run(); });
+  return with_format(call.attributes, [&]<class Format>() { return Linear<Format>{call}.run(); });
 }

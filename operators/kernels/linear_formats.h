@@ -33,27 +33,32 @@ struct Prefetcher {
   }
 };
 
+// x86 without VNNI adds two neighbouring products in 16 bits, so a step must bound pairs too.
+INLINE Floats pair_peaks(Floats x) { return maximum(magnitude(x), magnitude(x + swapped<1>(x))); }
+
+// Rounds 32 values to bytes, and returns their lane sums.
+INLINE Bits store_levels(Floats first, Floats second, int8_t* to) {
+  Bits low = rounded(first), high = rounded(second);
+  store(to, __builtin_convertvector(Ints(low), Bytes16));
+  store(to + kLanes, __builtin_convertvector(Ints(high), Bytes16));
+  return low + high;
+}
+
 struct alignas(64) QuantizedInputs {
   int8_t levels[kGroupWidth];
   uint32_t offsets[kGroupWidth / 32];
   float step;
 
-  // x86 without VNNI adds two neighbouring products in 16 bits, so pairs are bounded too.
   // `on_sums` is given the lane sums of each 32 levels.
   template <int Count, class OnSums>
   INLINE void quantize(Floats (&x)[Count], OnSums on_sums) {
     hadamard(x);
     Floats peaks = {};
-    UNROLL for (int i = 0; i < Count; ++i) {
-      peaks = maximum(peaks, maximum(magnitude(x[i]), magnitude(x[i] + swapped<1>(x[i]))));
-    }
+    UNROLL for (int i = 0; i < Count; ++i) peaks = maximum(peaks, pair_peaks(x[i]));
     step = step_size(peaks, 127);
     float inverse = 1 / step;
     UNROLL for (int i = 0; i < Count; i += 2) {
-      Bits low = rounded(x[i] * inverse), high = rounded(x[i + 1] * inverse);
-      store(levels + i * kLanes, __builtin_convertvector(Ints(low), Bytes16));
-      store(levels + (i + 1) * kLanes, __builtin_convertvector(Ints(high), Bytes16));
-      on_sums(i / 2, low + high);
+      on_sums(i / 2, store_levels(x[i] * inverse, x[i + 1] * inverse, levels + i * kLanes));
     }
   }
 };
@@ -76,6 +81,7 @@ INLINE void add_dequantized(const Bits (&sums)[Rows][kTileVectors], const Inputs
 // A block is [64 inputs][32 columns].
 struct Float32 {
   static constexpr int kBlockBytes = kBlockWidth * kPanelColumns * sizeof(float);
+  static constexpr bool kHasScales = false;
   struct alignas(64) Inputs {
     float values[kGroupWidth + kLanes];  // The padding puts rows in different cache sets.
   };
@@ -109,6 +115,7 @@ struct Float32 {
 // Euclidean length below 2^15. So each fits in 16 bits, and the sum of their products in 32.
 struct Int16 {
   static constexpr int kBlockBytes = kBlockWidth * kPanelColumns * sizeof(int16_t);
+  static constexpr bool kHasScales = true;
   static constexpr float kLength = 32700;  // Rounding adds at most 8 to it.
   struct alignas(64) Inputs {
     int16_t levels[kGroupWidth];
@@ -149,6 +156,7 @@ struct Int16 {
 // A block is [16][32 columns][4 inputs], with a zero point of 128.
 struct Int8 {
   static constexpr int kBlockBytes = kBlockWidth * kPanelColumns;
+  static constexpr bool kHasScales = true;
   using Inputs = QuantizedInputs;
 
   template <int Count>
@@ -181,10 +189,44 @@ struct Int8 {
   }
 };
 
-// A block is int8 scales as [2][32 columns], one for each 32 inputs, and then [8][32 columns][4]
-// bytes, with a zero point of 8. The high nibbles hold the four inputs after the low ones'.
+// A block of 4-bit weights has two parts of 32 inputs. It is their scales as [2][32 columns] bytes,
+// and then [8][32 columns][4] bytes, whose high nibbles hold the four inputs after the low ones'.
+constexpr int kNibbleBlockBytes = 64 + kBlockWidth * kPanelColumns / 2;
+
+INLINE Ints part_scales(const Weights& weights, int64_t part, int vector) {
+  const uint8_t* scales = weights.data + part / 2 * kNibbleBlockBytes + part % 2 * kPanelColumns;
+  return __builtin_convertvector(load<Bytes16>(scales + vector * kLanes), Ints);
+}
+
+// Adds one part's products to `partials`. `decode` turns nibbles into the bytes to multiply by.
+template <int Rows, class Inputs, class Decode>
+INLINE void multiply_nibbles(Bits (&partials)[Rows][kTileVectors], const Inputs* inputs,
+                             const Weights& weights, int64_t part, int first, Prefetcher& ahead,
+                             Decode decode) {
+  const uint8_t* block = weights.data + part / 2 * kNibbleBlockBytes;
+  const uint8_t* from = block + 64 + part % 2 * 16 * kPanelColumns + first * 64;
+  _Pragma("GCC unroll 1") for (int64_t k = part * 32; k < part * 32 + 32; k += 8) {
+    if (k % kPrefetchWidth == 0) ahead.advance();
+    UNROLL for (int high = 0; high < 2; ++high) {
+      Bits w[kTileVectors];
+      UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        w[v] = decode(load<Bits>(from + v * 64) >> 4 * high & 0x0f0f0f0f);
+      }
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        Bits x = splat_bits(inputs[r].levels + k + 4 * high);
+        UNROLL for (int v = 0; v < kTileVectors; ++v) {
+          partials[r][v] = dot_nibbles(partials[r][v], w[v], x);
+        }
+      }
+    }
+    from += kPanelVectors * 64;
+  }
+}
+
+// The weights have a zero point of 8, and their parts' scales are int8.
 struct Int4 {
-  static constexpr int kBlockBytes = 64 + kBlockWidth * kPanelColumns / 2;
+  static constexpr int kBlockBytes = kNibbleBlockBytes;
+  static constexpr bool kHasScales = true;
   using Inputs = QuantizedInputs;
 
   template <int Count>
@@ -199,32 +241,14 @@ struct Int4 {
                        PanelRow* out) {
     Bits sums[Rows][kTileVectors] = {};
     for (int64_t part = 0; part < 2 * weights.blocks; ++part) {
-      const uint8_t* block = weights.data + part / 2 * kBlockBytes;
-      const uint8_t* from = block + 64 + part % 2 * 16 * kPanelColumns + first * 64;
       Bits partials[Rows][kTileVectors];
       UNROLL for (int r = 0; r < Rows; ++r) {
         Bits offset = splat_bits(inputs[r].offsets + part);
         UNROLL for (int v = 0; v < kTileVectors; ++v) partials[r][v] = offset;
       }
-      _Pragma("GCC unroll 1") for (int64_t k = part * 32; k < part * 32 + 32; k += 8) {
-        if (k % kPrefetchWidth == 0) ahead.advance();
-        UNROLL for (int high = 0; high < 2; ++high) {
-          Bits w[kTileVectors];
-          UNROLL for (int v = 0; v < kTileVectors; ++v) {
-            w[v] = load<Bits>(from + v * 64) >> 4 * high & 0x0f0f0f0f;
-          }
-          UNROLL for (int r = 0; r < Rows; ++r) {
-            Bits x = splat_bits(inputs[r].levels + k + 4 * high);
-            UNROLL for (int v = 0; v < kTileVectors; ++v) {
-              partials[r][v] = dot_nibbles(partials[r][v], w[v], x);
-            }
-          }
-        }
-        from += kPanelVectors * 64;
-      }
+      multiply_nibbles(partials, inputs, weights, part, first, ahead, [](Bits w) { return w; });
       UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        auto bytes = load<Bytes16>(block + part % 2 * kPanelColumns + (first + v) * kLanes);
-        Bits scales = widen_scales(__builtin_convertvector(bytes, Ints));
+        Bits scales = widen_scales(part_scales(weights, part, first + v));
         UNROLL for (int r = 0; r < Rows; ++r) {
           sums[r][v] = add_scaled(sums[r][v], partials[r][v], scales);
         }

@@ -2,13 +2,14 @@
 //
 //   weights    uint8 [panels, blocks, bytes of a block]; see linear_formats.h
 //   bias       float [panels, 32]
-//   scales     float [panels, groups, 32]; only if quantized
+//   scales     float [panels, groups, 32]; only for int16, int8 and int4
 //   transform  float [2, 64 x blocks]; only if quantized: the input's mean, and its gain
 //
 // If it is gated, a panel has 16 gate columns and 16 up columns, for activation(gate) * up.
 #pragma once
 
 #include "linear_formats.h"
+#include "mxfp4.h"
 
 namespace {
 
@@ -18,6 +19,7 @@ constexpr int64_t kMostBandRows = 128, kLeastBandRows = 32, kBandBytes = 384 << 
 struct MatrixOptions {
   int64_t width, outputs, activation;
   bool gated;
+  float clamp = 0, soft_cap = 0;
 };
 
 template <class Format>
@@ -39,14 +41,14 @@ struct Matrix : MatrixOptions {
       return "out_features must end in the last panel of weights";
     }
     if (!bias.has_shape(panels, kPanelColumns)) return "bias must be [panels, 32]";
-    if (kIsQuantized && !scales.has_shape(panels, groups, kPanelColumns)) {
+    if (Format::kHasScales && !scales.has_shape(panels, groups, kPanelColumns)) {
       return "scales must be [panels, groups, 32]";
     }
     if (kIsQuantized && !transform.has_shape(2, blocks * kBlockWidth)) {
       return "transform must be [2, 64 x blocks]";
     }
-    bool is_known = activation >= kIdentity && activation <= kRelu;
-    return is_known ? nullptr : "activation must be from 0 to 4";
+    bool is_known = activation >= kIdentity && activation <= (gated ? kClampedSwiglu : kSigmoid);
+    return is_known ? nullptr : "activation must be from 0 to 5, or if gated 6";
   }
 
   // The size of bands that share these rows evenly.
@@ -94,10 +96,12 @@ struct Matrix : MatrixOptions {
       for (int64_t v = 0, column = start; column < end; ++v, column += kLanes) {
         Floats value = activate(sums[r][v], activation);
         if (gated) value *= sums[r][1];
+        if (activation == kClampedSwiglu) value = clamped_swiglu(sums[r][0], sums[r][1], clamp);
         if (addend) {
           value += addend_width == 1 ? splat(addend[r])
                                      : load_some(addend + r * outputs + column, end - column);
         }
+        if (soft_cap) value = soft_capped(value, soft_cap);
         store_some(y + r * outputs + column, value, end - column);
       }
     }
@@ -113,7 +117,7 @@ struct Matrix : MatrixOptions {
     auto* data = static_cast<const uint8_t*>(weights.data) + panel * blocks * Format::kBlockBytes;
     for (int64_t group = 0; group < groups; ++group, inputs += stride) {
       Weights slab = {data, nullptr, blocks_of(group)};
-      if constexpr (kIsQuantized) {
+      if constexpr (Format::kHasScales) {
         slab.scales = static_cast<float*>(scales.data) + (panel * groups + group) * kPanelColumns;
         __builtin_prefetch(slab.scales), __builtin_prefetch(slab.scales + kLanes);
       }
@@ -134,12 +138,12 @@ struct Matrix : MatrixOptions {
   }
 };
 
-// Returns `body.template operator()<Format>()`, for the format with so many bits in a weight.
+// Returns `body.template operator()<Format>()`, for the format of an operator's weights.
 template <class Body>
-Error with_format(int64_t bits, Body body) {
-  switch (bits) {
+Error with_format(const Attributes& options, Body body) {
+  switch (options.bits) {
     case 4:
-      return body.template operator()<Int4>();
+      return options.mxfp4 ? body.template operator()<Mxfp4>() : body.template operator()<Int4>();
     case 8:
       return body.template operator()<Int8>();
     case 16:

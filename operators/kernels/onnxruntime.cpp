@@ -36,11 +36,13 @@ Attributes read_attributes(const Api* api, Handle info) {
   Attributes attributes = {};
 #define READ(type, name) \
   ReleaseStatus(api, KernelInfoGetAttribute_##type(api, info, #name, &attributes.name))
-  READ(int64, bits), READ(int64, norm), READ(float, epsilon);
-  READ(int64, out_features), READ(int64, activation), READ(int64, gated);
-  READ(int64, experts_per_token), READ(int64, renormalize);
+  READ(int64, bits), READ(int64, norm), READ(int64, gated);
+  READ(int64, out_features), READ(int64, activation), READ(int64, mxfp4);
+  READ(int64, experts_per_token), READ(int64, renormalize), READ(int64, sigmoid_scores);
   READ(int64, layer), READ(int64, heads), READ(int64, kv_heads), READ(int64, window);
-  READ(int64, shares_kv), READ(float, scale);
+  READ(int64, shares_kv), READ(int64, value_norm), READ(int64, scale_period);
+  READ(int64, key_size), READ(int64, delta_rule);
+  READ(float, epsilon), READ(float, scale), READ(float, clamp), READ(float, soft_cap);
   return attributes;
 }
 
@@ -120,13 +122,16 @@ constexpr CustomOp callbacks() {
 constexpr Operator kOperators[] = {
     {callbacks(), "Linear", &Isa::linear, 3, 9,
      {kFloat, kUint8, kFloat, kFloat, kFloat, kFloat, kInt32, kInt32, kFloat}},
-    {callbacks(), "PagedAttention", &Isa::attention, 5, 9,
-     {kFloat, kUint8, kInt32, kInt32, kInt32, kFloat, kFloat, kFloat, kFloat}},
+    {callbacks(), "PagedAttention", &Isa::attention, 5, 11,
+     {kFloat, kUint8, kInt32, kInt32, kInt32, kFloat, kFloat, kFloat, kFloat, kFloat, kFloat}},
     {callbacks(), "ShortConvolution", &Isa::convolution, 6, 7,
      {kFloat, kUint8, kInt32, kInt32, kInt32, kFloat, kFloat}},
-    {callbacks(), "Experts", &Isa::experts, 3, 11,
-     {kFloat, kFloat, kFloat, kUint8, kFloat, kFloat, kFloat, kUint8, kFloat, kFloat, kFloat}},
-    {callbacks(), "AddNormed", &Isa::add_normed, 3, 3, {kFloat, kFloat, kFloat}},
+    {callbacks(), "LinearAttention", &Isa::linear_attention, 6, 8,
+     {kFloat, kUint8, kInt32, kInt32, kInt32, kFloat, kFloat, kFloat}},
+    {callbacks(), "Experts", &Isa::experts, 2, 12,
+     {kFloat, kFloat, kFloat, kUint8, kFloat, kFloat, kFloat, kUint8, kFloat, kFloat, kFloat,
+      kFloat}},
+    {callbacks(), "AddNormed", &Isa::add_normed, 2, 3, {kFloat, kFloat, kFloat}},
 };
 // clang-format on
 

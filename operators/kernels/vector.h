@@ -73,8 +73,9 @@ constexpr int kTileRows = 4, kTileVectors = 1;
 // Each instruction set defines:
 //   dot_shorts    sums + the products of each lane's two int16
 //   dot_bytes     sums + the products of each lane's four uint8 weights and int8 inputs
-//   dot_nibbles   the same for weights below 16, into a partial sum that fits in 16 bits
-//   add_scaled    sums + such a partial sum times a scale from `widen_scales`
+//   dot_nibbles   the same for small weights, into a partial sum that may have 16-bit halves
+//   widen_partial such a partial sum in 32 bits
+//   add_scaled    sums + a partial sum that fits in 16 bits, times a scale from `widen_scales`
 // Two neighbouring inputs sum to at most 128, so two products always fit in 16 bits.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 
@@ -86,6 +87,7 @@ constexpr int kTileRows = 4, kTileVectors = 1;
 INLINE Bits dot_shorts(Bits sums, Bits a, Bits b) { return VNNI(dpwssd, sums, a, b); }
 INLINE Bits dot_bytes(Bits sums, Bits w, Bits x) { return VNNI(dpbusd, sums, w, x); }
 INLINE Bits dot_nibbles(Bits partial, Bits w, Bits x) { return dot_bytes(partial, w, x); }
+INLINE Bits widen_partial(Bits partial) { return partial; }
 INLINE Bits widen_scales(Ints scales) { return Bits(scales) & 0xffff; }
 INLINE Bits add_scaled(Bits sums, Bits partial, Bits scales) {
   return dot_shorts(sums, partial, scales);
@@ -107,6 +109,7 @@ INLINE Bits dot_nibbles(Bits partial, Bits w, Bits x) {
 }
 // The instruction is signed, so this takes the weights' zero point off by itself.
 INLINE Bits dot_bytes(Bits sums, Bits w, Bits x) { return dot_nibbles(sums, w ^ 0x80808080, x); }
+INLINE Bits widen_partial(Bits partial) { return partial; }
 INLINE Bits widen_scales(Ints scales) { return Bits(scales); }
 INLINE Bits add_scaled(Bits sums, Bits partial, Bits scales) { return sums + partial * scales; }
 
@@ -126,8 +129,9 @@ INLINE Bits multiply_shorts(Bits a, Bits b) {
 }
 #endif
 INLINE Bits dot_shorts(Bits sums, Bits a, Bits b) { return sums + multiply_shorts(a, b); }
+INLINE Bits widen_partial(Bits partial) { return multiply_shorts(partial, 0x00010001 + Bits{}); }
 INLINE Bits dot_bytes(Bits sums, Bits w, Bits x) {
-  return dot_shorts(sums, multiply_bytes(w, x), 0x00010001 + Bits{});
+  return sums + widen_partial(multiply_bytes(w, x));
 }
 // Here a partial sum is two 16-bit halves, which saves widening each product.
 INLINE Bits dot_nibbles(Bits partial, Bits w, Bits x) {
@@ -148,6 +152,21 @@ INLINE uint32_t nibble_offset(int32_t total) { return -8 * total; }
 INLINE uint32_t byte_offset(int32_t total) { return -128 * total; }
 INLINE uint32_t nibble_offset(int32_t total) { return -8 * total & 0xffff; }
 #endif
+
+// Replaces each byte, which is below 16, with that entry of the table.
+INLINE Bits look_up_bytes(Bytes16 table, Bits indices) {
+  Bits tables;
+  UNROLL for (int at = 0; at < 64; at += 16) store(reinterpret_cast<char*>(&tables) + at, table);
+#if defined(__AVX2__)
+  return X86(shuffle_epi8, tables, indices);
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return EACH(uint8x16_t, vqtbl1q_u8, tables, indices);
+#else
+  auto* bytes = reinterpret_cast<uint8_t*>(&indices);
+  for (int at = 0; at < 64; ++at) bytes[at] = reinterpret_cast<const uint8_t*>(&tables)[bytes[at]];
+  return indices;
+#endif
+}
 
 // Only for float32 products. The portable form rounds twice, so its last bits differ.
 INLINE Floats multiply_add(Floats sums, Floats a, Floats b) {

@@ -1,7 +1,7 @@
 """Runs a graph that tokenloom built, on the blocks of a KV cache."""
 
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,8 @@ class BuiltModel:
             "starts": starts,
             "past": [segment.table.length for segment in segments],
             "logit_rows": logit_rows,
+            "logit_starts": [0, *accumulate(segment.num_logits for segment in segments)],
+            "logit_past": [s.table.length + len(s.tokens) - s.num_logits for s in segments],
         }
         if self._adapters:
             lists["token_adapters"] = adapters
@@ -49,8 +51,7 @@ class BuiltModel:
         for number, group in enumerate(self._groups):
             feeds |= (_state_feeds if group.is_recurrent else _page_feeds)(number, segments)
         [logits] = self._session.run(None, feeds | self._fixed_feeds)
-        ends = accumulate(segment.num_logits for segment in segments)
-        return [logits[end - s.num_logits : end] for s, end in zip(segments, ends, strict=True)]
+        return [logits[start:end] for start, end in pairwise(lists["logit_starts"])]
 
     def _index_of(self, adapter: str) -> int:
         if adapter not in self._adapters:

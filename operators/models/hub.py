@@ -48,7 +48,7 @@ def fetch(repo: str, commit: str, choose: Callable[[list[str]], list[str]]) -> P
     wanted = choose(listed or _listing(repo, commit))
     missing = [name for name in wanted if not (folder / name).exists()]
     if missing:
-        size = _size_to_download(repo, commit, missing)
+        size = size_to_download(repo, commit, missing)
         _check_disk(repo, folder, size)
         logger.info("Downloading %s of %s from the Hugging Face hub", _bytes(size), repo)
     if missing or not listed:  # It caches the listing too.
@@ -81,7 +81,7 @@ def _offline_listing(repo: str, folder: Path, listed: list[str]) -> list[str]:
     return sorted(names)
 
 
-def _size_to_download(repo: str, commit: str, names: list[str]) -> int:
+def size_to_download(repo: str, commit: str, names: list[str]) -> int:
     """A file that another commit shares is here already."""
     files = (hf_hub_download(repo, name, revision=commit, dry_run=True) for name in names)
     return sum(file.file_size or 0 for file in files if file.will_download)

@@ -29,7 +29,7 @@ from operators.models.tokenizer import (
     tokenizer_size,
     warn_of_extra_tokens,
 )
-from operators.models.weight_files import checkpoint_inputs
+from operators.models.weights.files import checkpoint_inputs
 
 logger = logging.getLogger("tokenloom")
 
@@ -62,6 +62,7 @@ def _prepare_built_graph(model: str, precision: Precision, adapter: Path | None)
         from operators.models.adapters.merged import MergedCheckpoint
         from operators.models.build.builder import build_graph
         from operators.models.build.calibration import sample_chat
+        from operators.models.build.size import Size
         from operators.models.families import read_transformer
 
         logger.info(
@@ -70,8 +71,8 @@ def _prepare_built_graph(model: str, precision: Precision, adapter: Path | None)
         merged = MergedCheckpoint(source, adapter) if adapter else None
         transformer, checkpoint = read_transformer(source, merged)
         tokenizer, config = _tokenizer_of(source, adapter), read_json(source / "config.json")
-        shapes, chat = checkpoint.shapes, sample_chat(tokenizer)
-        graph = build_graph(transformer, shapes, precision, tokenizer.encode, folder, chat)
+        size, chat = Size.of(source, checkpoint.vocab_size), sample_chat(tokenizer)
+        graph = build_graph(transformer, size, precision, tokenizer.encode, folder, chat)
         checkpoint.refuse_unused()
         has_own = adapter is not None and (adapter / _GENERATION_CONFIG).exists()
         _save(folder, graph, tokenizer, adapter if adapter and has_own else source, config)

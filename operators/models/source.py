@@ -12,7 +12,7 @@ from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from operators.interface.errors import ModelLoadError
-from operators.models.hub import fetch
+from operators.models.hub import fetch, size_to_download, snapshot_folder
 from operators.models.pins import pinned
 from operators.models.revisions import resolve
 from operators.models.tokenizer import TEMPLATES_FOLDER
@@ -87,6 +87,17 @@ def list_files(model: str) -> tuple[Path, list[str]]:
     folder = locate(model, list_only)
     local = [*folder.glob("*"), *folder.glob("*/*.onnx")]
     return folder, on_hub or [file.relative_to(folder).as_posix() for file in local]
+
+
+def bytes_to_download(model: str, names: list[str]) -> int:
+    """Of these files of a pinned model, without those that are here already."""
+    if _local_path(model):
+        return 0
+    repo, commit = _hub_name(model)
+    assert commit
+    missing = [name for name in names if not (snapshot_folder(repo, commit) / name).exists()]
+    with _hub_errors(model, commit):
+        return size_to_download(repo, commit, missing)
 
 
 def refuse_gguf(model: str, names: list[str]) -> None:

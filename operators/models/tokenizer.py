@@ -23,11 +23,15 @@ def has_vocabulary(folder: Path) -> bool:
     return any((folder / name).exists() for name in _VOCABULARY_FILES)
 
 
-def load_tokenizer(folder: Path, chat_template: str | None = None) -> Any:
-    """`chat_template` replaces all of its own."""
-    # Without a vocabulary, transformers makes an empty tokenizer and says nothing.
+def require_vocabulary(folder: Path) -> None:
+    """Without one, transformers makes an empty tokenizer and says nothing."""
     if not has_vocabulary(folder):
         raise ModelLoadError(f"{folder} has no tokenizer.json; save the tokenizer beside the model")
+
+
+def load_tokenizer(folder: Path, chat_template: str | None = None) -> Any:
+    """`chat_template` replaces all of its own."""
+    require_vocabulary(folder)
     try:
         tokenizer = _from_files(folder)
     except Exception as error:  # The Rust tokenizer raises bare Exceptions.

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from operators.graph.operator import Operator
 from operators.interface.errors import InvalidRequestError, unknown_name
+from operators.models.multimodal import MULTIMODAL_ARCHITECTURES
 
 ClassT = TypeVar("ClassT", bound=type[Operator])
 
@@ -32,7 +33,7 @@ BUILT_IN = (
         "text_generation",
         "operators.generation.local.pipeline:TextGenerationPipeline",
         aliases=("code_generation", "code_gen", "codegen", "opt", "mpt", "llama", "bloom"),
-        architectures=("ForCausalLM", "LMHeadModel", "Gemma3ForConditionalGeneration"),
+        architectures=("ForCausalLM", "LMHeadModel", *MULTIMODAL_ARCHITECTURES.values()),
         generates=True,
     ),
     Task(

@@ -4,6 +4,7 @@ The layers of one kind form a group, whose memory comes in blocks of one size. A
 another layer's KV keeps nothing, and so belongs to no group.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -119,6 +120,12 @@ class CacheLayout:
     def most_bytes(self, length: int, chunk_tokens: int) -> int:
         """The most that a sequence holds on its way to this length."""
         return sum(g.block_bytes * g.most_blocks(length, chunk_tokens) for g in self.groups)
+
+    def longest_within(self, budget: int, most: int, chunk_tokens: int) -> int:
+        """The length, up to `most`, that one sequence can reach with so many bytes."""
+        return bisect_right(
+            range(1, most + 1), budget, key=lambda n: self.most_bytes(n, chunk_tokens)
+        )
 
     def keys_for(self, prefixes: Prefixes, lengths: Iterable[int], skip: int = 0) -> list[BlockKey]:
         """The blocks that it takes to go on from each of `lengths`, in the order of their tokens.

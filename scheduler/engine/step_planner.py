@@ -19,14 +19,18 @@ class Step(NamedTuple):
 
 
 def plan_step(
-    drafts: Sequence[int], prompts: Sequence[WaitingPrompt], budget: int, turn: int
+    drafts: Sequence[int],
+    prompts: Sequence[WaitingPrompt],
+    budget: int,
+    turn: int,
+    most_drafts: int = MEMORY_BOUND_TOKENS,
 ) -> Step:
     """`drafts` has the length of each row's draft, and `prompts` is in order of arrival.
 
     Every row gets its next token. `budget` bounds the draft and prompt tokens beside those, and
     `turn` counts the earlier steps that had prompts.
     """
-    room = min(MEMORY_BOUND_TOKENS - len(drafts), budget // 2 if prompts else budget)
+    room = min(MEMORY_BOUND_TOKENS - len(drafts), budget // 2 if prompts else budget, most_drafts)
     granted = _share_evenly(drafts, max(room, 0))
     return Step(granted, _choose_chunks(prompts, budget - sum(granted), turn))
 

@@ -4,23 +4,34 @@ import copy
 
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIALS = ["<unk>", "<s>", "</s>"]
 BOS, EOS = 1, 2
 VOCAB_SIZE = 288  # A little more than the tokenizers have, as in many real models.
+_TOWER = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
+_PATCHES = {"image_size": 4, "patch_size": 2}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+_QWEN_IMAGES = {"vision_config": _QWEN_TOWER | {"out_hidden_size": 64, "patch_size": 2}}
+_GEMMA_TOWER = _TOWER | {"num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 4}
 _IMAGE_OPTIONS = {
-    "vision_config": {
-        "hidden_size": 8,
-        "intermediate_size": 8,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 1,
-        "image_size": 4,
-        "patch_size": 2,
-    },
-    "mm_tokens_per_image": 4,
-    "initializer_range": 0.1,
+    "gemma3": {"vision_config": _TOWER | _PATCHES, "mm_tokens_per_image": 4},
+    "gemma4": {"vision_config": _GEMMA_TOWER},
+    "gemma4_unified": {"vision_config": {"mm_embed_dim": 8, "output_proj_dims": 8}},
+    "mistral3": {"vision_config": _TOWER | _PATCHES | {"model_type": "pixtral", "head_dim": 8}},
+    "qwen3_5": _QWEN_IMAGES,
+    "qwen3_5_moe": _QWEN_IMAGES,
 }
 
 
@@ -63,7 +74,7 @@ def sentencepiece_tokenizer():
 
 
 def save_tiny_model(
-    folder, model_type="llama", *, tokenizer=None, dtype=torch.float32, shard="1GB", **options
+    folder, model_type="llama", /, *, tokenizer=None, dtype=torch.float32, shard="1GB", **options
 ):
     sizes = {
         "vocab_size": VOCAB_SIZE,
@@ -78,22 +89,46 @@ def save_tiny_model(
         "eos_token_id": EOS,
     }
     options = copy.deepcopy(sizes | options)  # transformers edits nested options in place.
-    if model_type == "gemma3":
-        options = {"text_config": options} | _IMAGE_OPTIONS
+    if model_type in _IMAGE_OPTIONS:
+        outer = {"text_config": options, "initializer_range": options["initializer_range"]}
+        options = outer | copy.deepcopy(_IMAGE_OPTIONS[model_type])
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **options))
+    model = _auto_class(model_type).from_config(AutoConfig.for_model(model_type, **options))
     with torch.no_grad():
         # Norm weights start at one and biases at zero, which would hide a graph that omits them.
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.add_(torch.randn_like(parameter) * 0.2)
+        _give_trained_values(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     (tokenizer or byte_level_tokenizer()).save_pretrained(folder)
     return folder
 
 
+def _give_trained_values(model):
+    """For the tensors whose first values are unlike those of any trained model."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):  # With dt_bias, the decays go from almost 1 to almost 0.
+            tensor.copy_(torch.linspace(-6, 3, len(tensor)))
+        elif name.endswith("dt_bias"):
+            tensor.copy_(torch.linspace(-4, 2, len(tensor)))
+        elif name.endswith("layer_scalar"):
+            tensor.uniform_(0.3, 0.9)
+        elif name.endswith(("expert_bias", "_proj_bias")):
+            tensor.normal_(0, 0.1)
+        elif name.endswith("sinks"):
+            tensor.normal_(1, 2)
+        elif name.endswith("k_norm.weight") and "gemma4" in model.config.model_type:
+            tensor *= len(tensor) ** -0.5  # Its attention has no other scale.
+
+
+def _auto_class(model_type):
+    return AutoModelForImageTextToText if model_type in _IMAGE_OPTIONS else AutoModelForCausalLM
+
+
 def load_reference(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    model_type = AutoConfig.from_pretrained(model).model_type
+    return _auto_class(model_type).from_pretrained(model, dtype=torch.float32).eval()
 
 
 def reference_logits(reference, ids):

@@ -27,6 +27,10 @@ def _each(tensors, *endings):
     return [tensor for name, tensor in sorted(tensors.items()) if name.endswith(endings)]
 
 
+def _embedding(tensors):
+    return _each(tensors, "embed_tokens.weight")[0]
+
+
 def _heads(tensor, config):
     return tensor.reshape(-1, config["head_dim"], *tensor.shape[1:])
 
@@ -38,6 +42,20 @@ def _hundreds(rng, *shape):
 def _slowest_pairs(config):
     half = config["head_dim"] // 2
     return [half - 2, half - 1, 2 * half - 2, 2 * half - 1]
+
+
+def sharp_logits(tensors, config, rng):
+    tensors["lm_head.weight"] *= 3
+
+
+def outliers_before_the_output(tensors, config, rng):
+    """In a recurrent layer's result, by way of its norm. The model's function stays the same."""
+    for name in [
+        name for name in tensors if name.endswith(("attn.norm.weight", "mamba.norm.weight"))
+    ]:
+        size = len(tensors[name])
+        tensors[name][3] *= 300
+        tensors[name.replace(".norm.", ".out_proj.")][:, 3::size] /= 300
 
 
 def key_biases(tensors, config, rng):
@@ -85,13 +103,12 @@ def outlier_channels(tensors, config, rng):
 
 def residual_outliers(tensors, config, rng):
     """Two channels of the residual stream are far larger than the others, for every token."""
-    embedding = tensors["model.embed_tokens.weight"]
+    embedding = _embedding(tensors)
     embedding[:, [9, 40]] = embedding[:, [9, 40]] * 20 + 30 * embedding.std()
 
 
 def massive_first_token(tensors, config, rng):
-    embedding = tensors["model.embed_tokens.weight"]
-    embedding[FIRST_TOKEN, [11, 50]] = 5000, -3000
+    _embedding(tensors)[FIRST_TOKEN, [11, 50]] = 5000, -3000
 
 
 def large_norm_weights(tensors, config, rng):

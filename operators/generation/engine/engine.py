@@ -39,6 +39,7 @@ class Engine:
         """`paces_chunks` sizes chunks by time, so the logits must not depend on the chunks."""
         self._model, self._context = model, context
         self._budget, self._paces_chunks = limits.chunk_tokens, paces_chunks
+        self._most_drafts = limits.draft_tokens
         self._speculator, self._threads = speculator, threads
         self._costs: defaultdict[int, StepCost] = defaultdict(StepCost)  # By number of threads.
         self._kv, self._cache = kv, kv.cache
@@ -152,7 +153,8 @@ class Engine:
         if prompts and self._paces_chunks:
             budget = paced_budget(self._cost, len(batch), others, budget)
         waiting = [WaitingPrompt(row.behind, row.kv.next_page) for row in prompts]
-        step = plan_step(list(map(len, drafts)), waiting, budget, self._prefill_steps)
+        lengths = list(map(len, drafts))
+        step = plan_step(lengths, waiting, budget, self._prefill_steps, self._most_drafts)
         self._steps += 1
         self._prefill_steps += bool(prompts)
         segments = {}

@@ -7,9 +7,9 @@ import numpy as np
 
 from operators.interface.errors import ModelLoadError
 from operators.models.adapters.config import AS_THE_MODEL, MERGE
-from operators.models.adapters.low_rank import LowRank
 from operators.models.adapters.weights import EMBEDDINGS, HEAD, AdapterWeights, plain_name
-from operators.models.checkpoint import Checkpoint
+from operators.models.weights.checkpoint import Checkpoint
+from operators.models.weights.low_rank import LowRank
 
 
 class AdapterCheckpoint(Checkpoint):

@@ -15,12 +15,12 @@ from onnx import helper, numpy_helper
 
 from operators.kernels import layout
 from operators.models.adapters.checkpoint import AdapterCheckpoint, unsupported
-from operators.models.adapters.low_rank import LowRank, fused
+from operators.models.build.plan import LAYER_EMBEDDINGS_PROJECTION, layer_part
 from operators.models.build.writer import value_info
 from operators.models.families import read_transformer
 from operators.models.info import PreparedModel
+from operators.models.weights.low_rank import LowRank, fused
 
-_MIXERS = "PagedAttention", "ShortConvolution"
 _BASE_INPUTS = 6  # Of Linear.
 _VECTOR_BYTES = 4 * layout.LANES
 
@@ -29,24 +29,21 @@ class AdaptedGraph:
     def __init__(self, base: PreparedModel, weights: BinaryIO) -> None:
         self._source, self._weights = base.source, weights
         self._model = onnx.load(base.graph_path, load_external_data=False)
-        nodes = list(self._model.graph.node)
-        mixers = [n for n, node in enumerate(nodes) if node.op_type in _MIXERS]
-        # An embedding may have a Linear node too, so the layers begin with the first mixer's input.
-        start = [node.output[0] for node in nodes].index(nodes[mixers[0]].input[0])
-        self._linears = [node for node in nodes[start:] if node.op_type == "Linear"]
-        # These see only the tokens whose logits are wanted.
-        self._late = {node.output[0] for node in nodes[mixers[-1] :]}
+        self._late: set[str] = set()  # These values have only the tokens whose logits are wanted.
+        for node in self._model.graph.node:
+            if "logit_rows" in node.input or self._late.intersection(node.input):
+                self._late.update(node.output)
         # For each adapter: its row of the table of each node that it changes.
-        self._rows: list[dict[int, list[int]]] = []
+        self._rows: list[dict[str, list[int]]] = []
 
     def add(self, adapter: Path) -> str:
         """Returns the digest of its content."""
         checkpoint, rows = AdapterCheckpoint(self._source, adapter), {}
-        for index, update in enumerate(self._updates(checkpoint)):
+        for name, update in self._updates(checkpoint):
             if update.is_zero:
                 continue
             place, weights = layout.pack_update(update.down, update.weight, update.bias_or_zeros())
-            rows[index] = [self._weights.tell() // _VECTOR_BYTES, *place]
+            rows[name] = [self._weights.tell() // _VECTOR_BYTES, *place]
             self._weights.write(weights.data)
         checkpoint.refuse_unused()
         self._rows.append(rows)
@@ -56,8 +53,9 @@ class AdaptedGraph:
         graph = self._model.graph
         graph.input.append(value_info("adapter_weights", np.float32, 2))
         graph.input.append(value_info("token_adapters", np.int32, 1))
-        for index in sorted({index for rows in self._rows for index in rows}):
-            node, own = self._linears[index], [rows.get(index) for rows in self._rows]
+        for index, node in enumerate(graph.node):
+            if not any(own := [rows.get(node.name) for rows in self._rows]):
+                continue
             absent = [-1] * len(next(filter(None, own)))
             table = np.array([row or absent for row in own], np.int32)
             graph.initializer.append(numpy_helper.from_array(table, f"adapter_table_{index}"))
@@ -69,14 +67,13 @@ class AdaptedGraph:
         path.write_bytes(self._model.SerializeToString())
         self._weights.write(bytes(_VECTOR_BYTES))  # An empty file cannot be mapped.
 
-    def _updates(self, checkpoint: AdapterCheckpoint) -> Iterator[LowRank]:
-        """One for each Linear node of the layers, in the order in which LayerWriter adds them."""
+    def _updates(self, checkpoint: AdapterCheckpoint) -> Iterator[tuple[str, LowRank]]:
+        """Each with the name of its Linear node."""
         model, _ = read_transformer(self._source, checkpoint)
-        for layer in map(model.layer, range(model.num_layers)):
-            yield fused(*layer.mixer.projections)
-            yield fused(layer.mixer.out)
-            if mlp := layer.mlp:
-                yield fused(mlp.gate, mlp.up, gated=True) if mlp.gate else fused(mlp.up)
-                yield fused(mlp.down)
+        if model.layer_embeddings:
+            yield LAYER_EMBEDDINGS_PROJECTION, fused(model.layer_embeddings.projection)
+        for index, layer in enumerate(map(model.layer, range(model.num_layers))):
+            for role, parts in layer.matrices.items():
+                yield layer_part(index, role), fused(*parts, gated=role == "up" and len(parts) > 1)
             if layer.experts and not fused(layer.experts.router).is_zero:
                 raise unsupported("LoRA on the experts' router")

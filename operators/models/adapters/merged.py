@@ -11,9 +11,9 @@ import numpy as np
 from operators.interface.errors import ModelLoadError
 from operators.models.adapters.config import CONFIG_FILE, MERGE
 from operators.models.adapters.weights import DOWN, EMBEDDINGS, HEAD, UP, AdapterWeights, plain_name
-from operators.models.checkpoint import Checkpoint
 from operators.models.families import read_config
 from operators.models.transformer import Floats, Linear
+from operators.models.weights.checkpoint import Checkpoint
 
 _TOKEN_ROWS = ".trainable_tokens_delta"  # Despite their name, they replace the table's rows.
 

@@ -34,7 +34,8 @@ from operators.models.source import (
     safetensors_files,
 )
 from operators.models.tokenizer import TEMPLATES_FOLDER
-from operators.models.weight_files import checkpoint_inputs
+from operators.models.weights.files import checkpoint_inputs
+from operators.models.weights.quantization_config import read_quantization
 
 logger = logging.getLogger("tokenloom")
 
@@ -79,7 +80,7 @@ def _configured_base(folder: Path) -> str:
         raise ModelLoadError(
             f"its base {name!r} cannot be found. {_NAME_THE_BASE} The cause: {error}"
         ) from None
-    if base_config.get("quantization_config"):
+    if base_config.get("quantization_config") and not read_quantization(base_config).form:
         raise ModelLoadError(
             f"its base {name!r} is a quantized copy, as QLoRA trains on, and tokenloom needs the "
             f"unquantized model that the copy was made from. {_NAME_THE_BASE}"

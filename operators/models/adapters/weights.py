@@ -9,9 +9,9 @@ from safetensors import SafetensorError, safe_open
 
 from operators.interface.errors import ModelLoadError
 from operators.models.adapters.config import CONFIG_FILE, WEIGHTS_FILE, read_config
-from operators.models.adapters.low_rank import LowRank
-from operators.models.checkpoint import without_wrappers
 from operators.models.transformer import Floats
+from operators.models.weights.checkpoint import without_wrappers
+from operators.models.weights.low_rank import LowRank
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 EMBEDDINGS, HEAD = ("embed_tokens", "wte"), "lm_head"
@@ -19,7 +19,10 @@ EMBEDDINGS, HEAD = ("embed_tokens", "wte"), "lm_head"
 _ROOTS = re.compile(r"^((base_model|model|language_model|transformer)\.)*")
 # peft adds these to the names of a module that it wraps, and some trainers save them.
 _PEFT_PARTS = re.compile(r"\.(default|modules_to_save|token_adapter)(?=\.|$)")
-_OF_A_PROJECTION = re.compile(r"\.\d+\.(?!.*(ln_|norm)).*\.(lora_[AB]\.weight|bias)$")
+_OF_A_PROJECTION = re.compile(
+    r"(\.\d+\.(?!.*(ln_|norm|conv1d\.|\.conv\.conv\.)).*|^per_layer_model_projection)"
+    r"\.(lora_[AB]\.weight|bias)$"
+)
 
 
 class AdapterWeights:

@@ -1,7 +1,7 @@
 """Builds a checkpoint's graph. A quantized one must pass a check against float32."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from operators.models.build.graph import write_graph
 from operators.models.build.plan import Plan, Promotion
 from operators.models.build.probe import Probe
 from operators.models.build.progress import progress_bar
-from operators.models.build.resources import Size, require_probe_memory, require_resources
+from operators.models.build.resources import require_probe_memory, require_resources
+from operators.models.build.size import Size
 from operators.models.info import BuiltGraph, Precision
 from operators.models.transformer import Floats, Transformer
 
@@ -30,16 +31,15 @@ _TABLE_WORK = {"float32": 2.0, "int8": 1.5, "int4": 0.4}
 
 def build_graph(
     model: Transformer,
-    shapes: Mapping[str, tuple[int, ...]],
+    size: Size,
     precision: Precision,
     encode: Callable[[str], list[int]],
     folder: Path,
     chat: Sequence[int] = (),
 ) -> BuiltGraph:
-    """`shapes` are those of the checkpoint's tensors, and `chat` is a sample for calibration."""
+    """`chat` is a sample for calibration."""
     calibration = None if precision == "float32" else Calibration(model, encode, precision, chat)
-    size = Size.of(model, shapes)
-    require_resources(model, size, precision, calibration, folder)
+    require_resources(size, precision, calibration, folder)
     builder = _Builder(model, size, precision, calibration, folder)
     graph, expected = builder.write(f"Building {precision}", Plan(precision))
     if not calibration or expected is None:
@@ -47,7 +47,7 @@ def build_graph(
     if graph.checked_kl <= KL_LIMITS[precision]:
         logger.info("%s is within a mean KL of %.4f from float32", precision, graph.checked_kl)
         return graph
-    require_probe_memory(model, size, precision, calibration)
+    require_probe_memory(size, precision, calibration)
     probe = Probe(calibration, expected)
     del expected
     return builder.promoted(graph.checked_kl, probe)
@@ -67,7 +67,11 @@ class _Builder:
         """Writes the graph and checks it. It also returns the logits that the check expects."""
         model, calibration, folder = self.model, self.calibration, self.folder
         # Work is counted in layers. Beyond them there are the embedding, the head and the check.
-        tables = _TABLE_WORK[self.precision] * self.size.table / max(self.size.layers, 1)
+        tables = (
+            _TABLE_WORK[self.precision]
+            * self.size.table
+            / max(self.size.dense + self.size.experts, 1)
+        )
         work = model.num_layers * (1 + tables + 0.1)
         with progress_bar(title, work) as bar:
             graph, expected = write_graph(model, plan, calibration, probe, folder, bar.update)

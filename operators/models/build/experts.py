@@ -1,7 +1,7 @@
 """Writes a layer's experts as one operator. They are read and quantized one at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from operators.models.build.probe import Probe
 from operators.models.build.quantization import PackedMatrix, pack_float32, quantize
 from operators.models.build.writer import DOMAIN, GraphWriter, Value
 from operators.models.transformer import Experts, Floats, Linear, Mlp, Transformer
+from operators.models.weights.mxfp4 import Mxfp4Linear
 
 # An expert that fewer calibration tokens choose also gets those that came closest to choosing it.
 _LEAST_SAMPLES = 256
@@ -30,18 +31,38 @@ class ExpertWriter:
     calibration: Calibration | None
     probe: Probe | None
 
-    def experts(self, part: str, x: Value, experts: Experts, residual: Value) -> Value:
+    def experts(
+        self, part: str, x: Value, experts: Experts, residual: Value | None = None
+    ) -> Value:
         packed: list[_Packed] = []
-        bits, size = self.plan.bits(part), 0
-        samples = residual.samples.copy() if self.calibration else None
-        routes = self._routes(x.samples, experts) if self.calibration else None
+        bits, size, is_mxfp4 = self.plan.bits(part), 0, False
+        activation = self._activation(experts)
+        samples = routes = None
+        if self.calibration:
+            samples = residual.samples.copy() if residual else np.zeros_like(x.samples)
+            routes = self._routes(x.samples, experts)
         for mlp in map(experts.expert, range(len(experts.router.weight))):
             inner_size, gated = len(mlp.up.weight), _gated(mlp)
             size += gated.weight.size + mlp.down.weight.size
-            if routes:
-                packed.append(self._quantized(gated, mlp.down, bits, next(routes), samples))
-            else:
-                packed.append((pack_float32(gated), pack_float32(mlp.down)))
+            floats = pack_float32(gated), pack_float32(mlp.down)
+            if not routes or samples is None:
+                packed.append(floats)
+                continue
+            route = next(routes)
+            inner = _product(route.inputs, floats[0], inner_size, gated=1, **activation)
+            outputs = _product(inner, floats[1], self.model.hidden_size)
+            samples[route.rows] += outputs * route.weights[:, None]
+            is_mxfp4 = isinstance(gated, Mxfp4Linear) and isinstance(mlp.down, Mxfp4Linear)
+            is_mxfp4 &= part not in self.plan.promoted
+            first, second = (
+                keep_mxfp4(linear, rows[route.is_sample], exact)
+                if is_mxfp4
+                else quantize(linear, rows[route.is_sample], bits, rows[route.is_first])
+                for linear, rows, exact in zip(
+                    (gated, mlp.down), (route.inputs, inner), floats, strict=True
+                )
+            )
+            packed.append((first, second))
 
         # The operator's constant inputs, each as a list with a slice for each expert.
         stacks = [
@@ -49,60 +70,61 @@ class ExpertWriter:
             for matrices in zip(*packed, strict=True)
             for arrays in zip(*matrices, strict=True)
         ]
-        names = [x.name, self.graph.constant(experts.router.weight), residual.name]
+        router, bias = experts.router.weight, _router_bias(experts)
+        names = [x.name, self.graph.constant(router), residual.name if residual else ""]
         names += [self.graph.constant_in_slices(slices) if slices else "" for slices in stacks]
-        attributes: dict[str, Any] = {
-            "bits": bits,
+        names.append(self.graph.constant(bias))
+        attributes = activation | {
+            "bits": 4 if is_mxfp4 else bits,
+            "mxfp4": int(is_mxfp4),
             "norm": 1,
             "epsilon": float(self.model.norm_epsilon),
             "out_features": inner_size,
-            "activation": layout.ACTIVATIONS[self.model.activation],
             "experts_per_token": experts.per_token,
             "renormalize": int(experts.renormalize),
+            "sigmoid_scores": int(experts.sigmoid_scores),
         }
 
         def rounded(rows: slice) -> Floats:
-            inputs = [x.samples[rows], experts.router.weight, residual.samples[rows]]
-            return run_operator("Experts", [*inputs, *map(np.concatenate, stacks)], **attributes)
+            inputs = [x.samples[rows], router, residual.samples[rows] if residual else None]
+            inputs += [np.concatenate(slices) if slices else None for slices in stacks]
+            return run_operator("Experts", [*inputs, bias], **attributes)
 
         if self.probe and samples is not None:
             samples = self.probe.add(Part(part, bits, size), samples, rounded)
         return Value(self.graph.op("Experts", *names, domain=DOMAIN, **attributes), samples)
 
+    def _activation(self, experts: Experts) -> dict[str, Any]:
+        if clamp := experts.swiglu_clamp:
+            return {"activation": layout.ACTIVATIONS["clamped_swiglu"], "clamp": float(clamp)}
+        return {"activation": layout.ACTIVATIONS[self.model.activation]}
+
     def _routes(self, x: Floats, experts: Experts) -> Iterator["_Route"]:
         assert self.calibration
-        x = normed(x, self.model)
+        x, count = normed(x, self.model), len(experts.router.weight)
         # In float64, all CPUs agree on the exponentials.
-        scores = _product(x, experts.router).astype(np.float64)
-        chosen = np.argsort(-scores, axis=1, kind="stable")[:, : experts.per_token]
-        is_chosen = np.zeros(scores.shape, bool)
+        logits = _product(x, pack_float32(experts.router), count).astype(np.float64)
+        ranks, scores = logits, np.exp(logits - logits.max(axis=1, keepdims=True))
+        scores /= scores.sum(axis=1, keepdims=True)
+        if experts.sigmoid_scores:
+            scores = np.exp(-np.logaddexp(0, -logits))
+            ranks = scores + (0 if experts.choice_bias is None else experts.choice_bias)
+        chosen = np.argsort(-ranks, axis=1, kind="stable")[:, : experts.per_token]
+        is_chosen = np.zeros(ranks.shape, bool)
         np.put_along_axis(is_chosen, chosen, True, axis=1)
-        odds = np.exp(scores - scores.max(axis=1, keepdims=True))
-        total = (odds * is_chosen if experts.renormalize else odds).sum(axis=1, keepdims=True)
-        weights = (odds * is_chosen / total).astype(np.float32)
-        shortfalls = np.take_along_axis(scores, chosen[:, -1:], axis=1) - scores
+        weights = scores * is_chosen
+        if experts.renormalize:
+            weights /= weights.sum(axis=1, keepdims=True) + 1e-6 * experts.sigmoid_scores
+        shortfalls = np.take_along_axis(ranks, chosen[:, -1:], axis=1) - ranks
 
         every = np.arange(len(x))
         typical, first = self.calibration.typical(every), self.calibration.first(every)
-        for expert in range(scores.shape[1]):
-            count = max(is_chosen[typical, expert].sum(), _LEAST_SAMPLES)
-            seen = typical[np.argsort(shortfalls[typical, expert], kind="stable")[:count]]
+        for expert in range(count):
+            wanted = max(is_chosen[typical, expert].sum(), _LEAST_SAMPLES)
+            seen = typical[np.argsort(shortfalls[typical, expert], kind="stable")[:wanted]]
             rows = np.union1d(seen, np.flatnonzero(is_chosen[:, expert]))
-            is_sample, is_first = np.isin(rows, seen), np.isin(rows, first)
-            yield _Route(rows, x[rows], weights[rows, expert], is_sample, is_first)
-
-    def _quantized(
-        self, gated: Linear, down: Linear, bits: int, route: "_Route", sums: Any
-    ) -> _Packed:
-        """It also adds the expert's share of the layer's float32 output to `sums`."""
-        activation = layout.ACTIVATIONS[self.model.activation]
-        options = {"out_features": down.weight.shape[1], "activation": activation, "gated": 1}
-        inner = _product(route.inputs, gated, **options)
-        sums[route.rows] += _product(inner, down) * route.weights[:, None]
-        return (
-            quantize(gated, route.inputs[route.is_sample], bits, route.inputs[route.is_first]),
-            quantize(down, inner[route.is_sample], bits, inner[route.is_first]),
-        )
+            own = weights[rows, expert].astype(np.float32)
+            yield _Route(rows, x[rows], own, np.isin(rows, seen), np.isin(rows, first))
 
 
 @dataclass(frozen=True)
@@ -116,12 +138,31 @@ class _Route:
     is_first: np.ndarray  # In its sequence.
 
 
+def _router_bias(experts: Experts) -> Floats | None:
+    return experts.choice_bias if experts.sigmoid_scores else experts.router.bias
+
+
 def _gated(mlp: Mlp) -> Linear:
-    assert mlp.gate
-    weight = layout.interleave(mlp.gate.weight, mlp.up.weight)
-    return Linear(weight, layout.interleave(mlp.gate.bias_or_zeros(), mlp.up.bias_or_zeros()))
+    gate, up = mlp.gate, mlp.up
+    assert gate
+    weight = layout.interleave(gate.weight, up.weight)
+    bias = layout.interleave(gate.bias_or_zeros(), up.bias_or_zeros())
+    if not (isinstance(gate, Mxfp4Linear) and isinstance(up, Mxfp4Linear)):
+        return Linear(weight, bias)
+    codes = layout.interleave(gate.codes, up.codes)
+    exponents = layout.interleave(gate.exponents, up.exponents)
+    return replace(up, weight=weight, bias=bias, codes=codes, exponents=exponents)
 
 
-def _product(x: Floats, linear: Linear, **options: int) -> Floats:
-    attributes = {"bits": 32, "out_features": len(linear.weight)} | options
-    return run_operator("Linear", [x, *pack_float32(linear)], None, **attributes)
+def keep_mxfp4(linear: Linear, samples: Floats, exact: PackedMatrix) -> PackedMatrix:
+    """The published bits as they are. The kernel takes the samples' mean off each row before it
+    rounds that, so the bias becomes the result for the mean, which `exact` gives."""
+    assert isinstance(linear, Mxfp4Linear)
+    mean = samples.mean(axis=0)
+    bias = layout.pack_bias(_product(mean[None], exact, len(linear.weight))[0])
+    transform = layout.padded(np.stack([mean, linear.input_scale]), 1, layout.BLOCK_WIDTH)
+    return PackedMatrix(layout.pack_mxfp4(linear.codes, linear.exponents), bias, None, transform)
+
+
+def _product(x: Floats, matrix: PackedMatrix, outputs: int, **options: Any) -> Floats:
+    return run_operator("Linear", [x, *matrix], None, bits=32, out_features=outputs, **options)

@@ -5,6 +5,7 @@ Inputs, with the tokens of all sequences packed one after another:
     starts                [sequences + 1]  where each sequence's tokens start
     past                  [sequences]      how many tokens each has in its pages
     logit_rows            [wanted]         which tokens need logits
+    logit_starts, logit_past               as starts and past, if only those tokens were new
     is_long               []               whether to use longrope's long factors; only with those
 Each group g of layers in the KV cache has its own:
     blocks_g              [blocks, layers, ...] bytes, which the graph writes to
@@ -22,16 +23,19 @@ import numpy as np
 from operators.models.build.attention import AttentionWriter
 from operators.models.build.cache_groups import CacheGroups
 from operators.models.build.calibration import Calibration
-from operators.models.build.convolution import ConvolutionWriter
 from operators.models.build.experts import ExpertWriter
 from operators.models.build.layers import LayerWriter
 from operators.models.build.matrices import MatrixWriter
 from operators.models.build.plan import Plan
 from operators.models.build.probe import Probe
+from operators.models.build.recurrent import RecurrentWriter
+from operators.models.build.rows import RowWriter
 from operators.models.build.vocabulary import VocabularyWriter
 from operators.models.build.writer import GraphWriter
 from operators.models.info import GRAPH_FILE, WEIGHTS_FILE, BuiltGraph
 from operators.models.transformer import Floats, Transformer
+
+_LOGIT_INPUTS = "logit_rows", "logit_starts", "logit_past"
 
 
 def write_graph(
@@ -45,20 +49,17 @@ def write_graph(
     """With a calibration, it also returns the float32 logits of the check text."""
     with (folder / WEIGHTS_FILE).open("wb") as weights:
         graph = GraphWriter(weights)
-        for name in ("input_ids", "positions", "starts", "logit_rows"):
+        for name in ("input_ids", "positions", "starts", "past", *_LOGIT_INPUTS):
             graph.input(name, np.int32, 1)
         groups = CacheGroups(graph)
         matrices = MatrixWriter(graph, model, plan, calibration, probe)
         attention = AttentionWriter(graph, groups, model, plan, calibration, probe)
-        convolution = ConvolutionWriter(graph, groups, probe or calibration)
+        recurrent = RecurrentWriter(graph, groups, probe or calibration)
         experts = ExpertWriter(graph, model, plan, calibration, probe)
-        layers = LayerWriter(graph, model, matrices, attention, convolution, experts, probe)
+        rows = RowWriter(graph, model.norm_epsilon, probe)
+        layers = LayerWriter(model, matrices, attention, recurrent, experts, rows)
         vocabulary = VocabularyWriter(graph, model, plan, calibration, probe)
-        hidden = vocabulary.embedded()
-        for index in range(model.num_layers):
-            hidden = layers.layer(hidden, index, model.layer(index))
-            after_layer()
-        logits = vocabulary.finish(hidden)
+        logits = vocabulary.finish(layers.layers(vocabulary.embedded(), after_layer))
         graph.op("Identity", logits.name, output=graph.output("logits", np.float32))
         fingerprint = graph.save(folder / GRAPH_FILE)
     facts = BuiltGraph(

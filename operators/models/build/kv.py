@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from operators.models.build.quantization import balancing_gain
-from operators.models.transformer import Attention, Floats, Transformer
+from operators.models.transformer import Attention, Floats
 
 _INT8_ERROR = 0.006  # Of a rounded head, over its length.
 # Attention takes time for each rotating channel of a key that is centred. So a mean stays in as
@@ -14,7 +14,7 @@ _HARMLESS_SCORE_ERROR = 0.05
 
 
 class KvTransform(NamedTuple):
-    """The first three are the last inputs of a PagedAttention operator."""
+    """The first three are inputs of a PagedAttention operator."""
 
     gains: Floats
     key_means: Floats | None = None
@@ -27,45 +27,50 @@ class KvTransform(NamedTuple):
         return self._replace(gains=np.concatenate([query_gains * self.query_balance, key_gains]))
 
 
-def plain_transform(model: Transformer, layer: Attention) -> KvTransform:
+def plain_transform(layer: Attention) -> KvTransform:
     """With only the gains that the model itself has, for each query and key head."""
-    gains = np.ones((model.num_heads + model.num_kv_heads, model.head_size), np.float32)
+    gains = np.ones((layer.heads.total + layer.heads.kv, layer.heads.size), np.float32)
     if norm := layer.head_norm:
-        gains[: model.num_heads], gains[model.num_heads :] = norm.query_gain, norm.key_gain
+        gains[: layer.heads.total], gains[layer.heads.total :] = norm.query_gain, norm.key_gain
     if layer.rotary:
         gains[:, : 2 * len(layer.rotary.frequencies)] *= layer.rotary.gain
     return KvTransform(gains)
 
 
-def fitted_transform(
-    model: Transformer, layer: Attention, qkv: Floats, outputs: Floats
-) -> KvTransform:
+def fitted_transform(layer: Attention, qkv: Floats, outputs: Floats) -> KvTransform:
     """`qkv` and `outputs` are typical rows of the operator's input and output."""
-    gains = plain_transform(model, layer).gains
-    queries_and_keys, values = np.split(qkv.reshape(len(qkv), -1, model.head_size), [len(gains)], 1)
-    if layer.head_norm:
-        squares = np.square(queries_and_keys).mean(axis=-1, keepdims=True)
-        queries_and_keys = queries_and_keys / np.sqrt(squares + layer.head_norm.epsilon)
-    queries, keys = np.split(queries_and_keys * gains, [model.num_heads], axis=1)
+    gains = plain_transform(layer).gains
+    queries_and_keys, values = np.split(
+        qkv.reshape(len(qkv), -1, layer.heads.size), [len(gains)], 1
+    )
+    if norm := layer.head_norm:
+        queries_and_keys = _normed(queries_and_keys, norm.epsilon)
+        values = _normed(values, norm.epsilon) if norm.of_values else values
+    queries, keys = np.split(queries_and_keys * gains, [layer.heads.total], axis=1)
 
-    query_energy = _paired(layer, _by_kv_head(model, np.square(queries).mean(axis=0)))
-    means = _large_means(model, layer, keys, query_energy)
+    query_energy = _paired(layer, _by_kv_head(layer, np.square(queries).mean(axis=0)))
+    means = _large_means(layer, keys, query_energy)
+    if layer.sinks is not None:
+        # The operator does not add back a mean that does not rotate, but a sink's share needs it.
+        means[:, 2 * len(layer.rotary.frequencies) if layer.rotary else 0 :] = 0
     # This moves the keys' outlying channels into the queries, which have more bits.
     for_keys = balancing_gain(_paired(layer, np.square(keys - means).mean(axis=0)), query_energy)
-    for_queries = 1 / for_keys.repeat(model.num_heads // model.num_kv_heads, axis=0)
+    for_queries = 1 / for_keys.repeat(layer.heads.total // layer.heads.kv, axis=0)
     return KvTransform(
         gains * np.concatenate([for_queries, for_keys]),
         means * for_keys if means.any() else None,
-        _value_transform(model, layer, values, outputs),
+        _value_transform(layer, values, outputs),
         for_queries,
     )
 
 
-def _large_means(
-    model: Transformer, layer: Attention, keys: Floats, query_energy: Floats
-) -> Floats:
+def _normed(heads: Floats, epsilon: float) -> Floats:
+    return np.asarray(heads / np.sqrt(np.square(heads).mean(axis=-1, keepdims=True) + epsilon))
+
+
+def _large_means(layer: Attention, keys: Floats, query_energy: Floats) -> Floats:
     """The keys' mean in the channels where it harms the scores, and 0 in the others."""
-    unit = _INT8_ERROR * model.attention_scale / model.head_size**0.5
+    unit = _INT8_ERROR * layer.scale / layer.heads.size**0.5
     # Once the two sides are balanced, a score's error is the sum of these over its channels.
     centred, whole = (
         unit * np.sqrt(query_energy * _paired(layer, energy))
@@ -78,20 +83,18 @@ def _large_means(
     return np.asarray(keys.mean(axis=0) * (harm >= too_much.min(axis=1, keepdims=True)))
 
 
-def _value_transform(
-    model: Transformer, layer: Attention, values: Floats, outputs: Floats
-) -> Floats:
+def _value_transform(layer: Attention, values: Floats, outputs: Floats) -> Floats:
     # The outputs' mean weighs each value by the attention that it gets. A plain mean would be far
     # from the first token's value, which often gets most of it.
-    mean = _by_kv_head(model, outputs.mean(axis=0))
+    mean = _by_kv_head(layer, outputs.mean(axis=0))
     weights = layer.out.weight
-    weight_energy = _by_kv_head(model, np.square(weights).sum(axis=0))
+    weight_energy = _by_kv_head(layer, np.square(weights).sum(axis=0))
     return np.stack([mean, balancing_gain(np.square(values - mean).mean(axis=0), weight_energy)])
 
 
-def _by_kv_head(model: Transformer, of_queries: Floats) -> Floats:
+def _by_kv_head(layer: Attention, of_queries: Floats) -> Floats:
     """The mean over the query heads that share each KV head."""
-    return np.asarray(of_queries.reshape(model.num_kv_heads, -1, model.head_size).mean(axis=1))
+    return np.asarray(of_queries.reshape(layer.heads.kv, -1, layer.heads.size).mean(axis=1))
 
 
 def _paired(layer: Attention, energy: Floats) -> Floats:

@@ -38,6 +38,7 @@ class MatrixWriter:
         gate: Linear | None = None,
         residual: Value | None = None,
     ) -> Value:
+        """The node is named after its part, by which an adapter finds it."""
         attributes: dict[str, Any] = {
             "out_features": len(linear.weight),
             "norm": int(norm),
@@ -66,7 +67,7 @@ class MatrixWriter:
                 measured = Part(part, bits, linear.weight.size)
                 samples = self.probe.add(measured, samples, partial(run, matrix, bits))
         names = [x.name, *map(self.graph.constant, matrix), residual.name if residual else ""]
-        name = self.graph.op("Linear", *names, domain=DOMAIN, bits=bits, **attributes)
+        name = self.graph.op("Linear", *names, name=part, domain=DOMAIN, bits=bits, **attributes)
         return Value(name, samples)
 
 

@@ -5,10 +5,15 @@ from dataclasses import dataclass, field, replace
 
 from operators.models.info import BITS, Precision
 
-# The other parts are a layer's matrices and its experts, with names such as "layer 3 down".
+# The other parts are a layer's matrices and its experts, which `layer_part` names.
 KV, HEAD, EMBEDDING = "KV", "head", "embedding"
+LAYER_EMBEDDINGS, LAYER_EMBEDDINGS_PROJECTION = "layer embeddings", "layer embeddings' projection"
 # The share of a part's loss that is left when it has twice the bits.
 _LOSS_LEFT = 1 / 200
+
+
+def layer_part(index: int, role: str) -> str:
+    return f"layer {index} {role}"
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class Plan:
         bits = BITS[self.precision]
         if name == EMBEDDING:
             bits = min(2 * bits, 32)
-        elif name in (KV, HEAD):
+        elif name in (KV, HEAD, LAYER_EMBEDDINGS):
             bits = max(bits, 8)
         return self.promoted.get(name, bits)
 

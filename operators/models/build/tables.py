@@ -1,6 +1,6 @@
 """Matrices with a row for each token. They are read and written in slices, never held whole."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -113,6 +113,32 @@ class Int8Rows:
         rows = graph.op("Slice", rows, graph.shape(0), graph.shape(width), graph.shape(1))
         rows = graph.op("Mul", rows, graph.constant(self.gain))
         return graph.op("Add", rows, graph.constant(self.mean))
+
+
+def look_up(
+    graph: GraphWriter, slices: Iterable[np.ndarray], ids: str, is_half: bool = False
+) -> str:
+    """Stores a table as it is, or in float16, and gives its rows for `ids` in float32."""
+    table = graph.constant_in_slices(map(_float16, slices) if is_half else slices)
+    return graph.op("Cast", graph.op("Gather", table, ids), to=1)
+
+
+def int8_steps(rows: Floats) -> Floats:
+    peaks = np.maximum(rows.max(axis=-1, keepdims=True), -rows.min(axis=-1, keepdims=True))
+    return np.asarray(peaks / 127 + 1e-30)
+
+
+def rounded_rows(rows: Floats, bits: int) -> Floats:
+    """Rows of a table, about as the graph has them. It errs on the side of a larger loss."""
+    if bits == 16:
+        return _float16(rows).astype(np.float32)
+    steps = int8_steps(rows)
+    return np.asarray(np.rint(rows / steps) * steps)
+
+
+def _float16(rows: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):  # The check finds an overflow.
+        return rows.astype(np.float16)
 
 
 def _unrotate(graph: GraphWriter, levels: str, size: int) -> str:

@@ -1,6 +1,5 @@
 """Writes the two ends of a graph: the embedding, and the head that gives the logits."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from operators.models.build.matrices import normed
 from operators.models.build.plan import EMBEDDING, HEAD, Part, Plan
 from operators.models.build.probe import Probe
 from operators.models.build.quantization import PackedMatrix, Quantizer, pack_float32, quantize
-from operators.models.build.tables import Int8Rows, Table
+from operators.models.build.tables import Int8Rows, Table, look_up, rounded_rows
 from operators.models.build.writer import DOMAIN, GraphWriter, Value
 from operators.models.transformer import Floats, Linear, Transformer
 
@@ -37,6 +36,7 @@ class VocabularyWriter:
             for name in (EMBEDDING, HEAD)
         )
         self._norm: dict[str, Any] = {"norm": 1, "epsilon": float(model.norm_epsilon)}
+        self._cap: dict[str, Any] = {"soft_cap": float(model.logit_cap or 0)}
 
     def embedded(self) -> Value:
         """The first layer's input. `finish` writes its nodes, since they may read the head."""
@@ -47,7 +47,9 @@ class VocabularyWriter:
         if model.position_embedding is not None:
             samples += model.position_embedding[calibration.positions]
         if self._probe:
-            samples = self._probe.add(part, exact, lambda rows: _rounded(exact[rows], part.bits))
+            samples = self._probe.add(
+                part, exact, lambda rows: rounded_rows(exact[rows], part.bits)
+            )
         return Value(_EMBEDDED, samples)
 
     def finish(self, hidden: Value) -> Value:
@@ -58,7 +60,9 @@ class VocabularyWriter:
             inputs, samples, tied = self._head.write(self._graph, pack_float32), None, None
         with self._graph.prepending():
             self._write_embedding(tied)
-        logits = self._linear(hidden, inputs, self._head_part.bits, self._model.vocab_size)
+        logits = self._linear(
+            hidden, inputs, self._head_part.bits, self._model.vocab_size, **self._cap
+        )
         return Value(logits, samples)
 
     def _quantized_head(
@@ -74,8 +78,11 @@ class VocabularyWriter:
 
         def run(x: Floats, rows: Linear, bits: int) -> Floats:
             matrix = pack_float32(rows) if bits == 32 else pack(rows)
-            count = len(rows.weight)
-            return run_operator("Linear", [x, *matrix], bits=bits, out_features=count, **self._norm)
+            attributes = self._norm | self._cap | {"bits": bits, "out_features": len(rows.weight)}
+            offsets = None
+            if bits < 32:
+                offsets = (normed(x, self._model) * mean).sum(axis=1, keepdims=True)
+            return run_operator("Linear", [x, *matrix, offsets], **attributes)
 
         def pack(rows: Linear) -> PackedMatrix:
             return quantizer.pack(Linear(rows.weight - mean, rows.bias))
@@ -93,24 +100,24 @@ class VocabularyWriter:
             tied = self._tied(Int8Rows(constants, quantizer.gain[: len(mean)], mean), energy)
         return [*constants, offset], np.concatenate(expected, axis=1), tied
 
-    def _linear(self, hidden: Value, inputs: list[str], bits: int, outputs: int) -> str:
-        attributes: dict[str, Any] = self._norm | {"bits": bits, "out_features": outputs}
+    def _linear(
+        self, hidden: Value, inputs: list[str], bits: int, outputs: int, **more: Any
+    ) -> str:
+        attributes: dict[str, Any] = self._norm | more | {"bits": bits, "out_features": outputs}
         return self._graph.op("Linear", hidden.name, *inputs, domain=DOMAIN, **attributes)
 
     def _write_embedding(self, tied: Int8Rows | None) -> None:
         graph, positions = self._graph, self._model.position_embedding
         bits = self._embedding_part.bits
-
-        def look_up(slices: Iterable[Floats], indices: str) -> str:
-            table = graph.constant_in_slices(s if bits == 32 else _float16(s) for s in slices)
-            return graph.op("Cast", graph.op("Gather", table, indices), to=1)
-
         if bits == 8:
             rows = (tied or self._int8_embedding()).look_up(graph, "input_ids")
         else:
-            rows = look_up((rows.weight for rows in self._embedding.slices()), "input_ids")
+            slices = (rows.weight for rows in self._embedding.slices())
+            rows = look_up(graph, slices, "input_ids", is_half=bits == 16)
         if positions is not None:
-            rows = graph.op("Add", rows, look_up([positions], "positions"))
+            rows = graph.op(
+                "Add", rows, look_up(graph, [positions], "positions", is_half=bits < 32)
+            )
         graph.op("Identity", rows, output=_EMBEDDED)
 
     def _int8_embedding(self) -> Int8Rows:
@@ -140,16 +147,3 @@ class VocabularyWriter:
         if error > _MOST_ERROR_GROWTH * (energy * np.square(factor)).mean():
             return None
         return Int8Rows(head.constants, head.gain * factor, head.mean * factor)
-
-
-def _float16(rows: Floats) -> np.ndarray:
-    with np.errstate(over="ignore"):  # The check finds an overflow.
-        return rows.astype(np.float16)
-
-
-def _rounded(rows: Floats, bits: int) -> Floats:
-    """Rows of the embedding, about as the graph has them. It errs on the side of a larger loss."""
-    if bits == 16:
-        return _float16(rows).astype(np.float32)
-    steps = np.abs(rows).max(axis=1, keepdims=True) / 127 + 1e-30
-    return np.asarray(np.rint(rows / steps) * steps)

@@ -1,11 +1,11 @@
 """Config options that several families share. What is not understood is refused."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from operators.interface.errors import ModelLoadError
-from operators.models.checkpoint import Checkpoint
+from operators.kernels.layout import MAX_KEY_SIZE
 from operators.models.transformer import Activation
+from operators.models.weights.checkpoint import Checkpoint
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -55,9 +55,7 @@ def windows(config: Any) -> list[int | None]:
     if kinds is None:
         return [window] * int(config.num_hidden_layers)
     window_of = {"full_attention": None, "sliding_attention": window}
-    for kind in kinds:
-        if kind not in window_of:
-            raise unsupported("layer_types", kind, *window_of)
+    require_layer_types(config, *window_of)
     if window is None and "sliding_attention" in kinds:
         raise ModelLoadError(
             "config option layer_types has 'sliding_attention', but there is no window; "
@@ -81,24 +79,37 @@ def positive(config: Any, option: str) -> float:
     return float(value)
 
 
-def experts_per_token(config: Any) -> int:
-    chosen, count = config.num_experts_per_tok, config.num_local_experts
+def key_size(config: Any, option: str) -> int:
+    """Of a linear attention layer."""
+    size: int = getattr(config, option)
+    if not 1 <= size <= MAX_KEY_SIZE:
+        raise ModelLoadError(f"config option {option}={size} must be from 1 to {MAX_KEY_SIZE}")
+    return size
+
+
+def experts_per_token(
+    config: Any, option: str = "num_experts_per_tok", count: int | None = None
+) -> int:
+    chosen, count = getattr(config, option), count or getattr(config, "num_local_experts", None)
     if not (chosen and count and 1 <= chosen <= count):
         raise ModelLoadError(
-            f"config option num_experts_per_tok={chosen} must be from 1 to the number of "
+            f"config option {option}={chosen} must be from 1 to the number of "
             f"experts, which is {count}"
         )
     return int(chosen)
 
 
-def recurrent(what: str) -> ModelLoadError:
-    return ModelLoadError(
-        f"{what} has recurrent layers of a kind that is not supported, not even in ONNX; "
-        "choose LFM2, or a model with attention layers only"
-    )
+def require_layer_types(config: Any, *supported: str) -> None:
+    for kind in config.layer_types or [None]:
+        if kind not in supported:
+            raise unsupported("layer_types", kind, *supported)
 
 
-def refuse_recurrent_layers(kinds: Iterable[str] | None) -> None:
-    for kind in kinds or ():
-        if kind in ("mamba", "linear_attention", "conv", "hybrid", "hybrid_sliding"):
-            raise recurrent(f"a model with {kind!r} in layer_types")
+def require_shared_kv(config: Any) -> None:
+    """Each layer that shares KV needs an earlier one of its type, which has its own."""
+    count, kinds = config.num_kv_shared_layers, config.layer_types
+    if count < 0 or set(kinds[: max(0, len(kinds) - count)]) != set(kinds):
+        raise ModelLoadError(
+            f"config option num_kv_shared_layers={count} must leave a layer of each type "
+            "with KV of its own"
+        )

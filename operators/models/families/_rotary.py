@@ -10,11 +10,13 @@ from operators.models.families import _options
 from operators.models.transformer import Rotary
 
 Parameters = dict[str, Any]  # A config's `rope_parameters`, or those of one layer type.
+TYPES = "default", "linear", "llama3", "yarn", "longrope", "proportional"
 
 
 def read(config: Any, rope: Parameters, head_size: int, *, may_be_partial: bool = False) -> Rotary:
     _options.require(config, "rope_interleaved", False)
-    share = rope.get("partial_rotary_factor", 1.0)
+    # With "proportional", all channels form pairs, and the factor says how many of those turn.
+    share = 1.0 if rope["rope_type"] == "proportional" else rope.get("partial_rotary_factor", 1.0)
     if share != 1 and not may_be_partial:
         raise _options.unsupported("partial_rotary_factor", share, 1.0)
     channels = int(head_size * share)
@@ -49,9 +51,11 @@ def read(config: Any, rope: Parameters, head_size: int, *, may_be_partial: bool 
                 long_frequencies = _slowed(frequencies, rope, "long_factor").astype(np.float32)
             frequencies = _slowed(frequencies, rope, "short_factor")
             gain = _longrope_gain(rope, _factor(config, rope))
+        case "proportional":
+            frequencies[int(rope.get("partial_rotary_factor", 1.0) * channels // 2) :] = 0
+            frequencies /= rope.get("factor") or 1
         case other:
-            known = ("default", "linear", "llama3", "yarn", "longrope")
-            raise _options.unsupported("rope_scaling.rope_type", other, *known)
+            raise _options.unsupported("rope_scaling.rope_type", other, *TYPES)
     return Rotary(frequencies.astype(np.float32), gain, long_frequencies)
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from operators.models.checkpoint import Checkpoint
 from operators.models.families import _options
-from operators.models.transformer import Attention, Floats, Layer, Linear, Mlp, Transformer
+from operators.models.transformer import Attention, Floats, Heads, Layer, Linear, Mlp, Transformer
+from operators.models.weights.checkpoint import Checkpoint
 
 ARCHITECTURE = "GPT2LMHeadModel"
 
@@ -18,7 +18,8 @@ ARCHITECTURE = "GPT2LMHeadModel"
 def read(config: Any, checkpoint: Checkpoint) -> Transformer:
     _options.require(config, "add_cross_attention", False)
     hidden, inner = config.n_embd, config.n_inner or 4 * config.n_embd
-    head_size = hidden // config.n_head
+    heads = Heads(config.n_head, config.n_head, hidden // config.n_head)
+    scale = heads.size**-0.5 if config.scale_attn_weights else 1.0
     root = "transformer." if "transformer.wpe.weight" in checkpoint else ""
 
     def tensor(name: str, *shape: int) -> Floats:
@@ -38,7 +39,7 @@ def read(config: Any, checkpoint: Checkpoint) -> Transformer:
         divisor = index + 1 if config.scale_attn_by_inverse_layer_idx else 1
         out = linear(f"{block}.attn.c_proj", hidden, hidden).map_outputs(_centred)
         return Layer(
-            Attention(query.scaled_outputs(1 / divisor), key, value, out),
+            Attention(query.scaled_outputs(1 / divisor), key, value, out, heads, scale),
             mlp=Mlp(
                 gate=None,
                 up=after_norm(f"{block}.ln_2", linear(f"{block}.mlp.c_fc", inner, hidden)),
@@ -60,10 +61,6 @@ def read(config: Any, checkpoint: Checkpoint) -> Transformer:
         vocab_size=config.vocab_size,
         hidden_size=hidden,
         num_layers=config.n_layer,
-        num_heads=config.n_head,
-        num_kv_heads=config.n_head,
-        head_size=head_size,
-        attention_scale=head_size**-0.5 if config.scale_attn_weights else 1.0,
         max_positions=config.n_positions,
         norm_epsilon=config.layer_norm_epsilon,
         activation=_options.activation(config, "activation_function"),

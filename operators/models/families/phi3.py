@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from operators.models.checkpoint import Checkpoint
 from operators.models.families import _options, _rotary
 from operators.models.families._llama_like import LlamaLike
 from operators.models.transformer import Linear, Mlp, Rotary, Transformer
+from operators.models.weights.checkpoint import Checkpoint
 
 ARCHITECTURE = "Phi3ForCausalLM"
 PUBLISHED_CODE = "modeling_phi3.Phi3ForCausalLM"
@@ -17,12 +17,13 @@ def read(config: Any, checkpoint: Checkpoint) -> Transformer:
 
 class _Phi3(LlamaLike):
     def rotary(self, index: int) -> Rotary:
-        config = self.config
-        return _rotary.read(config, config.rope_parameters, self.head_size, may_be_partial=True)
+        config, size = self.config, self.heads(index).size
+        return _rotary.read(config, config.rope_parameters, size, may_be_partial=True)
 
-    def qkv(self, index: int) -> list[Linear]:
-        name, sizes = f"{self.prefix(index)}.self_attn.qkv_proj", self.qkv_sizes
-        return self.checkpoint.linear(name, sum(sizes), self.hidden).split(*sizes)
+    def qkv(self, index: int) -> tuple[Linear, Linear, Linear]:
+        name, sizes = f"{self.prefix(index)}.self_attn.qkv_proj", self.heads(index).qkv_sizes
+        query, key, value = self.checkpoint.linear(name, sum(sizes), self.hidden).split(*sizes)
+        return query, key, value
 
     def mlp(self, index: int) -> Mlp:
         prefix, inner = f"{self.prefix(index)}.mlp", self.config.intermediate_size

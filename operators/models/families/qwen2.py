@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from operators.models.checkpoint import Checkpoint
 from operators.models.families import _options
 from operators.models.families._llama_like import LlamaLike
 from operators.models.transformer import Transformer
+from operators.models.weights.checkpoint import Checkpoint
 
 ARCHITECTURE = "Qwen2ForCausalLM"
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 from operators.interface.errors import ModelLoadError
-from operators.models.checkpoint import Checkpoint
 from operators.models.families import _options
 from operators.models.families._llama_like import LlamaLike
 from operators.models.transformer import Rotary, Transformer
+from operators.models.weights.checkpoint import Checkpoint
 
 ARCHITECTURE = "SmolLM3ForCausalLM"
 

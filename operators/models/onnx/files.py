@@ -87,7 +87,7 @@ def find_graph(
 @pinned_for_paths
 def find_decoder(model: str, onnx_model_name: str | None) -> ModelFiles | None:
     """A text generation model's files. None means that a graph is built from the checkpoint."""
-    files = find_graph(model, onnx_model_name, _decoder_fallback, _is_config_beside)
+    files = find_graph(model, onnx_model_name, decoder_name, _is_config_beside)
     if files is None:
         return None
     outer = files.folder.parent if Path(model).expanduser().is_file() else files.folder
@@ -141,7 +141,10 @@ def _named_graph(model: str, folder: Path, names: list[str], wanted: str) -> str
     )
 
 
-def _decoder_fallback(model: str, folder: Path, names: list[str]) -> str | None:
+def decoder_name(model: str, folder: Path, names: list[str]) -> str | None:
+    """The ONNX file that is run if none is named. None means the checkpoint."""
+    if GRAPH_NAME in names:
+        return GRAPH_NAME
     if not (graphs := onnx_files(names)):
         return None
     config = optional_json(folder / "config.json") if safetensors_files(names) else {}

@@ -14,18 +14,9 @@ _SMALLEST_VOCABULARY = 256
 def task_for_model(model: str) -> str:
     """Downloads weights only for an ONNX model whose config names no architecture."""
     folder = config_folder(locate(model, lambda names: []))
-    config = optional_json(folder / "config.json")
-    task = task_of_architectures(config)
-    # Some embedding models are made from a language model, and keep its architecture's name.
-    if (folder / "modules.json").exists() and task in (None, "text_generation"):
-        return "embeddings"
-    if (folder / "genai_config.json").exists():
-        return "text_generation"
-    if task:
+    if task := task_from_config(folder):
         return task
-    if (folder / ADAPTER_CONFIG).exists():
-        return "text_generation"
-    if names := config.get("architectures"):
+    if names := optional_json(folder / "config.json").get("architectures"):
         raise ModelLoadError(f"no task is known for {model!r}, a {names[0]}; name the task")
     try:
         graph = find_files(model, None).graph
@@ -34,6 +25,16 @@ def task_for_model(model: str) -> str:
             f"{model!r} names no architecture in a config.json, and {error}; name the task"
         ) from None
     return _task_of_graph(graph)
+
+
+def task_from_config(folder: Path) -> str | None:
+    task = task_of_architectures(optional_json(folder / "config.json"))
+    # Some embedding models are made from a language model, and keep its architecture's name.
+    if (folder / "modules.json").exists() and task in (None, "text_generation"):
+        return "embeddings"
+    if (folder / "genai_config.json").exists():
+        return "text_generation"
+    return task or ("text_generation" if (folder / ADAPTER_CONFIG).exists() else None)
 
 
 def _task_of_graph(path: Path) -> str:

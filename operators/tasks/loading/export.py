@@ -14,10 +14,10 @@ import transformers
 from transformers.exporters import OnnxConfig, OnnxExporter
 
 from operators.interface.errors import ModelLoadError
-from operators.models.checkpoint import Checkpoint
 from operators.models.session import open_session
 from operators.models.source import read_json
 from operators.models.tokenizer import load_tokenizer
+from operators.models.weights.checkpoint import Checkpoint
 from operators.tasks.preprocessing.images import ImageTransform
 
 _TRACED_TEXTS = ["One short text.", "Another text, which is longer by some words.", "A third."]

@@ -23,7 +23,7 @@ from operators.models.source import (
     safetensors_files,
 )
 from operators.models.tokenizer import TOKENIZER_FILES
-from operators.models.weight_files import checkpoint_inputs
+from operators.models.weights.files import checkpoint_inputs
 from operators.tasks.registry import BUILT_IN
 
 logger = logging.getLogger("tokenloom")

@@ -19,10 +19,11 @@ DRIVER = Path(__file__).with_name("driver.cpp")
 SANITIZED = ["g++", "-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 FOR_ARM = [*ZIG, "-target", "aarch64-linux-musl", "-O2", "-g0", "-nostdlib++"]
 # In the order of `Attributes` in call.h.
-INTEGERS = ("bits", "norm", "out_features", "activation", "gated")
-INTEGERS += ("experts_per_token", "renormalize")
-INTEGERS += ("layer", "heads", "kv_heads", "window", "shares_kv")
-MAX_INPUTS = 11
+INTEGERS = ("bits", "norm", "gated", "out_features", "activation", "mxfp4")
+INTEGERS += ("experts_per_token", "renormalize", "sigmoid_scores", "layer", "heads", "kv_heads")
+INTEGERS += ("window", "shares_kv", "value_norm", "scale_period", "key_size", "delta_rule")
+FLOATS = ("epsilon", "scale", "clamp", "soft_cap")
+MAX_INPUTS = 12
 
 BACKENDS = [f"{way}-{isa}" for way in ("onnxruntime", "sanitized") for isa in supported_isas()]
 if MACHINE != "aarch64":
@@ -71,9 +72,10 @@ def in_onnxruntime(kind, inputs, **attributes):
         raise ValueError(str(error)) from error
 
 
-def in_driver(command, kind, inputs, epsilon=0.0, scale=0.0, **integers):
-    message = struct.pack("=12q2f", *(integers.pop(name, 0) for name in INTEGERS), epsilon, scale)
-    assert not integers
+def in_driver(command, kind, inputs, **attributes):
+    values = [attributes.pop(name, 0) for name in INTEGERS + FLOATS]
+    message = struct.pack(f"={len(INTEGERS)}q{len(FLOATS)}f", *values)
+    assert not attributes
     for array in [*inputs, *[None] * MAX_INPUTS][:MAX_INPUTS]:
         rank, shape, data = (
             (-1, (), b"") if array is None else (array.ndim, array.shape, array.tobytes())

@@ -28,6 +28,7 @@ Kernel kernel_named(const char* name) {
   const Isa& isa = *chosen_isa();
   if (strcmp(name, "Linear") == 0) return isa.linear;
   if (strcmp(name, "ShortConvolution") == 0) return isa.convolution;
+  if (strcmp(name, "LinearAttention") == 0) return isa.linear_attention;
   if (strcmp(name, "Experts") == 0) return isa.experts;
   return strcmp(name, "AddNormed") == 0 ? isa.add_normed : isa.attention;
 }

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from operators.kernels import layout
-from operators.models.adapters.low_rank import LowRank, fused
 from operators.models.build.eager import run_operator
 from operators.models.build.quantization import pack_float32, quantize
 from operators.models.transformer import Linear
+from operators.models.weights.low_rank import LowRank, fused
 from tests.operators.kernels.test_linear import ACTIVATIONS, assert_close, normal
 
 WIDTH, OUTPUTS = 70, 41

@@ -10,11 +10,13 @@ GAIN = np.linspace(-2, 3, 37, dtype=np.float32)
 
 
 def test_it_equals_numpy_and_has_the_same_bits_on_every_path(run, monkeypatch):
-    actual = run("AddNormed", [X, GAIN, RESIDUAL], epsilon=0.1)
+    actual = run("AddNormed", [X, GAIN, RESIDUAL], epsilon=0.1, scale=0.5)
     normed = X / np.sqrt(np.square(X).mean(axis=1, keepdims=True) + 0.1)
-    np.testing.assert_allclose(actual, RESIDUAL + normed * GAIN, atol=2e-6)
+    np.testing.assert_allclose(actual, (RESIDUAL + normed * GAIN) / 2, atol=2e-6)
+    alone = run("AddNormed", [X, GAIN], epsilon=0.1, scale=1.0)
+    np.testing.assert_allclose(alone, normed * GAIN, atol=2e-6)
     monkeypatch.setenv("TOKENLOOM_ISA", "portable")
-    last = run_operator("AddNormed", [X[-1:], GAIN, RESIDUAL[-1:]], 1, epsilon=0.1)
+    last = run_operator("AddNormed", [X[-1:], GAIN, RESIDUAL[-1:]], 1, epsilon=0.1, scale=0.5)
     np.testing.assert_array_equal(actual[-1:], last)
 
 

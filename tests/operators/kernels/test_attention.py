@@ -21,15 +21,22 @@ class Case:
     window: int = 0
     norm: int = 0
     biased: bool = False
+    gated: int = 0
+    value_norm: int = 0
+    has_sinks: bool = False
+    scale_period: int = 0
 
     def __post_init__(self):
         rng, width = np.random.default_rng(0), (self.heads + 2 * self.kv_heads) * self.size
+        width += self.gated * self.heads * self.size
         self.qkv = [rng.standard_normal((n, width), np.float32) for n in self.lengths]
         rotary = rng.uniform(0, 1, self.rotated_pairs).astype(np.float32)
         self.rotary = rotary if self.rotated_pairs else None
         gains = rng.uniform(0.5, 2, (self.heads + self.kv_heads, self.size)).astype(np.float32)
         self.gains = gains if self.norm else None
         self.key_means = self.value_transform = None
+        self.sinks = np.float32(np.linspace(-80, 5, self.heads)) if self.has_sinks else None
+        self.position_scales = np.float32([1, 1.5, 0.5]) if self.scale_period else None
         if self.biased:
             self.add_biases(rng)
 
@@ -47,7 +54,8 @@ class Case:
 
     @property
     def constants(self):
-        return [self.rotary, self.gains, self.key_means, self.value_transform]
+        rounding = self.key_means, self.value_transform
+        return [self.rotary, self.gains, *rounding, self.sinks, self.position_scales]
 
     def as_stored(self, output):
         """Without the values' means, which would hide an error."""
@@ -58,7 +66,9 @@ class Case:
 
     def expected(self, qkv):
         heads = qkv.reshape(len(qkv), -1, self.size).astype(np.float64)
-        qk, values = np.split(heads, [self.heads + self.kv_heads], axis=1)
+        qk, values, gates = np.split(heads, self.heads + self.kv_heads * np.array([1, 2]), axis=1)
+        if self.value_norm:
+            values = values / np.sqrt(np.square(values).mean(axis=-1, keepdims=True) + 0.1)
         if self.norm:
             qk = qk / np.sqrt(np.square(qk).mean(axis=-1, keepdims=True) + 0.1) * self.gains
         if pairs := self.rotated_pairs:
@@ -67,16 +77,22 @@ class Case:
             a, b, rest = np.split(qk, [pairs, 2 * pairs], axis=-1)
             qk = np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
         queries, keys = np.split(qk, [self.heads], axis=1)
+        if self.scale_period:
+            periods = np.arange(len(qkv)) // self.scale_period
+            queries = queries * self.position_scales.take(periods, mode="clip")[:, None, None]
         keys, values = (x.repeat(self.heads // self.kv_heads, axis=1) for x in (keys, values))
         scores = queries.swapaxes(0, 1) @ keys.transpose(1, 2, 0) * self.size**-0.5
         distance = np.subtract.outer(range(len(qkv)), range(len(qkv)))
         scores = np.where((distance >= 0) & (distance < (self.window or np.inf)), scores, -np.inf)
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        mixed = weights / weights.sum(axis=-1, keepdims=True) @ values.swapaxes(0, 1)
-        return mixed.swapaxes(0, 1).reshape(len(qkv), -1)
+        totals = weights.sum(axis=-1, keepdims=True)
+        if self.has_sinks:
+            totals += np.exp(self.sinks[:, None, None] - scores.max(axis=-1, keepdims=True))
+        mixed = (weights / totals @ values.swapaxes(0, 1)).swapaxes(0, 1)
+        return (mixed / (1 + np.exp(-gates)) if self.gated else mixed).reshape(len(qkv), -1)
 
     def attributes(self, bits):
-        names = ("heads", "kv_heads", "window", "norm")
+        names = ("heads", "kv_heads", "window", "norm", "gated", "value_norm", "scale_period")
         fixed = {"bits": bits, "layer": 1, "epsilon": 0.1, "scale": self.size**-0.5}
         return fixed | {name: getattr(self, name) for name in names}
 
@@ -121,6 +137,9 @@ CASES = {
     "biased": Case(6, 2, 64, (290, 18), rotated_pairs=32, biased=True),
     "biased-partial-rotary": Case(2, 1, 42, (280,), rotated_pairs=9, window=40, biased=True),
     "biased-no-rotary": Case(2, 2, 16, (40,), biased=True),
+    "extras": Case(
+        4, 2, 24, (270, 9), 3, norm=1, gated=1, value_norm=1, has_sinks=True, scale_period=20
+    ),
 }
 
 
@@ -139,7 +158,7 @@ def test_prefill_then_drafts_then_decode(run, name, bits, tolerance):
     ("name", "bits"),
     [
         *product(["grouped", "several-segments", "short-window", "long-window", "biased"], [8]),
-        *product(["biased-partial-rotary"], [8, 16]),
+        *product(["biased-partial-rotary", "extras"], [8, 16]),
     ],
 )
 def test_the_same_bits_on_every_path_for_any_chunks_and_pages(run, name, bits, monkeypatch):
@@ -173,6 +192,18 @@ def test_keys_are_rotated_exactly_at_a_million_positions(run):
     np.testing.assert_allclose(keys, np.concatenate([np.cos(angles), np.sin(angles)]), atol=1e-7)
 
 
+def test_a_layer_that_shares_kv_may_have_queries_for_only_the_last_tokens(run):
+    case = CASES["grouped"]
+    (pages, table), starts = case.storage(8), np.cumsum([0, *case.lengths], dtype=np.int32)
+    qkv, wanted = np.concatenate(case.qkv), [0, -3, -2, -1]  # The second sequence has none.
+    inputs = [qkv, pages, starts, np.int32([0, 0, 0]), table, case.rotary]
+    expected = run("PagedAttention", inputs, **case.attributes(8))[wanted]
+    queries = qkv[wanted, : case.heads * case.size].copy()
+    inputs = [queries, pages, np.int32([0, 1, 1, 4]), np.int32([0, 18, 42]), table, case.rotary]
+    actual = run("PagedAttention", inputs, shares_kv=1, **case.attributes(8))
+    np.testing.assert_array_equal(actual, expected)
+
+
 def test_a_wrong_shape_page_or_attribute_is_an_error(run):
     case = Case(4, 2, 16, (20, 20), rotated_pairs=8, norm=1, biased=True)
     (pages, table), qkv = case.storage(8), case.qkv[0][:5]
@@ -185,7 +216,6 @@ def test_a_wrong_shape_page_or_attribute_is_an_error(run):
         (1, pages[..., :-1], "pages must"),
         (1, pages[:1], "names a page"),
         (2, np.int32([0, 5]), "same sequences"),
-        (2, np.int32([0, 0, 5]), "starts must"),
         (2, np.int32([0, -(2**31), 5]), "starts must"),
         (2, np.int32([1, 2, 5]), "starts must"),
         (2, np.int32([0, 2, 6]), "starts must"),
@@ -198,6 +228,8 @@ def test_a_wrong_shape_page_or_attribute_is_an_error(run):
         (6, case.gains[:-1], "gains must"),
         (7, case.key_means[:1], "key_means must"),
         (8, case.value_transform[:1], "value_transform must"),
+        (9, np.zeros(3, np.float32), "sinks must"),
+        (10, np.ones(3, np.float32), "positive scale_period"),
     ]
     for index, wrong, named in wrong_inputs:
         with pytest.raises(ValueError, match=named):

@@ -19,6 +19,8 @@ class Case:
     experts: int
     per_token: int
     renormalize: int = 1
+    sigmoid_scores: int = 0
+    is_gpt_oss: bool = False
 
     def __post_init__(self):
         rng, self._packed = np.random.default_rng(0), {}
@@ -30,17 +32,25 @@ class Case:
         self.router = normal(self.experts, self.width) / self.width**0.5
         self.gate, self.up = normal(2, self.experts, self.inner, self.width) / self.width**0.5
         self.down = normal(self.experts, self.width, self.inner)
+        self.bias = normal(self.experts) / 4 if self.sigmoid_scores or self.is_gpt_oss else None
         # Each expert is calibrated on other samples, so that none can use another's transform.
         self.samples = [normal(self.experts, 40, size) for size in (self.width, self.inner)]
 
     def expected(self):
         x = self.x.astype(np.float64)
         x /= np.sqrt(np.square(x).mean(axis=1, keepdims=True) + 0.1)
-        odds = np.exp(x @ self.router.T)
-        kept = odds * (odds >= np.sort(odds)[:, [-self.per_token]])
-        weights = kept / (kept if self.renormalize else odds).sum(axis=1, keepdims=True)
-        gate, up = self.gate @ x.T, self.up @ x.T
-        outputs = self.down @ (gate / (1 + np.exp(-gate)) * up)
+        logits, bias = x @ self.router.T, 0 if self.bias is None else self.bias
+        scores = ranks = np.exp(logits + bias) / np.exp(logits + bias).sum(axis=1, keepdims=True)
+        if self.sigmoid_scores:
+            scores = 1 / (1 + np.exp(-logits))
+            ranks = scores + bias
+        weights = scores * (ranks >= np.sort(ranks)[:, [-self.per_token]])
+        if self.renormalize:
+            weights /= weights.sum(axis=1, keepdims=True)
+        gate, up, slope = self.gate @ x.T, self.up @ x.T, 1
+        if self.is_gpt_oss:
+            gate, up, slope = gate.clip(max=1.5), up.clip(-1.5, 1.5) + 1, 1.702
+        outputs = self.down @ (gate / (1 + np.exp(-slope * gate)) * up)
         return self.residual + np.einsum("re,ewr->rw", weights, outputs)
 
     def inputs(self, bits, rows=slice(None)):
@@ -54,23 +64,27 @@ class Case:
                 ]
                 for parts in zip(*matrices, strict=True):
                     self._packed[bits].append(None if parts[0] is None else np.stack(parts))
-        return [self.x[rows], self.router, self.residual[rows], *self._packed[bits]]
+        return [self.x[rows], self.router, self.residual[rows], *self._packed[bits], self.bias]
 
     def attributes(self, bits):
         fixed = {"bits": bits, "norm": 1, "epsilon": 0.1, "activation": layout.ACTIVATIONS["silu"]}
         sizes = {"out_features": self.inner, "experts_per_token": self.per_token}
-        return fixed | sizes | {"renormalize": self.renormalize}
+        if self.is_gpt_oss:
+            fixed |= {"activation": layout.ACTIVATIONS["clamped_swiglu"], "clamp": 1.5}
+        return fixed | sizes | {n: getattr(self, n) for n in ("renormalize", "sigmoid_scores")}
 
 
 ONE_ROW = Case(1, 100, 37, 9, 4, renormalize=0)
 SEVERAL_GROUPS = Case(11, 300, 270, 3, 2)
 SEVERAL_BANDS = Case(141, 33, 5, 2, 2)
 TOP_ONE = Case(20, 16, 16, 19, 1, renormalize=0)
+SIGMOIDS = [Case(9, 20, 8, 19, 3, renormalize, sigmoid_scores=1) for renormalize in (0, 1)]
+GPT_OSS = Case(9, 20, 8, 5, 2, is_gpt_oss=True)
 
 
 @pytest.mark.parametrize(("bits", "tolerance"), [(32, 2e-6), (16, 6e-4), (8, 0.03), (4, 0.25)])
 def test_each_row_gets_the_weighted_sum_of_its_experts(run, bits, tolerance):
-    for case in (ONE_ROW, SEVERAL_GROUPS, SEVERAL_BANDS, TOP_ONE):
+    for case in (ONE_ROW, SEVERAL_GROUPS, SEVERAL_BANDS, TOP_ONE, *SIGMOIDS, GPT_OSS):
         actual, expected = (
             run("Experts", case.inputs(bits), **case.attributes(bits)),
             case.expected(),
@@ -112,6 +126,7 @@ def test_a_wrong_shape_or_attribute_is_an_error(run):
         (5, None, "scales must"),
         (7, None, "weights must"),
         (10, good[10][:-1], "as many experts"),
+        (11, good[1][0], "router_bias must"),
     ]
     for index, wrong, named in wrong_inputs:
         with pytest.raises(ValueError, match=named):

@@ -10,6 +10,7 @@ from operators.kernels import layout
 from operators.models.build.eager import run_operator
 from operators.models.build.quantization import Quantizer, hadamard, pack_float32, quantize
 from operators.models.transformer import Linear
+from operators.models.weights.mxfp4 import Mxfp4Linear
 
 # Rows, inputs and outputs: short tiles, blocks, groups and panels, and several bands of rows.
 SHAPES = [(1, 1, 1), (2, 37, 33), (3, 576, 64), (13, 449, 47), (15, 128, 95), (134, 260, 31)]
@@ -159,8 +160,38 @@ def test_a_wrong_shape_or_attribute_is_an_error(run):
         ("bits", 5),
         ("out_features", 2**62),
         ("out_features", -1),
-        ("activation", 5),
+        ("activation", 6),
     ]
     for name, value in wrong_attributes:
         with pytest.raises(ValueError, match=f"{name} must"):
             run("Linear", good, **{"bits": 8, "out_features": 40, name: value})
+
+
+def test_mxfp4_is_multiplied_exactly_with_the_same_bits_on_every_path(run, monkeypatch):
+    rng, (outputs, width) = np.random.default_rng(0), (45, 352)
+    blocks = rng.integers(256, size=(outputs, width // 32, 16), dtype=np.uint8)
+    blocks[:2] = np.uint8([0x77, 0xF7])[:, None, None]  # These give the largest sums.
+    exponents = rng.integers(110, 135, size=blocks.shape[:2], dtype=np.uint8)
+    linear = Mxfp4Linear.of(blocks, exponents, None)
+    # These rows have a step of 1, and so lose nothing when they are rounded.
+    x = np.float32([[64, 63] * (width // 2), [127, -127] * (width // 2), *[[0] * width] * 9])
+    x[2:] = rng.integers(-63, 64, size=(9, width))
+    x[2:, ::32], x[2:, 1::32] = 127, 0
+    transform = layout.padded(np.float32([[0], [1]]).repeat(width, axis=1), 1, layout.BLOCK_WIDTH)
+    bias = layout.pack_bias(np.zeros(outputs, np.float32))
+    matrix = layout.pack_mxfp4(linear.codes, exponents), bias, None, transform
+    attributes = {"bits": 4, "mxfp4": 1, "out_features": outputs}
+
+    actual = run("Linear", [x, *matrix], **attributes)
+    errors = np.abs(actual - x.astype(np.float64) @ linear.weight.T)
+    assert (errors < 1e-6 * (np.abs(x) @ np.abs(linear.weight).T)).all()
+    monkeypatch.setenv("TOKENLOOM_ISA", "portable")
+    last = run_operator("Linear", [x[-1:], *matrix], 1, **attributes)
+    np.testing.assert_array_equal(actual[-1:], last)
+
+
+def test_a_soft_cap_follows_the_residual(run):
+    x = np.linspace(-3000, 3000, 41, dtype=np.float32)[:, None] ** 3 / 9e6
+    inputs = [x, *pack_float32(Linear(np.float32([[1], [0.01]]))), x * 0 + 5]
+    actual = run("Linear", inputs, bits=32, out_features=2, soft_cap=30.0)
+    np.testing.assert_allclose(actual, 30 * np.tanh((x * [1, 0.01] + 5) / 30), atol=2e-5)

@@ -12,11 +12,12 @@ from operators.kernels.library import supported_isas
 from operators.models.build import builder, eager, kv, resources
 from operators.models.build.builder import KL_LIMITS
 from operators.models.build.calibration import Calibration, sample_chat
-from operators.models.build.plan import EMBEDDING, HEAD, KV, Part, Promotion
+from operators.models.build.plan import EMBEDDING, HEAD, KV, LAYER_EMBEDDINGS, Part, Promotion
 from operators.models.build.probe import Probe
 from operators.models.families import read_transformer
 from operators.models.prepare import prepare_model
 from operators.models.quality import log_softmax, mean_kl
+from tests.operators.models.test_families import save_variant
 from tests.support import traits
 from tests.support.adapters import load_adapted_reference, save_adapter
 from tests.support.driver import Driver
@@ -26,6 +27,7 @@ from tests.support.models import (
     reference_logits,
     save_tiny_model,
 )
+from tests.support.quantized import to_mxfp4
 
 SIZES = {
     "hidden_size": 128,
@@ -44,15 +46,11 @@ BIASES = [traits.key_biases, traits.query_biases, traits.value_biases]
 OUTLIERS = [traits.outlier_channels, traits.massive_first_token, traits.large_norm_weights]
 
 
-def sharp_logits(tensors, config, rng):
-    tensors["lm_head.weight"] *= 3
-
-
 def save(folder, family, *planted, **options):
     if family != "gemma3_text":
         options["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e6}
     save_tiny_model(folder, family, tokenizer=TOKENIZER, **SIZES | options)
-    return traits.plant(folder, sharp_logits, *planted)
+    return traits.plant(folder, traits.sharp_logits, *planted)
 
 
 def built_with_kl(folder, precision="int8"):
@@ -165,6 +163,27 @@ def test_too_little_memory_to_measure_is_said_before_the_measurement(tmp_path, m
         prepare_model(str(save(tmp_path, "llama", fragile_matrix)))
 
 
+@pytest.mark.parametrize(
+    ("variant", "parts"),
+    [
+        ("gemma4_text", {LAYER_EMBEDDINGS, "layer 4 embedding gate", "layer 3 input", KV}),
+        ("gemma4_text-experts", {"layer 0 experts", "layer 1 down"}),
+        ("qwen3_next", {"layer 0 input", "layer 2 output gate", "layer 2 experts"}),
+        ("gpt_oss", {"layer 1 experts", KV}),
+    ],
+)
+def test_every_kind_of_part_is_measured_and_can_be_promoted(tmp_path, monkeypatch, variant, parts):
+    folder, losses = save_variant(tmp_path / "floats", variant, pad_token_id=None), {}
+    if variant == "gpt_oss":
+        folder = to_mxfp4(folder, tmp_path / "mxfp4")
+    monkeypatch.setitem(KL_LIMITS, "int8", 4e-4)
+    monkeypatch.setattr(builder, "_GOALS", [0])
+    monkeypatch.setattr(builder, "Promotion", lambda *a: losses.update(a[1]) or Promotion(*a))
+    assert parts <= set(prepare_model(str(folder)).graph.promoted)
+    # A part's copy that was mixed up with another's would lose nothing, or far too much.
+    assert all(0 < loss < 0.005 for part, loss in losses.items() if part.name in parts)
+
+
 def test_parts_are_promoted_by_their_loss_for_each_byte():
     losses = {
         Part("large", 4, 1000): 10.0,
@@ -196,7 +215,7 @@ def mixed(tmp_path_factory):
     """Its graph has centred keys, 16-bit KV, and both 8-bit and 16-bit matrices."""
     folder = save(tmp_path_factory.mktemp("mixed"), "qwen2", traits.biases_anywhere)
     graph = prepare_model(str(folder)).graph
-    assert graph.promoted[KV] == graph.promoted["layer 0 QKV"] == 16
+    assert graph.promoted[KV] == graph.promoted["layer 0 input"] == 16
     assert "layer 2 up" not in graph.promoted
     return folder
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from operators.interface.errors import ModelLoadError
-from operators.models.build import builder, progress, resources, tables
+from operators.models.build import builder, progress, resources, size, tables
 from operators.models.info import WEIGHTS_FILE
 from operators.models.prepare import prepare_model
 from tests.support.driver import Driver
@@ -29,8 +29,8 @@ def cache(tmp_path_factory, monkeypatch):
     return folder
 
 
-def set_free_disk(monkeypatch, size):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=size))
+def set_free_disk(monkeypatch, free):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
 
 
 def stated_need(model, precision, resource):
@@ -44,7 +44,7 @@ def test_too_little_disk_or_memory_is_said_before_any_work(tiny_llama, cache, mo
     monkeypatch.setattr(resources, "available_memory", lambda: 100_000)
     with pytest.raises(ModelLoadError, match=r"MB of memory, but only 0.1 MB.*memory limit"):
         prepare_model(str(tiny_llama))
-    set_free_disk(monkeypatch, resources._SMALL_FILES_BYTES + 200_000)
+    set_free_disk(monkeypatch, size.SMALL_FILES_BYTES + 200_000)
     with pytest.raises(ModelLoadError, match=rf"disk, but {cache} has.*TOKENLOOM_CACHE.*'int8'"):
         prepare_model(str(tiny_llama), "float32")
     assert not [path for path in cache.iterdir() if path.is_dir()]
@@ -62,7 +62,7 @@ def test_the_stated_needs_are_near_what_a_build_takes(
     tmp_path, monkeypatch, family, options, precision
 ):
     model = save_tiny_model(tmp_path, family, initializer_range=0.02, **LARGER, **options)
-    monkeypatch.setattr(resources, "_SMALL_FILES_BYTES", 500_000)
+    monkeypatch.setattr(size, "SMALL_FILES_BYTES", 500_000)
     with monkeypatch.context() as patch:
         patch.setattr(resources, "available_memory", lambda: 0)
         memory = stated_need(model, precision, "memory")

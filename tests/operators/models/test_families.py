@@ -4,11 +4,13 @@ import json
 from itertools import product
 
 import numpy as np
+import onnx
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from operators.generation.settings import GenerationSettings
 from operators.interface.errors import ModelLoadError
+from operators.models.model import Segment
 from operators.models.prepare import prepare_model
 from operators.models.quality import mean_kl
 from tests.support.driver import Driver
@@ -57,6 +59,46 @@ LONGROPE = {
 }
 PHI = {"pad_token_id": 0}
 PHI_LONGROPE = PHI | {"original_max_position_embeddings": 48, "rope_parameters": LONGROPE}
+DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
+}
+DELTA_EXPERTS = DELTA_NET | QWEN_EXPERTS | {"shared_expert_intermediate_size": 48}
+GEMMA_4 = SLIDING_FIRST | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 6}
+GEMMA_4_LARGE = GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA_4_SMALL = GEMMA_4 | {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *SLIDING_FIRST["layer_types"] * 2],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 24,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "final_logit_softcapping": 30.0,
+}
+MAMBA = GRANITE_4 | {
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "position_embedding_type": "nope",
+    "mamba_n_heads": 8,
+    "mamba_d_state": 20,
+    "mamba_chunk_size": 16,
+}
+LFM2_EXPERTS = QWEN_EXPERTS | {
+    "num_hidden_layers": 3,
+    "layer_types": ["conv", "full_attention", "conv"],
+    "num_dense_layers": 1,
+}
+MINISTRAL_3 = {
+    "head_dim": 16,
+    "rope_parameters": YARN
+    | {"original_max_position_embeddings": 12, "llama_4_scaling_beta": 0.3, "rope_theta": 1e4},
+}
 VARIANTS = {
     "qwen2": {},
     "qwen2-tied": {"tie_word_embeddings": True},
@@ -113,6 +155,29 @@ VARIANTS = {
         "tie_word_embeddings": False,
     },
     "lfm2-odd-width": {"full_attn_idxs": [1], "block_ffn_dim_multiplier": 1.5, "hidden_size": 56},
+    "lfm2_moe": LFM2_EXPERTS,
+    "lfm2_moe-unbiased": LFM2_EXPERTS
+    | {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 1.5},
+    "qwen3_5": DELTA_NET,
+    "qwen3_5_text": DELTA_NET | {"attention_bias": True, "linear_conv_kernel_dim": 2},
+    "qwen3_5_moe": DELTA_EXPERTS,
+    "qwen3_5_moe_text": DELTA_EXPERTS | {"tie_word_embeddings": True},
+    "qwen3_next": DELTA_EXPERTS
+    | {"mlp_only_layers": [1], "norm_topk_prob": False, "rope_parameters": None},
+    "gemma4": GEMMA_4_SMALL,
+    "gemma4_text": GEMMA_4_SMALL | {"final_logit_softcapping": 8.0, "attention_bias": True},
+    "gemma4_text-experts": GEMMA_4_LARGE
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 40}
+    | {"hidden_size_per_layer_input": 0, "rms_norm_eps": 0.01},
+    "gemma4_unified": GEMMA_4_LARGE,
+    "gpt_oss": EXPERTS | {"head_dim": 16, "sliding_window": 6, "swiglu_limit": 1.0},
+    "granitemoehybrid-mamba": MAMBA | {"num_local_experts": 0, "num_experts_per_tok": 0},
+    "granitemoehybrid-mamba-groups": MAMBA
+    | EXPERTS
+    | {"mamba_n_groups": 2, "mamba_proj_bias": True, "mamba_conv_bias": False},
+    "ministral": SLIDING_FIRST | {"sliding_window": 7, "head_dim": 16},
+    "ministral3": MINISTRAL_3,
+    "mistral3": MINISTRAL_3 | {"model_type": "ministral3"},
     "gpt2": {},
     "gpt2-untied": {"tie_word_embeddings": False},
     "gpt2-unscaled": {"scale_attn_weights": False},
@@ -125,8 +190,8 @@ VARIANTS = {
 }
 
 
-def save_variant(folder, variant):
-    return save_tiny_model(folder, variant.partition("-")[0], **VARIANTS[variant])
+def save_variant(folder, variant, **changes):
+    return save_tiny_model(folder, variant.partition("-")[0], **VARIANTS[variant] | changes)
 
 
 def load(folder, precision):
@@ -176,25 +241,33 @@ INT8_VARIANTS = ["qwen2", "qwen2-window-in-last-layer", "qwen3", "qwen3-padded-h
 INT8_VARIANTS += ["mistral-window", "gpt2", "gpt2-odd-heads"]
 QUANTIZED_VARIANTS = ["qwen3-yarn", "qwen3_moe", "mixtral", "granite", "granitemoe", "smollm3"]
 QUANTIZED_VARIANTS += ["granitemoehybrid-experts", "gemma3_text", "gemma3", "phi3-longrope"]
-QUANTIZED_VARIANTS += ["lfm2", "lfm2-biases"]
+QUANTIZED_VARIANTS += ["lfm2", "lfm2-biases", "qwen3_5", "gemma4", "granitemoehybrid-mamba"]
+INT8_VARIANTS += ["lfm2_moe", "qwen3_next", "gemma4_text-experts", "gpt_oss", "ministral3"]
 
 
 @pytest.mark.parametrize(
     ("variant", "precision"),
     [*product(INT8_VARIANTS, ["int8"]), *product(QUANTIZED_VARIANTS, ["int8", "int4"])],
 )
-def test_quantized_is_close_and_the_same_however_it_is_run(tmp_path, variant, precision):
+def test_quantized_is_close_and_the_same_however_it_is_run(
+    tmp_path, monkeypatch, variant, precision
+):
     expected = reference_logits(load_reference(save_variant(tmp_path, variant)), IDS)
     model = load(tmp_path, precision)
 
     whole = model.in_chunks(IDS, len(IDS))
     # Among so few tokens, one for which the router chooses another expert can double the mean.
-    assert mean_kl(expected, whole) < KL_LIMITS[precision] * (2 if variant == "qwen3_moe" else 1)
+    # The other three have more layers, each of which multiplies a random model's errors.
+    is_sensitive = variant in ("qwen3_moe", "qwen3_next", "qwen3_5", "gemma4")
+    assert mean_kl(expected, whole) < KL_LIMITS[precision] * (2 if is_sensitive else 1)
     for size in (1, 3, 16):
         np.testing.assert_array_equal(model.in_chunks(IDS, size), whole)
     lengths = [30, 1, 12]
     for length, row in zip(lengths, logits_in_a_batch(model, lengths, 10), strict=True):
         np.testing.assert_array_equal(row, whole[length : length + 10])
+    monkeypatch.setenv("TOKENLOOM_ISA", "portable")
+    elsewhere = Driver(prepare_model(str(tmp_path), precision), threads=3)
+    np.testing.assert_array_equal(elsewhere.in_chunks(IDS), whole)
 
 
 def test_gpt2_as_first_published_has_bare_names_and_mask_buffers(tmp_path):
@@ -213,6 +286,10 @@ def test_gpt2_as_first_published_has_bare_names_and_mask_buffers(tmp_path):
         ("mixtral", "model.layers.0.block_sparse_moe.experts.5.w3.weight"),
         ("qwen3_moe", "model.layers.0.mlp.experts.5.up_proj.weight"),
         ("gemma3", "language_model.model.embed_tokens.weight"),
+        ("qwen3_5", "model.language_model.layers.0.linear_attn.in_proj_qkv.weight"),
+        ("gemma4", "model.language_model.embed_tokens_per_layer.weight"),
+        ("mistral3", "language_model.model.layers.0.self_attn.q_proj.weight"),
+        ("lfm2_moe", "model.layers.1.feed_forward.experts.5.w3.weight"),
     ],
 )
 def test_the_tiny_models_have_the_tensor_names_of_published_ones(tmp_path, variant, tensor):
@@ -254,6 +331,39 @@ def test_gemma3_with_the_tensor_names_that_transformers_uses_in_memory(tmp_path)
     edit_tensors(tmp_path, lambda _: {n: t.numpy() for n, t in reference.state_dict().items()})
     logits = load(tmp_path, "float32").in_chunks(IDS)
     np.testing.assert_allclose(logits, reference_logits(reference, IDS), atol=2e-4)
+
+
+def test_tensors_that_published_checkpoints_have_and_text_does_not_need_are_left_out(tmp_path):
+    unused = {
+        "qwen3_5": ["mtp.fc.weight", "mtp.layers.0.mlp.up_proj.weight"],
+        "gemma4": [
+            "model.audio_tower.output_proj.weight",
+            "model.language_model.layers.4.self_attn.k_proj.weight",
+        ],
+    }
+    for variant, names in unused.items():
+        folder, extra = tmp_path / variant, dict.fromkeys(names, np.ones(4, np.float32))
+        before = prepare_model(str(save_variant(folder, variant)), "float32")
+        edit_tensors(folder, extra.__or__)
+        assert prepare_model(str(folder), "float32").graph == before.graph
+
+
+def test_gemma4s_sharing_layers_keep_no_kv_and_skip_tokens_without_logits(tmp_path):
+    built = prepare_model(str(save_variant(tmp_path, "gemma4")), "int8")
+    assert [(g.block_shape[0], g.window) for g in built.graph.cache_groups] == [(2, 6), (1, None)]
+    model = Driver(built)
+    whole, (one, other) = model.in_chunks(IDS), model.tables(2)
+    none, last = model.direct.forward([Segment(one, IDS[:30], 0), Segment(other, IDS[:20], 3)])
+    assert len(none) == len(model.direct.forward([Segment(one, IDS[30:35], 0)])[0]) == 0
+    np.testing.assert_array_equal(last, whole[17:20])
+    np.testing.assert_array_equal(model.forward([one], [IDS[35:]])[0], whole[35:])
+
+    late = {"logit_rows"}
+    for node in onnx.load(built.graph_path, load_external_data=False).graph.node:
+        late.update([*node.output, node.name] if late.intersection(node.input) else [])
+        late.discard("")
+    assert {"layer 2 output", "layer 3 input"} <= late
+    assert "layer 2 input" not in late
 
 
 def test_gemmas_embeddings_and_activations_may_exceed_float16(tmp_path):
@@ -319,17 +429,17 @@ def test_longrope_takes_its_long_factors_only_for_a_longer_sequence_length(tmp_p
         ("qwen3", {"rope_parameters": YARN | {"beta_fast": 0.5}}, "beta_fast"),
         ("qwen3", {"rope_parameters": YARN | {"factor": 0.0}}, "factor=0.0 must"),
         ("qwen3", {"per_layer_config": {"0": {"rms_norm_eps": 1}}}, "per_layer_config"),
-        ("qwen3", {"model_type": "qwen3_next"}, "'qwen3_next' has recurrent layers"),
-        (
-            "qwen3",
-            {"model_type": "new", "layer_types": ["conv"]},
-            "'conv' in layer_types has recur",
-        ),
+        ("qwen3", {"model_type": "jamba"}, "'jamba' .* recurrent layers cannot"),
+        ("qwen3", {"model_type": "qwen4", "layer_types": ["conv"]}, "recurrent layers cannot"),
+        ("qwen3_next", {"linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim=1"),
+        ("qwen3_next", {"linear_key_head_dim": 512}, "linear_key_head_dim=512"),
+        ("gemma4_text", {"num_kv_shared_layers": 3}, "shar|cache"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "is_causal"),
+        ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
         ("qwen3_moe", {"num_experts_per_tok": 7}, "num_experts_per_tok=7 .* 6"),
         ("mixtral", SLIDING_FIRST, "layer_types"),
         ("granite", {"logits_scaling": 0}, "logits_scaling=0"),
-        ("granitemoehybrid", {"layer_types": ["attention", "mamba"]}, "'mamba' .* recurrent"),
-        ("granitemoehybrid", {"layer_types": ...}, "recurrent layers"),
+        ("granitemoehybrid-mamba", {"time_step_limit": [0.1, 1.0]}, "time_step_limit"),
         ("granitemoehybrid", {"position_embedding_type": "alibi"}, "position_embedding_type"),
         ("granitemoehybrid", {"shared_intermediate_size": 0}, "shared_mlp"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),

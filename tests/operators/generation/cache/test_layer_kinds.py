@@ -5,6 +5,7 @@ import random
 import pytest
 
 from operators.generation.settings import GenerationSettings
+from tests.operators.models.test_families import VARIANTS
 from tests.support.models import byte_level_tokenizer, save_tiny_model
 from tokenloom import Pipeline
 
@@ -13,11 +14,10 @@ OPTIONS = {"max_new_tokens": 24, "ignore_eos": True, "do_sample": True, "seed": 
 # Their states and windows are large beside their pages, so regular snapshots are rare.
 FAMILIES = {
     "lfm2": {"layer_types": ["conv", "full_attention", "conv"], "conv_L_cache": 24},
-    "gemma3_text": {
-        "layer_types": ["sliding_attention"] * 2 + ["full_attention"],
-        "sliding_window": 70,
-        "head_dim": 16,
-    },
+    "gemma4_text": VARIANTS["gemma4"] | {"sliding_window": 70},
+    "qwen3_5_text": VARIANTS["qwen3_5"],
+    "granitemoehybrid": VARIANTS["granitemoehybrid-mamba-groups"],
+    "gpt_oss": VARIANTS["gpt_oss"] | {"sliding_window": 70},
 }
 # As in Qwen3's, the thinking that a reply begins with is not shown again.
 TEMPLATE = (
@@ -30,7 +30,7 @@ TEMPLATE = (
 def model(request, tmp_path_factory):
     tokenizer = byte_level_tokenizer()
     tokenizer.chat_template = TEMPLATE
-    sizes = FAMILIES[request.param] | {"num_hidden_layers": 3, "max_position_embeddings": 2048}
+    sizes = {"num_hidden_layers": 3, "max_position_embeddings": 2048} | FAMILIES[request.param]
     return save_tiny_model(
         tmp_path_factory.mktemp("m"), request.param, tokenizer=tokenizer, **sizes
     )
@@ -80,6 +80,19 @@ def test_a_preempted_sequence_goes_on_with_the_same_tokens(model, cold, monkeypa
     with Pipeline.create("text_generation", model, kv_cache_memory=memory) as tight:
         assert tight(prompts, **options).generations == cold(prompts, **options).generations
         assert tight.stats()["preemptions"] > 0
+
+
+def test_the_states_of_drafts_take_at_most_an_eighth_of_the_budget(tmp_path, monkeypatch):
+    target = "operators.generation.engine.draft_model.draft_length"
+    monkeypatch.setattr(target, lambda cost, draft_cost, rates, most: most)
+    folder = save_tiny_model(tmp_path, "qwen3_5_text", **VARIANTS["qwen3_5"])
+    memory = 8 * 2 * GenerationSettings().prepare(str(folder)).cache_layout.state_bytes
+    settings = {"kv_cache_memory": memory, "draft_model": folder}
+    with Pipeline.create("text_generation", folder, **settings) as pipeline:
+        pipeline("abc", **OPTIONS)
+        stats = pipeline.stats()
+    steps = sum(stats["steps_by_batch_size"].values())
+    assert steps < stats["draft_tokens"]["proposed"] <= 2 * steps
 
 
 def test_a_chats_next_turn_computes_only_what_is_new(model, cold):

@@ -26,6 +26,17 @@ CASES = {
     "beside-experts": ("mixtral", ATTENTION),
     "shared-mlp": ("granitemoehybrid", {}),
     "convolutions": ("lfm2-biases", {}),
+    "delta-net": ("qwen3_5", {"exclude_modules": ".*visual.*"}),
+    "fused-by-head": (
+        "qwen3_next",
+        {"target_modules": ["q_proj", "in_proj_qkvz", "in_proj_ba", "shared_expert_gate"]},
+    ),
+    "shared-kv-and-layer-embeddings": ("gemma4_text", {}),
+    "keys-as-values": ("gemma4_text-experts", ATTENTION),
+    "sinks": ("gpt_oss", ATTENTION),
+    "mamba": ("granitemoehybrid-mamba", {"target_modules": ["in_proj", "q_proj", "input_linear"]}),
+    "position-scales": ("ministral3", {}),
+    "sigmoid-experts": ("lfm2_moe", {"target_modules": ["in_proj", "out_proj", "v_proj"]}),
     "rslora": ("qwen2", {"use_rslora": True, "r": 9}),
     "patterns": (
         "qwen2",

@@ -20,6 +20,10 @@ class LowRank(Linear):
 
     down: Floats  # [rank, inputs]
 
+    @property
+    def inputs(self) -> int:
+        return int(self.down.shape[1])
+
     def scaled_inputs(self, scale: Floats) -> "LowRank":
         return replace(self, down=self.down * scale)
 

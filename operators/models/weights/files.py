@@ -24,10 +24,7 @@ def weight_files(folder: Path) -> list[Path]:
         return [folder / name for name in indexed]
     names = safetensors_files(sorted(path.name for path in folder.glob("*")))
     if not names and not indexed:
-        raise ModelLoadError(
-            f"{folder} has no {SINGLE_FILE} or {INDEX_FILE}. Pickled weights "
-            "(.bin, .pt) are never loaded: save the model again with save_pretrained()."
-        )
+        raise no_weights(folder)
     # An index is often left over from an earlier save, which had other shards.
     sets = _complete_sets(names)
     if len(sets) > 1:
@@ -40,6 +37,13 @@ def weight_files(folder: Path) -> list[Path]:
         lacking = absent[0] if absent else f"some of the shards that belong with {names[0]}"
         raise ModelLoadError(f"{folder} is missing {lacking}; download or save the model again")
     return [folder / name for name in sets[0]]
+
+
+def no_weights(model: Path | str) -> ModelLoadError:
+    return ModelLoadError(
+        f"{model} has no {SINGLE_FILE} or {INDEX_FILE}. Pickled weights "
+        "(.bin, .pt) are never loaded: save the model again with save_pretrained()."
+    )
 
 
 def weight_map(folder: Path) -> dict[str, str]:

@@ -11,6 +11,7 @@ from tokenloom._cli.batch import batch
 from tokenloom._cli.build import build
 from tokenloom._cli.cache import cache
 from tokenloom._cli.generate import chat, generate
+from tokenloom._cli.inspect import inspect
 from tokenloom._cli.perplexity import perplexity
 from tokenloom._cli.serve import config, drain, serve
 from tokenloom._cli.unknown import offering_our_names
@@ -27,7 +28,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, drain, config, build, cache, generate, batch, chat, perplexity],
+    commands=[serve, drain, config, inspect, build, cache, generate, batch, chat, perplexity],
     context_settings={
         # DeepSparse takes `-` and `_` alike in its flags.
         "token_normalize_func": lambda name: name.replace("_", "-"),

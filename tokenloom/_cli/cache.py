@@ -6,11 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 import click
-from tqdm import tqdm
 
 from operators.interface.errors import InvalidRequestError, unknown_name
 from operators.models.cache import cache_root
 from operators.models.cache_entries import CacheEntry, list_entries, remove
+from tokenloom._cli.tables import in_bytes, table
 
 _DAY = 24 * 3600
 
@@ -43,7 +43,7 @@ def cache(
     if entries:
         click.echo(_table(entries))
     count = "1 entry" if len(entries) == 1 else f"{len(entries)} entries"
-    click.echo(f"{verb} {count} ({_bytes(sum(e.size for e in entries))}) in {cache_root()}")
+    click.echo(f"{verb} {count} ({in_bytes(sum(e.size for e in entries))}) in {cache_root()}")
 
 
 def _named(name: str, entries: list[CacheEntry]) -> list[CacheEntry]:
@@ -76,10 +76,5 @@ def _table(entries: list[CacheEntry]) -> str:
     for entry in entries:
         last = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
         used = "in use" if entry.in_use else last
-        rows.append((entry.id, entry.kind, _bytes(entry.size), used, entry.state, entry.model))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _bytes(count: int) -> str:
-    return tqdm.format_sizeof(count, "B") if count else "0B"
+        rows.append((entry.id, entry.kind, in_bytes(entry.size), used, entry.state, entry.model))
+    return table(rows)

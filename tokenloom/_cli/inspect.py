@@ -1,0 +1,128 @@
+"""`tokenloom inspect`."""
+
+import json
+import shutil
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from operators.generation.settings import GenerationSettings
+from operators.interface.errors import ModelLoadError
+from operators.machine.memory import available_memory
+from operators.models.adapters.prepare import base_of
+from operators.models.cache import cache_root
+from operators.models.onnx.files import decoder_name, onnx_files
+from operators.models.source import bytes_to_download, list_files, pin, safetensors_files
+from operators.models.tokenizer import require_vocabulary
+from operators.models.weights.files import no_weights
+from operators.tasks.loading.detect import task_from_config
+from tokenloom._cli.tables import in_bytes, table
+
+_SIZES = {
+    "graph_bytes": "Graph on disk",
+    "build_memory_bytes": "Memory to build",
+    "serving_memory_bytes": "Memory to serve, without KV",
+    "kv_bytes_per_1000_tokens": "KV for each 1,000 tokens",
+    "kv_bytes_per_sequence": "Windows and states of a sequence",
+}
+_CONTEXTS = {
+    "default_context": "Context by default",
+    "largest_context": "Context that fits this machine",
+}
+
+
+@click.command()
+@click.argument("model")
+@click.option("--revision", help="A hub model's branch, tag or commit.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def inspect(model: str, revision: str | None, as_json: bool) -> None:
+    """Say whether MODEL can be served, and what it would take, without downloading its weights.
+
+    The exit status is 1 if it cannot be served on this machine.
+    """
+    facts: dict[str, Any] = {"model": model}
+    try:
+        facts["model"] = pin(model, revision)
+        facts |= _facts(facts["model"])
+        problem = _lacking(facts)
+    except ModelLoadError as error:
+        problem = str(error)
+    facts |= {"can_be_served": not problem, "problem": problem}
+    click.echo(json.dumps(facts) if as_json else _describe(facts))
+    if problem:
+        raise SystemExit(1)
+
+
+def _facts(model: str) -> dict[str, Any]:
+    # The builder is slow to import, and the other commands start without it.
+    from operators.models.inspection import inspect_checkpoint
+
+    base = base_of(model, None) or model
+    folder, names = list_files(base)
+    task, graph = task_from_config(folder), None
+    if folder.is_file() or task in (None, "text_generation"):
+        graph = folder.name if folder.is_file() else decoder_name(base, folder, names)
+    elif graphs := onnx_files(names):
+        graph = graphs[0]
+    if not graph and not safetensors_files(names):
+        raise no_weights(base)
+    files = (
+        [name for name in names if name.startswith(graph)] if graph else safetensors_files(names)
+    )
+    facts: dict[str, Any] = {"task": task, "onnx_file": graph}
+    facts |= {"base_model": base} if base != model else {}
+    facts["download_bytes"] = bytes_to_download(base, files)
+    if graph or task not in (None, "text_generation"):
+        return facts
+    defaults, memory = GenerationSettings(), available_memory()
+    budget, chunk_tokens = int(defaults.kv_cache_memory), defaults.prefill_chunk_size
+    inspection = inspect_checkpoint(folder, memory, budget, chunk_tokens)
+    require_vocabulary(folder)
+    disk = shutil.disk_usage(next(p for p in (cache_root() / "any").parents if p.exists())).free
+    machine = {"available_memory_bytes": memory, "free_disk_bytes": disk}
+    return facts | {"task": "text_generation"} | asdict(inspection) | machine
+
+
+def _lacking(facts: dict[str, Any]) -> str | None:
+    """What this machine lacks for the model, even in its smallest precision."""
+    if "needs" not in facts:
+        return None
+    least = facts["needs"]["int4"]
+    memory = max(least["serving_memory_bytes"], least["build_memory_bytes"])
+    for resource, needed, there in (
+        ("memory", memory, facts["available_memory_bytes"]),
+        ("disk", least["graph_bytes"] + facts["download_bytes"], facts["free_disk_bytes"]),
+    ):
+        if needed > there:
+            return (
+                f"even in int4 it needs {in_bytes(needed)} of {resource}, and this machine has "
+                f"{in_bytes(there)} available; use a larger machine, or a smaller model"
+            )
+    return None
+
+
+def _describe(facts: dict[str, Any]) -> str:
+    verdict = f"cannot be served: {facts['problem']}" if facts["problem"] else "can be served."
+    lines = [f"{facts['model']} {verdict}"]
+    if "download_bytes" not in facts:
+        return lines[0]
+    known = {"task": "Task", "base_model": "Base model", "onnx_file": "ONNX file"}
+    rows = [(label, facts[key]) for key, label in known.items() if facts.get(key)]
+    rows.append(("Still to download", in_bytes(facts["download_bytes"])))
+    if "needs" not in facts:
+        note = "Memory and context are estimated only for language models in safetensors."
+        return "\n\n".join([*lines, table(rows), note])
+    rows += [
+        ("Weights", f"{facts['weights'] / 1e6:,.0f} million"),
+        ("The model's context", f"{facts['max_positions']:,} tokens"),
+        ("Available memory", in_bytes(facts["available_memory_bytes"])),
+        ("Free disk", in_bytes(facts["free_disk_bytes"])),
+    ]
+    each = facts["needs"].values()
+    needs = [("", *facts["needs"])]
+    needs += [(label, *(in_bytes(own[key]) for own in each)) for key, label in _SIZES.items()]
+    needs += [(label, *(f"{own[key]:,}" for own in each)) for key, label in _CONTEXTS.items()]
+    megabytes = (-(-own["kv_cache_memory"] // 10**6) for own in each)
+    needs.append(("kv_cache_memory for that", *(f"{n}MB" if n else "-" for n in megabytes)))
+    return "\n\n".join([*lines, table(rows), table(needs)])

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from benchmarks.common import held_out_tokens, open_model, print_table, spread
-from benchmarks.engine import PREFILL, our_rate
+from benchmarks.engine import PREFILL, Steps
 from benchmarks.quality import measure
 from operators.models.info import WEIGHTS_FILE, Precision
 from operators.models.prepare import prepare_model
@@ -56,10 +56,10 @@ def count_agreeing(name: str, continued: _Continued) -> int:
 def cost(name: str, precision: Precision) -> list[str]:
     prepared = prepare_model(name, precision)
     prompt = held_out_tokens(prepared)[:CONTEXT]
-    model = open_model(prepared, BATCH * (CONTEXT + STEPS + 16))
-    our_rate(model, prompt, PREFILL, STEPS)  # Maps the weights.
+    steps = Steps(open_model(prepared), prompt)
+    steps.rate(PREFILL, STEPS)  # Maps the weights.
     cases = PREFILL, 1, BATCH
-    rounds = [[our_rate(model, prompt, rows, STEPS) for rows in cases] for _ in range(ROUNDS)]
+    rounds = [[steps.rate(rows, STEPS) for rows in cases] for _ in range(ROUNDS)]
     sizes = (prepared.folder / WEIGHTS_FILE).stat().st_size, psutil.Process().memory_info().rss
     return [*(f"{size / 1e9:.2f}" for size in sizes), *map(spread, zip(*rounds, strict=True))]
 

@@ -1,83 +1,24 @@
-"""Makes a checkpoint of Llama-3-8B's shape with random weights, builds it, and serves it.
+"""Makes a checkpoint of a large model's shape with random weights, builds it, and serves it.
 
-It needs 16 GB of disk for the checkpoint and 9 GB for an int8 graph, and deletes both at the end.
+It needs up to 28 GB of disk for the checkpoint and its graph, and deletes both at the end.
 """
 
 import argparse
-import json
 import multiprocessing
 import os
 import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import numpy as np
-from ml_dtypes import bfloat16
-from safetensors.numpy import save_file
-
-from benchmarks.common import DEFAULT_MODEL, print_table
+from benchmarks.common import print_table
 from benchmarks.load import Case, Prompts
+from benchmarks.shapes import SHAPES, save_shape
 from benchmarks.sides import served
 from operators.models.info import Precision
 from operators.models.prepare import prepare_model
-from operators.models.source import locate
-from operators.models.tokenizer import load_tokenizer
 
-HIDDEN, INNER, KV, VOCABULARY = 4096, 14336, 1024, 128256
-CONFIG = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "hidden_size": HIDDEN,
-    "intermediate_size": INNER,
-    "vocab_size": VOCABULARY,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-    "rope_theta": 500000.0,
-    "tie_word_embeddings": False,
-}
-LAYER = {
-    "input_layernorm": (HIDDEN,),
-    "self_attn.q_proj": (HIDDEN, HIDDEN),
-    "self_attn.k_proj": (KV, HIDDEN),
-    "self_attn.v_proj": (KV, HIDDEN),
-    "self_attn.o_proj": (HIDDEN, HIDDEN),
-    "post_attention_layernorm": (HIDDEN,),
-    "mlp.gate_proj": (INNER, HIDDEN),
-    "mlp.up_proj": (INNER, HIDDEN),
-    "mlp.down_proj": (HIDDEN, INNER),
-}
 MOST_BUILD_GB = 12
-
-
-def shards(layers: int) -> Iterator[dict[str, tuple[int, ...]]]:
-    yield {"model.embed_tokens": (VOCABULARY, HIDDEN)}
-    for index in range(layers):
-        yield {f"model.layers.{index}.{name}": shape for name, shape in LAYER.items()}
-    yield {"model.norm": (HIDDEN,), "lm_head": (VOCABULARY, HIDDEN)}
-
-
-def save_checkpoint(folder: Path, layers: int) -> None:
-    rng, weight_map = np.random.default_rng(0), {}
-    # Each weight is one of these, which is quicker than drawing billions of normal numbers.
-    values = rng.normal(0, 0.02, 2**16).astype(bfloat16)
-
-    def tensor(shape: tuple[int, ...]) -> np.ndarray:
-        if len(shape) == 1:
-            return np.ones(shape, bfloat16)
-        return values[rng.integers(len(values), size=shape, dtype=np.uint16)]
-
-    for number, shapes in enumerate(shards(layers)):
-        file = f"model-{number:05}.safetensors"
-        save_file(
-            {f"{name}.weight": tensor(shape) for name, shape in shapes.items()}, folder / file
-        )
-        weight_map |= {f"{name}.weight": file for name in shapes}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
-    (folder / "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": layers}))
-    load_tokenizer(locate(DEFAULT_MODEL)).save_pretrained(folder)
 
 
 def build(model: str, precision: Precision) -> dict[str, float]:
@@ -107,7 +48,7 @@ def show(figures: dict[str, float]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--precision", choices=["int8", "int4"], default="int8")
-    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--shape", choices=SHAPES, default="llama-3-8b")
     parser.add_argument("--model", help="measure this model instead")
     args = parser.parse_args()
 
@@ -115,7 +56,7 @@ def main() -> None:
         os.environ["TOKENLOOM_CACHE"] = f"{folder}/cache"
         model = args.model or folder
         if not args.model:
-            save_checkpoint(Path(folder), args.layers)
+            save_shape(args.shape, Path(folder))
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             figures = pool.submit(build, model, args.precision).result()
         show(figures)

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 from deployments.http.bodies import Body
 from operators.generation.options import Count, SharedOptions, StopStrings
 from operators.generation.request.chat import MAX_TOOLS
-from operators.generation.text.call_formats import NAME
+from operators.generation.text.formats.patterns import NAME
 from operators.interface.validation import JsonObject
 
 # The tools that Anthropic itself runs. A tool's type is one of these, and then a date.

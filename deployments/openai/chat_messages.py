@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter, model_va
 from deployments.http.bodies import Body
 from deployments.openai.custom_tools import CustomFunction, as_arguments
 from operators.generation.request.chat import Json
-from operators.generation.text.call_formats import NAME
+from operators.generation.text.formats.patterns import NAME
 from operators.interface.validation import JsonObject
 
 

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from deployments.http.bodies import Body
 from deployments.openai.lark_patterns import pattern_of
-from operators.generation.text.call_formats import NAME
+from operators.generation.text.formats.patterns import NAME
 
 _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 # The whole characters of a JSON string. One beyond U+FFFF may be written as two escapes.

@@ -4,8 +4,9 @@ import json
 
 import numpy as np
 
+from operators.generation.text.arguments.tool_schemas import ArgumentRules
+from operators.generation.text.formats.known import HERMES
 from operators.generation.text.grammar import NO_FORCING, Rule
-from operators.generation.text.tool_schemas import ArgumentRules
 from tests.support.models import EOS, VOCAB_SIZE
 from tests.support.scripted import TOKENIZER, scripted_context
 
@@ -16,7 +17,7 @@ _ENDINGS = [TOKENIZER.encode(ending).ids[0] for ending in '}]"']
 
 
 def _matcher(parameters, **fields):
-    layers = _RULES.of({"name": "f", "parameters": parameters, **fields})
+    layers = _RULES.of({"name": "f", "parameters": parameters, **fields}, HERMES).layers
     grammars = tuple(f"{NO_FORCING}start: arguments\n{layer}" for layer in layers)
     return _GRAMMARS.start(Rule(grammars, needs_all=True)).result()
 

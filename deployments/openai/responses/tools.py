@@ -10,7 +10,7 @@ from deployments.openai.chat_messages import Function
 from deployments.openai.custom_tools import CustomFunction
 from deployments.openai.reply import Json
 from operators.generation.request.chat import MAX_TOOLS
-from operators.generation.text.call_formats import NAME
+from operators.generation.text.formats.patterns import NAME
 from operators.interface.errors import FieldError
 from operators.interface.validation import parse
 

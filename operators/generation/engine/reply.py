@@ -5,7 +5,8 @@ from concurrent.futures import Future
 from operators.generation.options import ResolvedOptions
 from operators.generation.text.detokenizer import IncrementalDetokenizer, Vocabulary
 from operators.generation.text.grammar import GrammarMatcher, Grammars
-from operators.generation.text.reply_parser import Parts, ReplyFormat, ReplyParser
+from operators.generation.text.replies.parser import ReplyParser
+from operators.generation.text.replies.reply_format import Parts, ReplyFormat
 from operators.models.transformer import Floats
 from scheduler.messages import Options
 
@@ -26,10 +27,10 @@ class RunningReply:
             min_tokens=sampling.min_tokens,
             keep_stop=sampling.include_stop_str_in_output,
             keep_controls=not sampling.skip_special_tokens,
-            tags={token: tag for tag, token in form.tag_ids.items()},
+            tags=form.tags,
         )
         self._unwritten = () if sampling.include_stop_str_in_output else options.stop_token_ids
-        self._vocabulary, self._grammars = vocabulary, grammars
+        self._vocabulary, self._grammars, self._tags = vocabulary, grammars, form.tags
         self._matcher: Future[GrammarMatcher] | None = None  # Of the parser's rule.
         self._unmatched: list[int] = []  # The tokens under that rule, while there is no matcher.
         self._thinking_budget, self._thinking_tokens = sampling.thinking_token_budget, 0
@@ -55,7 +56,7 @@ class RunningReply:
 
         Few vocabularies have a token that long, so the step may wait here for a grammar.
         """
-        text = self._vocabulary.bytes_of(token).decode(errors="ignore")
+        text = self._tags.get(token) or self._vocabulary.bytes_of(token).decode(errors="ignore")
         rule = self.parser.unchecked_rule(text)
         return not rule or not self._grammars.start(rule).exception()
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from operators.generation.options import GenerationOptions
 from operators.generation.request.request import GenerationRequest
-from operators.generation.text.call_formats import NAME
 from operators.generation.text.chat_template import Chat
+from operators.generation.text.formats.patterns import NAME
 from operators.generation.text.template_fit import ToolChoice
 from operators.interface.errors import FieldError, unknown_name
 

@@ -15,6 +15,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from operators.generation.text.control_tokens import control_tokens
+from operators.generation.text.formats.samples import TOOLS
 from operators.generation.text.template_fit import (
     Offer,
     TemplateTraits,
@@ -69,13 +70,14 @@ class ChatEncoder:
                 self._templated = load_tokenizer(self._folder, self._template)
         return self._templated
 
-    def template_text(self, tools: Any) -> str:
-        return str(self.load_template().get_chat_template(None, tools))
-
     def traits(self, *, with_tools: bool) -> TemplateTraits:
         if with_tools not in self._traits:
-            render = partial(self._render, variables={})
-            self._traits[with_tools] = TemplateTraits.of(render, with_tools=with_tools)
+            try:
+                source = self.load_template().get_chat_template(None, TOOLS if with_tools else None)
+            except ValueError:  # It has templates but no default, which a rendering will report.
+                source = ""
+            traits = TemplateTraits.of(self._render, source, with_tools=with_tools)
+            self._traits[with_tools] = traits
         return self._traits[with_tools]
 
     def encode(self, conversation: Conversation) -> list[int]:
@@ -126,7 +128,7 @@ class ChatEncoder:
     def _render(self, messages: Any, tools: Any, variables: dict[str, Any]) -> str:
         inputs = {"add_generation_prompt": not variables.get("continue_final_message")}
         if self._needs_tool_inputs:
-            return self._apply(messages, inputs | _empty_tool_inputs(tools) | variables)
+            return self._apply(messages, inputs | _tool_inputs(tools) | variables)
         return self._apply(messages, inputs | {"tools": tools} | variables)
 
     @cached_property
@@ -140,7 +142,7 @@ class ChatEncoder:
                 return False
             return True
 
-        return not renders({}) and renders(_empty_tool_inputs(None))
+        return not renders({}) and renders(_tool_inputs(None))
 
     def _apply(self, messages: Any, inputs: dict[str, Any]) -> str:
         templated = self.load_template()
@@ -180,9 +182,10 @@ class ChatEncoder:
         return literal, {literal.token_to_id(self._stand_in(id)) or 0: id for id in self._controls}
 
 
-def _empty_tool_inputs(tools: Any) -> dict[str, Any]:
+def _tool_inputs(tools: Any) -> dict[str, Any]:
     """Hermes' templates fail without a list of tools, and FireFunction's without the other two."""
-    return {"tools": tools or [], "functions": "[]", "datetime": time.strftime("%b %d %Y")}
+    functions = json.dumps(tools or [], ensure_ascii=False)
+    return {"tools": tools or [], "functions": functions, "datetime": time.strftime("%b %d %Y")}
 
 
 def _check_variables(variables: Mapping[str, Any], templated: Any, tools: Any) -> None:

@@ -2,9 +2,9 @@
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -32,6 +32,8 @@ class Rule:
     grammars: tuple[str, ...]
     text: str = ""
     needs_all: bool = False  # The reply must match every one of the grammars instead.
+    # Tokens that count as their spelling. llguidance lets no text in a grammar match such a token.
+    tags: Mapping[int, str] = field(default_factory=dict)
 
 
 class Grammars:
@@ -61,7 +63,8 @@ class Grammars:
 
     def _start(self, rule: Rule, tokens: Sequence[int]) -> "GrammarMatcher":
         matchers = [self._compiled(grammar).deep_copy() for grammar in rule.grammars]
-        matcher = GrammarMatcher(matchers, needs_all=rule.needs_all)
+        tags = {id: self._tokenizer.greedy_tokenize(tag) for id, tag in rule.tags.items()}
+        matcher = GrammarMatcher(matchers, tags, needs_all=rule.needs_all)
         for token in (*self._tokenizer.greedy_tokenize(rule.text), *tokens):
             matcher.accept(token)
         return matcher
@@ -80,8 +83,11 @@ class GrammarMatcher:
     Joined into one grammar, they would share a lexer, whose longest match can rule one out.
     """
 
-    def __init__(self, matchers: list[LLMatcher], *, needs_all: bool) -> None:
-        self._matchers, self._needs_all = matchers, needs_all
+    def __init__(
+        self, matchers: list[LLMatcher], tags: Mapping[int, list[int]], *, needs_all: bool
+    ) -> None:
+        """`tags` has the plain tokens that spell each of the rule's tags."""
+        self._matchers, self._tags, self._needs_all = matchers, tags, needs_all
 
     @property
     def finished(self) -> bool:
@@ -91,7 +97,7 @@ class GrammarMatcher:
     def mask(self, logits: Floats) -> Floats:
         """The first grammar stands in for all that is forbidden. Otherwise a model that wanted to
         answer in prose, where JSON is asked for, would often be left with a tool call."""
-        first, *others = (_allowed(matcher)[: len(logits)] > 0 for matcher in self._matchers)
+        first, *others = (self._allowed(matcher)[: len(logits)] for matcher in self._matchers)
         # Layers can disagree on which object of an `anyOf` is meant. The first one then decides.
         if self._needs_all and others and (in_all := np.all([first, *others], axis=0)).any():
             first = in_all
@@ -103,9 +109,16 @@ class GrammarMatcher:
         return np.where(elsewhere, logits, masked)
 
     def accept(self, token: int) -> None:
-        alive = [matcher for matcher in self._matchers if matcher.consume_token(token)]
+        tokens = self._tags.get(token, [token])
+        alive = [matcher for matcher in self._matchers if matcher.consume_tokens(tokens)]
         self._matchers = alive or self._matchers
         _raise_if_failed(self._matchers[0])
+
+    def _allowed(self, matcher: LLMatcher) -> NDArray[np.bool_]:
+        allowed = _allowed(matcher) > 0
+        for tag, tokens in self._tags.items():
+            allowed[tag] = matcher.validate_tokens(tokens) == len(tokens)
+        return allowed
 
 
 def _allowed(matcher: LLMatcher) -> NDArray[np.uint8]:

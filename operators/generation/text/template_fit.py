@@ -8,7 +8,20 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Self
 
-from operators.generation.text.call_formats import HERMES, CallFormat, format_in, write_calls
+from operators.generation.text.formats.known import HERMES
+from operators.generation.text.formats.layout import CallFormat, Layout
+from operators.generation.text.formats.learning import learn_layout
+from operators.generation.text.formats.samples import (
+    ARGUMENTS,
+    IDS,
+    NAMES,
+    STRING,
+    TOOLS,
+    MessageShape,
+    RenderWith,
+    Samples,
+)
+from operators.generation.text.formats.writer import write_calls
 from operators.generation.text.history_repairs import joined, result_as_text
 from operators.interface.errors import FieldError
 from operators.interface.validation import check_json
@@ -20,10 +33,9 @@ _INSTRUCTIONS = """You can call these functions:
 {functions}
 
 {when}, reply with its name and arguments in this form:
-<tool_call>
-{{"name": "function name", "arguments": {{"argument name": "value"}}}}
-</tool_call>
-Its result comes back between <tool_response> tags. Use it to answer."""
+{example}
+Its result comes back {place}. Use it to answer."""
+_EXAMPLE = {"name": "function name", "arguments": {"argument name": "value"}}
 
 
 @dataclass(frozen=True)
@@ -45,7 +57,9 @@ class Offer:
 class TemplateTraits:
     """What a template can do. It is learnt from sample chats, since its source says too little."""
 
-    call_format: CallFormat | None  # None unless it lists tools, for calls in a known format.
+    layout: Layout
+    shape: MessageShape
+    lists_tools: bool  # False too if its format of call is not known.
     writes_calls: bool
     writes_results: bool
     takes_several_calls: bool
@@ -54,35 +68,34 @@ class TemplateTraits:
     takes_any_order: bool
 
     @classmethod
-    def of(cls, render: Render, *, with_tools: bool) -> Self:
+    def of(cls, render: RenderWith, source: str, *, with_tools: bool) -> Self:
         """A model may have another template for requests with tools."""
-        parameters = {"type": "object", "properties": {}}
-        function = {"name": "listed_function", "description": "", "parameters": parameters}
-        tools = [{"type": "function", "function": function}]
-        user = {"role": "user", "content": "Hello"}
+        samples = Samples(render, TOOLS if with_tools else None)
+        layout, user = learn_layout(samples, source), {"role": "user", "content": "Hello"}
 
-        def text(messages: list[Json], with_tools: bool = with_tools) -> str:
+        def text(messages: list[Json], tools: list[Json] | None = samples.tools) -> str:
             try:
-                return render(messages, tools if with_tools else None)
+                return render(list(map(samples.shape.applied, messages)), tools, {})
             except FieldError:
                 return ""
 
         def exchange(*ids: str) -> list[Json]:
-            called = {"name": "called_function", "arguments": {"a": 1}}
+            called = {"name": NAMES[0], "arguments": ARGUMENTS}
             calls = [{"id": id, "type": "function", "function": called} for id in ids]
             results = [{"role": "tool", "tool_call_id": id, "content": "Result!"} for id in ids]
             return [user, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
 
-        one_call, offer = text(exchange("123456789")), text(exchange("123456789"), with_tools=True)
-        form = format_in(offer) if "listed_function" in offer else None
-        writes_calls = bool(form) and "called_function" in one_call
+        one_call, lists_tools = text(exchange(IDS[0])), NAMES[0] in text([user], TOOLS)
+        writes_calls = bool(layout.calls) and STRING in one_call
         # SmolLM3's writes no calls, and a result as if the user had said it.
-        marks_results = bool(form) and (writes_calls or form != HERMES)
+        marks_results = writes_calls or layout.calls not in (None, HERMES)
         return cls(
-            call_format=form,
+            layout=layout,
+            shape=samples.shape,
+            lists_tools=lists_tools and bool(layout.calls),
             writes_calls=writes_calls,
             writes_results=marks_results and "Result!" in one_call,
-            takes_several_calls=bool(text(exchange("123456789", "987654321"))),
+            takes_several_calls=text(exchange(*IDS)).count(STRING) > one_call.count(STRING),
             takes_any_id=bool(text(exchange("call_1"))),
             takes_system="Rules!" in text([{"role": "system", "content": "Rules!"}, user]),
             takes_any_order=bool(text([user, user])),
@@ -100,11 +113,11 @@ class TemplateTraits:
 
     def fit(self, messages: list[Json], offer: Offer) -> tuple[list[Json], list[Json] | None]:
         """The messages and the tools to render."""
-        tools, choice = offer.tools, offer.choice
-        if tools and choice and not self.call_format:
-            messages, tools = _with_instructions(messages, tools, choice), None
+        tools, choice, form = offer.tools, offer.choice, self.layout.calls or HERMES
+        if tools and choice and not self.lists_tools:
+            messages, tools = _with_system_text(messages, self._instructions(tools, choice)), None
         if not self.writes_calls:
-            messages = [_calls_as_text(message, self.call_format) for message in messages]
+            messages = [_calls_as_text(message, form) for message in messages]
         elif not self.takes_several_calls:
             messages = list(_one_call_at_a_time(messages))
         if not self.writes_results:
@@ -115,7 +128,18 @@ class TemplateTraits:
             messages = [m | {"role": "user"} if m["role"] == "system" else m for m in messages]
         if not self.takes_any_order:
             messages = _alternating(messages)
-        return messages, tools
+        return list(map(self.shape.applied, messages)), tools
+
+    def _instructions(self, tools: list[Json], choice: ToolChoice) -> str:
+        functions = [tool["function"] for tool in tools if tool["function"]["name"] in choice.names]
+        example = write_calls(self.layout.calls or HERMES, [{"id": IDS[0], "function": _EXAMPLE}])
+        place = "to you" if self.writes_results else "between <tool_response> tags"
+        return _INSTRUCTIONS.format(
+            functions="\n".join(json.dumps(function, ensure_ascii=False) for function in functions),
+            when="You must call one now. To do so" if choice.required else "If you need one",
+            example=example.strip(),
+            place=place,
+        )
 
 
 def template_message(message: Json) -> Json:
@@ -153,24 +177,21 @@ def _function_of(call: Json) -> Json:
     return {"name": function.get("name", ""), "arguments": parsed}
 
 
-def _with_instructions(messages: list[Json], tools: list[Json], choice: ToolChoice) -> list[Json]:
-    functions = [tool["function"] for tool in tools if tool["function"]["name"] in choice.names]
-    instructions = _INSTRUCTIONS.format(
-        functions="\n".join(json.dumps(function, ensure_ascii=False) for function in functions),
-        when="You must call one now. To do so" if choice.required else "If you need one",
-    )
+def _with_system_text(messages: list[Json], instructions: str) -> list[Json]:
     if messages and messages[0]["role"] == "system":
         content = "\n\n".join(filter(None, [messages[0]["content"], instructions]))
         return [messages[0] | {"content": content}, *messages[1:]]
     return [{"role": "system", "content": instructions}, *messages]
 
 
-def _calls_as_text(message: Json, form: CallFormat | None) -> Json:
+def _calls_as_text(message: Json, form: CallFormat) -> Json:
     if "tool_calls" not in message:
         return message
     fields = dict(message)
-    calls = write_calls(form, [call["function"] for call in fields.pop("tool_calls")])
-    return fields | {"content": "\n".join(filter(None, [message["content"], calls]))}
+    calls = write_calls(form, fields.pop("tool_calls"))
+    # A model leaves a line only before a call that it writes on lines of its own.
+    gap = "\n" if message["content"] and "\n" in form.opening[0] else ""
+    return fields | {"content": message["content"] + gap + calls}
 
 
 def _results_as_text(messages: list[Json]) -> Iterator[Json]:
@@ -192,7 +213,8 @@ def _one_call_at_a_time(messages: list[Json]) -> Iterator[Json]:
             yield from (call for calls in waiting.values() for call in calls)
             waiting = {}
         for index, call in enumerate(message.get("tool_calls", ())):
-            alone = message | {"tool_calls": [call], "content": "" if index else message["content"]}
+            alone = {"role": "assistant", "content": ""} if index else message
+            alone = alone | {"tool_calls": [call]}
             waiting.setdefault(call["id"], []).append(alone)
         if "tool_calls" not in message:
             yield message

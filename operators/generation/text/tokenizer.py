@@ -14,8 +14,8 @@ from operators.generation.text.constraints import Constraint
 from operators.generation.text.detokenizer import Vocabulary
 from operators.generation.text.grammar import Grammars
 from operators.generation.text.infill import PREFIX, Infill, InfillTokens, infill_tokens
-from operators.generation.text.reply_formats import ReplyFormats
-from operators.generation.text.reply_parser import ReplyFormat
+from operators.generation.text.replies.choice import ReplyFormats
+from operators.generation.text.replies.reply_format import ReplyFormat
 from operators.models.info import PreparedModel
 from operators.models.source import read_json
 from operators.models.tokenizer import saved_templates
@@ -41,7 +41,7 @@ Encodable = str | BareText | MoreText | Infill | Conversation
 class Encoded(NamedTuple):
     prompts: list[list[int]]
     reply_format: ReplyFormat | None = None  # For a `Chat`.
-    end_ids: tuple[int, ...] = ()  # For an `Infill`: those that end it, besides the model's.
+    end_ids: tuple[int, ...] = ()  # Those that end an `Infill` or a `Chat`, besides the model's.
 
 
 def open_tokenizer(model: PreparedModel) -> Tokenizer:
@@ -77,7 +77,7 @@ class PromptTokenizer:
             for name, template in model.adapter_templates.items()
         }
         self._reply_formats = {
-            chat: ReplyFormats(self._tokenizer, chat, self.grammars)
+            chat: ReplyFormats(self._tokenizer, chat, self.grammars, model.end_ids)
             for chat in (self.chat, *self._adapters_chats.values())
         }
         self.vocabulary = Vocabulary(self._tokenizer)
@@ -96,7 +96,8 @@ class PromptTokenizer:
         if not (prompts and isinstance(chat := prompts[0], Chat)):
             return Encoded(encoded)
         formats = self._reply_formats[self._encoder_of(chat)]
-        return Encoded(encoded, formats.of(chat, encoded[0], has_grammar=bool(grammar)))
+        reply_format = formats.of(chat, encoded[0], has_grammar=bool(grammar))
+        return Encoded(encoded, reply_format, formats.end_ids(chat))
 
     def decode(self, tokens: Sequence[int]) -> str:
         # The batch call is the one that lets other threads run meanwhile.

@@ -14,12 +14,14 @@ from tokenizers import AddedToken
 
 from operators.generation.text.grammar import Grammars
 from tests.support import chat_templates as templates
+from tests.support import format_templates
 from tests.support.in_process import in_process
 from tests.support.models import byte_level_tokenizer, save_tiny_model
 from tests.support.scripted import ScriptedModel
 
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 CONTROL_TAGS = ["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
+CONTROL_TAGS += ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"]
 # Each of these makes it certain that a call has begun, and runs on into its arguments.
 LONG_TOKENS = ['"arguments": {"x"', '"arguments": {"y"', 'ul", "arguments": {"y": 1}}']
 USER = {"role": "user", "content": "Go"}
@@ -103,7 +105,8 @@ def chat_on(tmp_path_factory):
             current.clear()
             model = ScriptedModel()
             with patch("operators.generation.engine.loading.BuiltModel", model.new_replica):
-                apis = in_process(folders[spelt], chat_template=getattr(templates, name))
+                template = (vars(templates) | vars(format_templates))[name]
+                apis = in_process(folders[spelt], chat_template=template)
                 current[name, spelt] = Chat(stack.enter_context(apis), model)
         return current[name, spelt]
 
@@ -151,6 +154,48 @@ def test_every_template_answers_calls_and_takes_its_calls_back(chat_on, template
     foreign = json.loads(json.dumps(history).replace(results[0]["tool_call_id"], "call_1"))
     cut = {"role": "assistant", "content": "", "reasoning_content": "Hm"}
     assert "Go on" in chat.prompt([*foreign, USER, cut, {"role": "user", "content": "Go on"}])
+
+
+def test_calls_in_xml_stream_as_json_on_each_api(chat_on):
+    chat, tools = chat_on("XML"), [tool("add", {"type": "string"})]
+    call = (
+        "<tool_call>\n<function=add>\n<parameter=a>\n 12\n</parameter>\n</function>\n</tool_call>"
+    )
+    script, arguments = f"Hm.\n</think>\n\nSo.\n\n{call}", '{"a": " 12"}'
+    assert chat.reply(script, tools=tools) == ("Hm.", "So.", [("add", arguments)], "tool_calls")
+    pieces = [d["tool_calls"][0]["function"]["arguments"] for d in chat.deltas if "tool_calls" in d]
+    assert {"1", "2"} < set(pieces)
+
+    def events(path, **body):
+        lines = chat.apis.http.post(path, json=body | {"stream": True}).text.splitlines()
+        return [json.loads(line[5:]) for line in lines if line.startswith("data: {")]
+
+    function = tools[0]["function"]
+    responses = events("/v1/responses", input="Go", tools=[{"type": "function", **function}])
+    deltas = [e["delta"] for e in responses if e["type"].endswith("call_arguments.delta")]
+    assert (len(deltas) > 3, "".join(deltas)) == (True, arguments)
+    messages = events(
+        "/v1/messages",
+        model="m",
+        messages=[USER],
+        tools=[{"name": "add", "input_schema": function["parameters"]}],
+        thinking={"type": "adaptive"},
+        max_tokens=400,
+    )
+    deltas = [e["delta"]["partial_json"] for e in messages if "partial_json" in e.get("delta", ())]
+    assert (len(deltas) > 3, "".join(deltas)) == (True, arguments)
+    cut = chat.reply(script, tools=tools, max_tokens=len(chat.model.script) - 28)
+    assert cut[2:] == ([("add", '{"a": " 1')], "length")
+
+
+def test_harmony_ends_at_a_call_or_a_return_and_not_at_the_end_of_a_message(chat_on):
+    chat, thought = chat_on("HARMONY"), "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
+    call = f"<|channel|>commentary to=functions.add<|message|>{ARGUMENTS}<|call|>"
+    final = "<|channel|>final<|message|>"
+    assert chat.reply(thought + call + thought + call) == ("Hm", "", [ADD], "tool_calls")
+    assert chat.reply(f"{thought}{final}So<|return|>{final}on") == ("Hm", "So", [], "stop")
+    answer = chat.reply(thought + final + '{"ok": 7}', response_format=ANSWER)
+    assert answer == ("Hm", '{"ok": true}', [], "stop")
 
 
 def test_llamas_history_has_each_result_after_its_own_call(chat_on):
@@ -224,7 +269,7 @@ def test_arguments_and_json_answers_stream_as_they_come(chat):
     assert pieces == ["", *ARGUMENTS]
     answer = '{"name":"Ada","arguments":{"age":36}}'
     assert chat.reply(answer) == ("", answer, [], "stop")
-    assert [d["content"] for d in chat.deltas if d.get("content")] == [answer[:13], *answer[13:]]
+    assert [d["content"] for d in chat.deltas if d.get("content")] == [answer[:10], *answer[10:]]
 
 
 def test_a_reply_ends_with_its_calls_and_one_that_is_cut_is_not_whole(chat):

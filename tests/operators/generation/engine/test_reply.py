@@ -2,20 +2,21 @@ import numpy as np
 
 from operators.generation.engine.reply import RunningReply
 from operators.generation.options import resolve_options
-from operators.generation.text.call_formats import BARE, MISTRAL_LIST
+from operators.generation.text.arguments.function import Function
 from operators.generation.text.constraints import json_rule
-from operators.generation.text.reply_parser import ReplyFormat
+from operators.generation.text.formats.known import BARE, CALLS_BY_CUE, THINK
+from operators.generation.text.replies.reply_format import ReplyFormat
 from scheduler.messages import Options
 from tests.support.models import VOCAB_SIZE
 from tests.support.scripted import TOKENIZER, scripted_context
 
 
 def test_another_engine_can_take_a_reply_over_at_any_token():
-    arguments = dict.fromkeys("fg", ("arguments: " + json_rule({"const": {"a": "é"}}),))
-    fields = {"arguments": arguments, "requires_call": True, "max_calls": 2}
-    form = ReplyFormat(("<think>", "</think>"), call_formats=(MISTRAL_LIST, BARE), **fields)
+    function = Function(("arguments: " + json_rule({"const": {"a": "é"}}),))
+    fields = {"functions": dict.fromkeys("fg", function), "requires_call": True, "max_calls": 2}
+    form = ReplyFormat(THINK, call_formats=(CALLS_BY_CUE["<|tool_call|>"], BARE), **fields)
     calls = ", ".join(f'{{"name": "{name}", "arguments": {{"a": "é"}}}}' for name in "fg")
-    tokens = TOKENIZER.encode(f"<think>é</think>\n[TOOL_CALLS][{calls}]").ids
+    tokens = TOKENIZER.encode(f"<think>é</think>\n<|tool_call|>[{calls}").ids
     context, logits = scripted_context(), np.zeros(VOCAB_SIZE, np.float32)
 
     def after(generated):
@@ -33,4 +34,5 @@ def test_another_engine_can_take_a_reply_over_at_any_token():
         assert second.push(token) == first.push(token)
         free_steps += not allowed.any()
     assert first.is_whole
-    assert free_steps == len("é</think>".encode())
+    # No grammar holds the thinking, nor the step at which the model may call again or stop.
+    assert free_steps == len('é</think>, {"name": "'.encode())

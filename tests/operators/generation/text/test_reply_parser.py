@@ -1,8 +1,12 @@
 import pytest
 
-from operators.generation.text.call_formats import BARE, GRANITE_3, HERMES, LLAMA, MISTRAL
-from operators.generation.text.reply_parser import Parts, ReplyFormat, ReplyParser
+from operators.generation.text.arguments.function import Function
+from operators.generation.text.formats.known import BARE, CALLS_BY_CUE, HERMES, PYTHON_TAG, THINK
+from operators.generation.text.formats.layout import CallFormat
+from operators.generation.text.replies.parser import ReplyParser
+from operators.generation.text.replies.reply_format import Parts, ReplyFormat
 
+GRANITE_3, MISTRAL = CALLS_BY_CUE["<|tool_call|>"], CallFormat(("[TOOL_CALLS]",), ("[ARGS]",))
 ARGUMENTS = '{"a": 1, "note": "a } and a \\" and a <tool_call> inside"}'
 ADD = f'{{"name": "add", "arguments": {ARGUMENTS}}}'
 MUL = '{"name":"mul","parameters":{"x": {}}}'
@@ -11,9 +15,8 @@ STEPS = pytest.mark.parametrize("step", [1, 3, 7, 1000])
 
 
 def parser_of(form=HERMES, **fields):
-    defaults = {"arguments": dict.fromkeys(["add", "mul"], ("",)), "max_calls": 9}
-    tags = "<think>", "</think>"
-    return ReplyParser(ReplyFormat(tags, call_formats=(form, BARE), **defaults | fields))
+    defaults = {"functions": dict.fromkeys(["add", "mul"], Function(("",))), "max_calls": 9}
+    return ReplyParser(ReplyFormat(THINK, call_formats=(form, BARE), **defaults | fields))
 
 
 def parse(text, step, form=HERMES, **fields):
@@ -33,7 +36,7 @@ def parse(text, step, form=HERMES, **fields):
     [
         (HERMES, f"<tool_call>\n{ADD}\n</tool_call>\n<tool_call>{MUL}</tool_call>\n"),
         (HERMES, f"{ADD}\n{MUL} And the result is"),
-        (LLAMA, f'<|python_tag|>{ADD}; {{\n  "type": "function",\n  {MUL[1:]}'),
+        (PYTHON_TAG, f'<|python_tag|>{ADD}; {{\n  "type": "function",\n  {MUL[1:]}'),
         (GRANITE_3, f"<|tool_call|> [{ADD}, {MUL}]"),
         (MISTRAL, f'[TOOL_CALLS]add[ARGS]{ARGUMENTS}[TOOL_CALLS]mul[ARGS]{{"x": {{}}}}'),
     ],
@@ -67,7 +70,7 @@ def test_thinking_comes_first_and_a_call_within_it_is_no_call(step):
     text = f"\n<think>\nPerhaps {call}\n\nYes.\n</think>\n\nSure.\n{call}"
     expected = (f"Perhaps {call}\n\nYes.", "Sure.", BOTH[:1], True)
     assert parse(text, step) == expected
-    assert parse(text.removeprefix("\n<think>"), step, starts_thinking=True) == expected
+    assert parse(text.removeprefix("\n<think>"), step, start="thinking") == expected
     assert parse(text.replace("</think>", "</think>\n</think>"), step) == expected
     assert parse(f"<think>{call} </th", step) == (f"{call} </th", "", [], False)
 

@@ -3,56 +3,72 @@
 import json
 from functools import lru_cache
 
-from operators.generation.text.argument_grammar import ArgumentGrammar
+from operators.generation.text.arguments.argument_grammar import ArgumentGrammar
+from operators.generation.text.arguments.function import Function
+from operators.generation.text.arguments.schema_parts import Json, TooComplexError, each
 from operators.generation.text.constraints import check_size, json_rule
+from operators.generation.text.formats.layout import CallFormat
 from operators.generation.text.grammar import NO_FORCING, Grammars
-from operators.generation.text.schema_parts import Json, TooComplexError, each
 from operators.generation.text.template_fit import parameters_of
 from operators.interface.errors import FieldError
 
 _KEPT_SCHEMAS = 512  # An agent sends the same tools with every turn.
 _ADD_PROPERTIES = {"$ref", "anyOf", "oneOf", "allOf", "if", "dependentSchemas", "dependencies"}
 _ADD_PROPERTIES |= {"additionalProperties", "unevaluatedProperties", "patternProperties"}
-_ANY_OBJECT = (f"arguments: {json_rule({'type': 'object'})}",)
 
 
 class ArgumentRules:
     def __init__(self, grammars: Grammars) -> None:
         self._grammars = grammars
-        self._cached_layers = lru_cache(_KEPT_SCHEMAS)(self._layers)
+        self._cached = lru_cache(_KEPT_SCHEMAS)(self._function)
 
-    def of(self, function: Json) -> tuple[str, ...]:
-        """Each of the results defines the rule `arguments`, and a call must match them all."""
+    def of(self, function: Json, form: CallFormat) -> Function:
         try:
-            return self._cached_layers(json.dumps(parameters_of(function)), function.get("strict"))
+            return self._cached(json.dumps(parameters_of(function)), function.get("strict"), form)
         except FieldError as error:
             problem = f"the schema of {function['name']!r} {error.problem}"
             fix = ". Without strict, that part would be relaxed" if function.get("strict") else ""
             raise FieldError("tools", problem + fix) from None
 
-    def _layers(self, parameters: str, strict: bool | None) -> tuple[str, ...]:
+    def _function(self, parameters: str, strict: bool | None, form: CallFormat) -> Function:
         schema = _closed(json.loads(parameters) | {"type": "object"})
         if strict:
-            # llguidance's own translation names any keyword that cannot be enforced.
-            in_order = f"arguments: {json_rule(schema)}"
-            check_size("tools", in_order)
-            self._check(in_order)
-            return self._in_any_order(schema, must_be_exact=True) or (in_order,)
-        if layers := self._in_any_order(schema) or self._in_any_order(_only_names(schema)):
-            return layers
-        self._check(*_ANY_OBJECT)  # This fails if llguidance cannot read the tokenizer.
-        return _ANY_OBJECT
+            return self._strict(schema, form)
+        for loosened in (schema, _only_names(schema)):
+            if function := self._in_any_order(loosened, form):
+                return function
+        any_object = ArgumentGrammar({"type": "object"}, form).function()
+        assert any_object
+        self._check(*any_object.layers)  # This fails if llguidance cannot read the tokenizer.
+        return any_object
 
-    def _in_any_order(self, schema: Json, *, must_be_exact: bool = False) -> tuple[str, ...]:
-        """The layers, or none if the schema cannot be translated."""
+    def _strict(self, schema: Json, form: CallFormat) -> Function:
+        # llguidance's own translation names any keyword that cannot be enforced.
+        in_order = f"arguments: {json_rule(schema)}"
+        check_size("tools", in_order)
+        self._check(in_order)
+        if function := self._in_any_order(schema, form, must_be_exact=True):
+            return function
+        if form.members:
+            raise FieldError(
+                "tools",
+                "cannot be enforced in this model's format of calls; simplify it, for example by "
+                "leaving out maxProperties, or a maxLength beside a pattern or format",
+            )
+        return Function((in_order,))
+
+    def _in_any_order(
+        self, schema: Json, form: CallFormat, *, must_be_exact: bool = False
+    ) -> Function | None:
+        """None if the schema cannot be translated."""
         try:
-            grammar = ArgumentGrammar(schema)
-            layers = grammar.layers()
-            if layers:
-                self._check(layers[0])  # The others differ only in the keys that they track.
+            grammar = ArgumentGrammar(schema, form)
+            if function := grammar.function():
+                # The other layers differ only in the keys that they track.
+                self._check(function.layers[0])
         except (TooComplexError, RecursionError, FieldError):
-            return ()
-        return layers if grammar.is_exact or not must_be_exact else ()
+            return None
+        return function if grammar.is_exact or not must_be_exact else None
 
     def _check(self, rules: str) -> None:
         self._grammars.check("tools", f"{NO_FORCING}start: arguments\n{rules}")

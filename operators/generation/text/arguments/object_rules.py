@@ -1,4 +1,4 @@
-"""Grammar rules for a JSON object whose keys come in any order, each of them at most once.
+"""Grammar rules for an object whose keys come in any order, each of them at most once.
 
 A rule of llguidance can carry a number of 64 bits, which here says which keys have been written.
 So the grammar grows with the number of keys, and not with the number of their orders. An object
@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from os.path import commonprefix
 
+from operators.generation.text.arguments.notation import Punctuation
+
 TRACKED_KEYS = 63  # llguidance compares a count of bits with no higher number.
 # While a required key is missing, a model that wants to end the object must write some key. With
 # this limit on unlisted keys in a row, it is soon left with the listed ones.
@@ -20,17 +22,18 @@ _EARLY_UNLISTED_KEYS = 8
 
 @dataclass(frozen=True)
 class ObjectShape:
-    values: Mapping[str, str]  # The rule for the value of each listed key.
+    pairs: Mapping[str, str]  # The rule for each listed key with its value.
     required: Collection[str]
     unlisted: str | None  # The rule for any other key with its value, if there may be one.
     invites_unlisted: bool  # The schema names other keys. If not, the required ones come first.
     min_keys: int
     max_keys: int | None
+    marks: Punctuation
 
     @property
     def can_count_keys(self) -> bool:
         """True if one layer sees every key. Otherwise only `min_keys` of 1 is enforced."""
-        return not self.unlisted and len(self.values) <= TRACKED_KEYS
+        return not self.unlisted and len(self.pairs) <= TRACKED_KEYS
 
 
 @dataclass(frozen=True)
@@ -40,15 +43,11 @@ class _Layer:
     may_end: str = "true"
 
 
-def key_literal(key: str) -> str:
-    return json.dumps(_spelling(key), ensure_ascii=False)
-
-
 def object_layers(name: str, shape: ObjectShape) -> list[str]:
     """The rules that define `name`, once for each layer."""
     packed: list[list[str]] = [[]]
     counted = []
-    for keys in _prefix_groups(sorted(shape.values, key=_spelling)):
+    for keys in _prefix_groups(sorted(shape.pairs, key=_spelling)):
         if len(keys) > TRACKED_KEYS:
             counted.append(_counting_layer(keys))
         elif len(packed[-1]) + len(keys) > TRACKED_KEYS:
@@ -100,27 +99,27 @@ def _bit_layer(keys: list[str], shape: ObjectShape) -> _Layer:
 
 
 def _rules(name: str, shape: ObjectShape, layer: _Layer) -> str:
-    members = []
-    for key, value in shape.values.items():
+    members, marks = [], shape.marks
+    for key, pair in shape.pairs.items():
         state, condition = layer.steps.get(key, ("_", "true"))
-        members.append(f'{key_literal(key)} ": " {value} {name}_rest::{state} %if {condition}')
-    openings = [f"{name}_member::0"]
+        members.append(f"{pair} {name}_rest::{state} %if {condition}")
+    openings = [f"{marks.before_first} {name}_member::0"]
     if not shape.required and not shape.min_keys:
-        openings.append('"}"')
-    may_go_on = layer.may_go_on if len(layer.steps) == len(shape.values) else "true"
-    member = f'", " {name}_member::_'
-    rest = [f'"}}" %if {layer.may_end}', f"{member} %if {may_go_on}"]
+        openings.append(marks.closing)
+    may_go_on = layer.may_go_on if len(layer.steps) == len(shape.pairs) else "true"
+    member = f"{marks.comma} {name}_member::_"
+    rest = [f"{marks.closing} %if {layer.may_end}", f"{member} %if {may_go_on}"]
     if shape.unlisted:
         # These keys repeat in a loop, since a recursion as deep as their number would be too slow.
-        other = f'(", " {shape.unlisted})'
-        rest.append(f'{other}+ "}}" %if {layer.may_end}')
+        other = f"({marks.comma} {shape.unlisted})"
+        rest.append(f"{other}+ {marks.closing} %if {layer.may_end}")
         rest.append(f"{other}+ {member} %if and({may_go_on}, {layer.may_end})")
         if shape.invites_unlisted and shape.required:
             rest.append(f"{other}{{1,{_EARLY_UNLISTED_KEYS}}} {member} %if {may_go_on}")
         if shape.invites_unlisted or not shape.required:
-            openings.append(f"{shape.unlisted} {name}_rest::0")
+            openings.append(f"{marks.before_first} {shape.unlisted} {name}_rest::0")
     return (
-        f'{name}: "{{" ({" | ".join(openings)})\n'
+        f"{name}: {marks.opening} ({' | '.join(openings)})\n"
         f"{name}_member::_: {' | '.join(members)}\n"
         f"{name}_rest::_: {' | '.join(rest)}"
     )

@@ -87,7 +87,7 @@ def types_of(parts: list[Json]) -> list[str]:
 
 
 def size_limits(parts: list[Json], noun: str) -> tuple[int, int | None]:
-    """The least and the most `Items` or `Properties`."""
+    """The least and the most `Items`, `Properties` or `Length`."""
     least, most = (each(parts, bound + noun, int) for bound in ("min", "max"))
     return max([0, *least]), min(most, default=None)
 

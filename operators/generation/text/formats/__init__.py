@@ -1,0 +1,1 @@
+"""How a model writes its thinking and its calls: as data, learned from its chat template."""

@@ -131,6 +131,9 @@ def main() -> None:
     parser.add_argument("--peer", help="its command, with {port}, {agents} and perhaps {folder}")
     parser.add_argument("--agents", type=int, nargs="+", default=[1, 4])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--random-weights", action="store_true", help="has each reply repeat a word"
+    )
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
@@ -140,6 +143,8 @@ def main() -> None:
         prompts, added = Prompts(model), open_tokenizer(model).get_added_tokens_decoder()
         # Without special tokens, every reply has the same length, and all of it is in its text.
         options = {"logit_bias": {str(id): -100 for id in added}}
+        if args.random_weights:  # Its own tokens would turn into others when they are sent back.
+            options["logit_bias"][str(open_tokenizer(model).token_to_id("Ġthe"))] = 100
         sides = {"tokenloom": Side(partial(our_server, args.model), is_ours=True)}
         if args.peer:
             sides["peer"] = Side(contextlib.nullcontext, False, "--slot-save-path" in args.peer)

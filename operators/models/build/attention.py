@@ -76,8 +76,8 @@ class AttentionWriter:
         names = [qkv.name, f"blocks_{group}", *sequences, f"page_table_{group}"]
         names += [self._frequencies(layer.rotary)]
         names += map(self._graph.constant, _constants(layer, transform))
-        attributes = _attributes(layer, self._bits) | {"layer": place}
-        attributes["shares_kv"] = int(bool(source))
+        attributes = _attributes(layer, self._bits)
+        attributes.update(layer=place, shares_kv=int(bool(source)))
         return Value(self._graph.op("PagedAttention", *names, domain=DOMAIN, **attributes), samples)
 
     def _kv_part(self, layer: Attention) -> Part:

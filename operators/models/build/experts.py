@@ -42,27 +42,14 @@ class ExpertWriter:
             samples = residual.samples.copy() if residual else np.zeros_like(x.samples)
             routes = self._routes(x.samples, experts)
         for mlp in map(experts.expert, range(len(experts.router.weight))):
-            inner_size, gated = len(mlp.up.weight), _gated(mlp)
-            size += gated.weight.size + mlp.down.weight.size
-            floats = pack_float32(gated), pack_float32(mlp.down)
-            if not routes or samples is None:
-                packed.append(floats)
-                continue
-            route = next(routes)
-            inner = _product(route.inputs, floats[0], inner_size, gated=1, **activation)
-            outputs = _product(inner, floats[1], self.model.hidden_size)
-            samples[route.rows] += outputs * route.weights[:, None]
-            is_mxfp4 = isinstance(gated, Mxfp4Linear) and isinstance(mlp.down, Mxfp4Linear)
-            is_mxfp4 &= part not in self.plan.promoted
-            first, second = (
-                keep_mxfp4(linear, rows[route.is_sample], exact)
-                if is_mxfp4
-                else quantize(linear, rows[route.is_sample], bits, rows[route.is_first])
-                for linear, rows, exact in zip(
-                    (gated, mlp.down), (route.inputs, inner), floats, strict=True
-                )
-            )
-            packed.append((first, second))
+            inner_size = len(mlp.up.weight)
+            size += 3 * mlp.up.weight.size
+            is_mxfp4 = bool(routes) and _is_mxfp4(mlp) and part not in self.plan.promoted
+            if routes:
+                rounding = None if is_mxfp4 else bits
+                packed.append(_calibrated(mlp, next(routes), samples, activation, rounding))
+            else:
+                packed.append((pack_float32(_gated(mlp)), pack_float32(mlp.down)))
 
         # The operator's constant inputs, each as a list with a slice for each expert.
         stacks = [
@@ -74,7 +61,8 @@ class ExpertWriter:
         names = [x.name, self.graph.constant(router), residual.name if residual else ""]
         names += [self.graph.constant_in_slices(slices) if slices else "" for slices in stacks]
         names.append(self.graph.constant(bias))
-        attributes = activation | {
+        attributes: dict[str, Any] = {
+            **activation,
             "bits": 4 if is_mxfp4 else bits,
             "mxfp4": int(is_mxfp4),
             "norm": 1,
@@ -138,6 +126,33 @@ class _Route:
     is_first: np.ndarray  # In its sequence.
 
 
+def _calibrated(
+    mlp: Mlp, route: _Route, sums: Any, activation: dict[str, Any], bits: int | None
+) -> _Packed:
+    """Quantizes one expert, or without `bits` keeps it in MXFP4.
+
+    It also adds the expert's share of the layer's float32 output to `sums`.
+    """
+
+    def apply(
+        linear: Linear, x: Floats, outputs: int, **options: Any
+    ) -> tuple[Floats, PackedMatrix]:
+        exact, samples = pack_float32(linear), x[route.is_sample]
+        y = _product(x, exact, outputs, **options)
+        if bits is None:
+            return y, _kept_in_mxfp4(linear, samples, exact)
+        return y, quantize(linear, samples, bits, x[route.is_first])
+
+    inner, gated = apply(_gated(mlp), route.inputs, len(mlp.up.weight), gated=1, **activation)
+    outputs, down = apply(mlp.down, inner, len(mlp.down.weight))
+    sums[route.rows] += outputs * route.weights[:, None]
+    return gated, down
+
+
+def _is_mxfp4(mlp: Mlp) -> bool:
+    return all(isinstance(linear, Mxfp4Linear) for linear in (mlp.gate, mlp.up, mlp.down))
+
+
 def _router_bias(experts: Experts) -> Floats | None:
     return experts.choice_bias if experts.sigmoid_scores else experts.router.bias
 
@@ -154,7 +169,7 @@ def _gated(mlp: Mlp) -> Linear:
     return replace(up, weight=weight, bias=bias, codes=codes, exponents=exponents)
 
 
-def keep_mxfp4(linear: Linear, samples: Floats, exact: PackedMatrix) -> PackedMatrix:
+def _kept_in_mxfp4(linear: Linear, samples: Floats, exact: PackedMatrix) -> PackedMatrix:
     """The published bits as they are. The kernel takes the samples' mean off each row before it
     rounds that, so the bias becomes the result for the mean, which `exact` gives."""
     assert isinstance(linear, Mxfp4Linear)

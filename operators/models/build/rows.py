@@ -1,6 +1,7 @@
 """Writes the operators that have no matrix, and work on each row by itself."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -24,9 +25,11 @@ class RowWriter:
         self, x: Value, gain: Floats, residual: Value | None, scale: float = 1.0
     ) -> Value:
         """(residual + norm(x) * gain) * scale"""
-        samples, attributes = None, {"epsilon": float(self.epsilon), "scale": float(scale)}
+        attributes: dict[str, Any] = {"epsilon": float(self.epsilon), "scale": float(scale)}
+        samples = None
         if x.samples is not None:
-            inputs = [self.aligned(x).samples, gain, residual and self.aligned(residual).samples]
+            added = self.aligned(residual).samples if residual else None
+            inputs = [self.aligned(x).samples, gain, added]
             samples = run_operator("AddNormed", inputs, None, **attributes)
         names = [x.name, self.graph.constant(gain), residual.name if residual else ""]
         return Value(self.graph.op("AddNormed", *names, domain=DOMAIN, **attributes), samples)

@@ -37,6 +37,5 @@ class Mxfp4Linear(Linear):
         return replace(self, weight=self.weight * scale, input_scale=self.input_scale * scale)
 
     def outputs(self, which: Indices) -> "Mxfp4Linear":
-        some = super().outputs(which)
-        bits = {"codes": self.codes[which], "exponents": self.exponents[which]}
-        return replace(self, weight=some.weight, bias=some.bias, **bits)
+        some, codes, exponents = super().outputs(which), self.codes[which], self.exponents[which]
+        return replace(self, weight=some.weight, bias=some.bias, codes=codes, exponents=exponents)

@@ -17,26 +17,21 @@ class Quantization:
 def read_quantization(config: dict[str, Any]) -> Quantization:
     """`config` is the content of config.json."""
     own = config.get("quantization_config")
-    match own or (config.get("text_config") or {}).get("quantization_config"):
-        # A model that was merged after QLoRA has float weights, but may keep the option.
-        case None | {"load_in_4bit": _}:
-            return Quantization()
-        case {"quant_method": "mxfp4"}:
-            return Quantization("mxfp4")
-        case {"quant_method": method, **rest} if method in _FP8_METHODS:
-            return Quantization("fp8", tuple(rest.get("weight_block_size") or ()))
-        case {"quant_method": "modelopt", "quant_algo": "FP8"}:
-            return Quantization("fp8")
-        case {"quant_method": "compressed-tensors", "format": "float-quantized", **rest} if (
-            not rest.get("transform_config")
-        ):
-            groups = (rest.get("config_groups") or {}).values()
-            blocks = ((group.get("weights") or {}).get("block_structure") for group in groups)
-            return Quantization("fp8", tuple(next(filter(None, blocks), ())))
-        case other:
-            raise unsupported_method(
-                other.get("quant_method") if isinstance(other, dict) else other
-            )
+    own = own or (config.get("text_config") or {}).get("quantization_config")
+    # A model that was merged after QLoRA has float weights, but may keep the option.
+    if not own or "load_in_4bit" in own:
+        return Quantization()
+    method = own.get("quant_method") if isinstance(own, dict) else own
+    if method == "mxfp4":
+        return Quantization("mxfp4")
+    if method in _FP8_METHODS or (method == "modelopt" and own.get("quant_algo") == "FP8"):
+        return Quantization("fp8", tuple(own.get("weight_block_size") or ()))
+    is_fp8 = method == "compressed-tensors" and own.get("format") == "float-quantized"
+    if not is_fp8 or own.get("transform_config"):  # A transform would rotate the activations.
+        raise unsupported_method(method)
+    groups = (own.get("config_groups") or {}).values()
+    blocks = ((group.get("weights") or {}).get("block_structure") for group in groups)
+    return Quantization("fp8", tuple(next(filter(None, blocks), ())))
 
 
 def unsupported_method(method: object) -> ModelLoadError:

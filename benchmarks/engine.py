@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import os
+import shlex
 import subprocess
 import tempfile
 import time
@@ -17,6 +18,7 @@ from benchmarks.common import DEFAULT_MODEL, held_out_tokens, open_model, print_
 from benchmarks.machine import Machine
 from operators.kernels.library import chosen_isa
 from operators.machine.cpus import available_cpus
+from operators.models.build.rows import logit_values
 from operators.models.direct import DirectModel
 from operators.models.info import PreparedModel
 from operators.models.model import Segment
@@ -59,10 +61,10 @@ class Steps:
         return steps * rows / seconds
 
 
-def peer_rates(peer: list[str], context: int, rows: int, steps: int) -> tuple[float, float]:
+def peer_rates(peer: str, context: int, rows: int, steps: int) -> tuple[float, float]:
     """Prefill and decode. It too computes the prompt once, and copies its KV to each row."""
     sizes = {"-npp": context, "-ntg": steps, "-npl": rows, "-c": rows * (context + 256)}
-    command = [peer[0], "-m", peer[1], "-t", str(available_cpus()), "-fa", "on", "-pps"]
+    command = [*shlex.split(peer), "-t", str(available_cpus()), "-pps"]
     command += [str(part) for pair in sizes.items() for part in pair]
     output = subprocess.run(
         [*command, "--output-format", "jsonl"], capture_output=True, text=True, check=True
@@ -75,12 +77,11 @@ def work(model: PreparedModel, context: int, rows: int) -> tuple[float, float]:
     """For each token: the bytes of weights and KV that are read, and the matrices' products."""
     graph = onnx.load(model.graph_path, load_external_data=False).graph
     tensors = {tensor.name: tensor for tensor in graph.initializer}
-    tokens, read, products, before_last_attention = rows or CHUNK, 0.0, 0, 0
+    tokens, read, products, late = rows or CHUNK, 0.0, 0, logit_values(graph)
     for node in graph.node:
         constants = [tensors[name] for name in node.input if name in tensors]
-        if node.op_type == "PagedAttention":
-            before_last_attention = products
-        if node.op_type not in ("Linear", "Experts"):
+        is_skipped = rows == PREFILL and node.output[0] in late
+        if node.op_type not in ("Linear", "Experts") or is_skipped:
             continue
         chosen = next((a.i for a in node.attribute if a.name == "experts_per_token"), 1)
         experts = constants[0].dims[0] if node.op_type == "Experts" else 1
@@ -88,14 +89,15 @@ def work(model: PreparedModel, context: int, rows: int) -> tuple[float, float]:
         read += share * sum(int(t.external_data[-1].value) for t in constants)
         weights = [t for t in constants if t.data_type == onnx.TensorProto.UINT8]
         products += chosen * sum(t.dims[-3] * 32 * t.dims[-2] * 64 for t in weights)
-    if rows == PREFILL:  # What follows the last attention runs for one token only.
-        return read / CHUNK, before_last_attention
-    return read / rows + context * model.cache_layout.token_bytes, products
+    if rows == PREFILL:
+        return read / CHUNK, products
+    layout = model.cache_layout  # A recurrent state is read, and then written.
+    return read / rows + context * layout.token_bytes + 2 * layout.state_bytes, products
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer", nargs=2, metavar=("LLAMA_BATCHED_BENCH", "GGUF"), required=True)
+    parser.add_argument("--peer", required=True, help="llama-batched-bench, its -m and other flags")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--precision", choices=["int8", "int4"], default="int8")
     parser.add_argument("--context", type=int, default=128, help="tokens in the prompt")

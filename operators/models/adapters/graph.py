@@ -16,6 +16,7 @@ from onnx import helper, numpy_helper
 from operators.kernels import layout
 from operators.models.adapters.checkpoint import AdapterCheckpoint, unsupported
 from operators.models.build.plan import LAYER_EMBEDDINGS_PROJECTION, layer_part
+from operators.models.build.rows import logit_values
 from operators.models.build.writer import value_info
 from operators.models.families import read_transformer
 from operators.models.info import PreparedModel
@@ -29,10 +30,7 @@ class AdaptedGraph:
     def __init__(self, base: PreparedModel, weights: BinaryIO) -> None:
         self._source, self._weights = base.source, weights
         self._model = onnx.load(base.graph_path, load_external_data=False)
-        self._late: set[str] = set()  # These values have only the tokens whose logits are wanted.
-        for node in self._model.graph.node:
-            if "logit_rows" in node.input or self._late.intersection(node.input):
-                self._late.update(node.output)
+        self._late = logit_values(self._model.graph)
         # For each adapter: its row of the table of each node that it changes.
         self._rows: list[dict[str, list[int]]] = []
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import onnx
 
 from operators.models.build.eager import run_operator
 from operators.models.build.probe import Probe
@@ -52,3 +53,12 @@ class RowWriter:
     def logit_rows(self, x: Value) -> Value:
         """Only the tokens whose logits are wanted. The samples keep all of theirs."""
         return replace(x, name=self.graph.op("Gather", x.name, "logit_rows"))
+
+
+def logit_values(graph: onnx.GraphProto) -> set[str]:
+    """The names of a built graph's values that have only the tokens whose logits are wanted."""
+    names = {"logit_rows"}
+    for node in graph.node:
+        if names.intersection(node.input):
+            names.update(node.output)
+    return names

@@ -12,6 +12,7 @@ from functools import partial
 import pytest
 from ray.cluster_utils import Cluster
 
+from tests.operators.models.test_families import save_variant
 from tests.support.deploys import deploy, deployments_that_are, status, versions
 from tests.support.docs import run_example
 from tests.support.faulty import CRASHES_PREFILL, HANGS_DECODE, IS_SLOW, STOPS_DECODE_FROM_STARTING
@@ -37,8 +38,8 @@ BODIES = [
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """A hybrid, so that recurrent state has to move and be rebuilt along with the pages."""
-    options = {"layer_types": ["conv", "full_attention"], "max_position_embeddings": 4096}
-    return save_tiny_model(tmp_path_factory.mktemp("hybrid"), "lfm2", **options)
+    folder = tmp_path_factory.mktemp("hybrid")
+    return save_variant(folder, "qwen3_5", max_position_embeddings=4096)
 
 
 def add_node(cluster):

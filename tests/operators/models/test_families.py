@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from operators.generation.settings import GenerationSettings
 from operators.interface.errors import ModelLoadError
+from operators.models.build.rows import logit_values
 from operators.models.model import Segment
 from operators.models.prepare import prepare_model
 from operators.models.quality import mean_kl
@@ -358,10 +359,9 @@ def test_gemma4s_sharing_layers_keep_no_kv_and_skip_tokens_without_logits(tmp_pa
     np.testing.assert_array_equal(last, whole[17:20])
     np.testing.assert_array_equal(model.forward([one], [IDS[35:]])[0], whole[35:])
 
-    late = {"logit_rows"}
-    for node in onnx.load(built.graph_path, load_external_data=False).graph.node:
-        late.update([*node.output, node.name] if late.intersection(node.input) else [])
-        late.discard("")
+    graph = onnx.load(built.graph_path, load_external_data=False).graph
+    values = logit_values(graph)
+    late = {node.name for node in graph.node if node.output[0] in values}
     assert {"layer 2 output", "layer 3 input"} <= late
     assert "layer 2 input" not in late
 

@@ -88,6 +88,25 @@ def test_it_says_why_a_model_cannot_be_served(tmp_path, changes, removed, cause)
     assert "cannot be served: " in run("inspect", tmp_path).stdout
 
 
+def test_a_file_must_be_a_graph_and_has_the_task_of_its_config(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["BertForTokenClassification"]}')
+    (tmp_path / "model.onnx").touch()
+    assert inspected(tmp_path / "model.onnx")["task"] == "token_classification"
+    assert "is not an .onnx file" in inspected(tmp_path / "config.json")["problem"]
+
+
+def test_an_adapter_needs_its_weights_and_counts_in_the_download(hub, tiny_llama, tmp_path):
+    folder = tmp_path / "adapter"
+    folder.mkdir()
+    config = {"base_model_name_or_path": str(tiny_llama)}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    (pickled := folder / "adapter_model.bin").write_bytes(bytes(100))
+    assert "no adapter_model.safetensors" in inspected(folder)["problem"]
+    pickled.rename(folder / "adapter_model.safetensors")
+    hub.publish(folder)
+    assert inspected("hf:org/name")["download_bytes"] == 100
+
+
 def test_an_encoder_gets_its_task_and_no_estimates(tmp_path):
     (tmp_path / "config.json").write_text('{"architectures": ["BertForTokenClassification"]}')
     (tmp_path / "model.safetensors").touch()

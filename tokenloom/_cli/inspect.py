@@ -10,13 +10,15 @@ import click
 from operators.generation.settings import GenerationSettings
 from operators.interface.errors import ModelLoadError
 from operators.machine.memory import available_memory
-from operators.models.adapters.prepare import base_of
+from operators.models.adapters.config import WEIGHTS_FILE as ADAPTER_WEIGHTS
+from operators.models.adapters.prepare import base_of, no_adapter_weights
 from operators.models.cache import cache_root
-from operators.models.onnx.files import decoder_name, onnx_files
+from operators.models.onnx.files import decoder_name, named_file, onnx_files
 from operators.models.source import bytes_to_download, list_files, pin, safetensors_files
 from operators.models.tokenizer import require_vocabulary
 from operators.models.weights.files import no_weights
 from operators.tasks.loading.detect import task_from_config
+from operators.tasks.loading.model import config_folder
 from tokenloom._cli.tables import in_bytes, table
 
 _SIZES = {
@@ -60,9 +62,11 @@ def _facts(model: str) -> dict[str, Any]:
 
     base = base_of(model, None) or model
     folder, names = list_files(base)
-    task, graph = task_from_config(folder), None
-    if folder.is_file() or task in (None, "text_generation"):
-        graph = folder.name if folder.is_file() else decoder_name(base, folder, names)
+    task, graph = task_from_config(config_folder(folder)), None
+    if folder.is_file():
+        graph = named_file(folder, None).graph.name
+    elif task in (None, "text_generation"):
+        graph = decoder_name(base, folder, names)
     elif graphs := onnx_files(names):
         graph = graphs[0]
     if not graph and not safetensors_files(names):
@@ -71,8 +75,12 @@ def _facts(model: str) -> dict[str, Any]:
         [name for name in names if name.startswith(graph)] if graph else safetensors_files(names)
     )
     facts: dict[str, Any] = {"task": task, "onnx_file": graph}
-    facts |= {"base_model": base} if base != model else {}
     facts["download_bytes"] = bytes_to_download(base, files)
+    if base != model:
+        if ADAPTER_WEIGHTS not in list_files(model)[1]:
+            raise no_adapter_weights(model)
+        facts["base_model"] = base
+        facts["download_bytes"] += bytes_to_download(model, [ADAPTER_WEIGHTS])
     if graph or task not in (None, "text_generation"):
         return facts
     defaults, memory = GenerationSettings(), available_memory()

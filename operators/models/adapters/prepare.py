@@ -115,11 +115,15 @@ def _locate_adapter(source: str, is_the_model: bool) -> Path:
                 f"base. {AS_THE_MODEL}"
             )
     if not (folder / WEIGHTS_FILE).exists():
-        raise ModelLoadError(
-            f"{folder} has no {WEIGHTS_FILE}. Pickled weights (.bin) are never loaded: "
-            "save the adapter again with save_pretrained()."
-        )
+        raise no_adapter_weights(folder)
     return folder
+
+
+def no_adapter_weights(adapter: Path | str) -> ModelLoadError:
+    return ModelLoadError(
+        f"{adapter} has no {WEIGHTS_FILE}. Pickled weights (.bin) are never loaded: "
+        "save the adapter again with save_pretrained()."
+    )
 
 
 def adapter_to_merge(folders: Mapping[str, Path]) -> Path | None:

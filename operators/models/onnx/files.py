@@ -69,7 +69,7 @@ def find_graph(
     path = Path(model).expanduser()
     is_local = not model.startswith(("hf:", "zoo:"))
     if is_local and (path.is_file() or (path.suffix == ".onnx" and not path.is_dir())):
-        return _named_file(path, onnx_model_name)
+        return named_file(path, onnx_model_name)
 
     folder, names = list_files(model)
     if onnx_model_name:
@@ -120,7 +120,7 @@ def onnx_files(names: list[str]) -> list[str]:
     return sorted(name for name in names if name.endswith(".onnx"))
 
 
-def _named_file(path: Path, onnx_model_name: str | None) -> ModelFiles:
+def named_file(path: Path, onnx_model_name: str | None) -> ModelFiles:
     refuse_gguf(str(path), [path.name])
     if path.suffix != ".onnx":
         raise ModelLoadError(f"{path} is not an .onnx file; give one, or a model's folder")

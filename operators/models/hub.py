@@ -25,7 +25,8 @@ logger = logging.getLogger("tokenloom")
 
 # A model would load without these files, but would stop, chat or pool in another way.
 _TELLING_FILES = {
-    *("generation_config.json", "tokenizer_config.json", "chat_template.jinja"),
+    *("generation_config.json", "tokenizer_config.json"),
+    *("chat_template.jinja", "chat_template.json"),
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
 }
 

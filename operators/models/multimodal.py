@@ -15,8 +15,10 @@ _TOWERS = (
     *("audio_tower", "embed_audio", "embed_vision", "multi_modal_projector"),
     *("vision_embedder", "vision_tower", "visual"),
 )
+# Some releases of transformers 5 saved Qwen3.5's tower under its text model.
+_TOWER_ROOTS = "", "model.", "model.language_model."
 # These tensors play no part in generating text. A fine-tune of the text model may keep them too.
-TOWER_PREFIXES = tuple(f"{root}{tower}." for root in ("", "model.") for tower in _TOWERS)
+TOWER_PREFIXES = tuple(f"{root}{tower}." for root in _TOWER_ROOTS for tower in _TOWERS)
 
 
 def text_type(config: dict[str, Any]) -> str | None:
@@ -24,5 +26,7 @@ def text_type(config: dict[str, Any]) -> str | None:
     own = config.get("model_type")
     if own not in MULTIMODAL_ARCHITECTURES:
         return own
-    default = "mistral" if own == "mistral3" else f"{own}_text"
-    return str((config.get("text_config") or {}).get("model_type") or default)
+    inner = (config.get("text_config") or {}).get("model_type")
+    if inner and inner != own:
+        return str(inner)
+    return "mistral" if own == "mistral3" else f"{own}_text"

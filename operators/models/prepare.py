@@ -37,6 +37,7 @@ DEFAULT_PRECISION: Precision = "int8"
 _FACTS_FILE = "tokenloom.json"
 _GENERATION_CONFIG = "generation_config.json"
 _SIDE_FILES = (*TOKENIZER_FILES, _GENERATION_CONFIG)
+_PROCESSOR_FILES = "chat_template.json", "processor_config.json"
 
 
 def prepare_model(
@@ -74,10 +75,11 @@ def _prepare_built_graph(model: str, precision: Precision, adapter: Path | None)
         size, chat = Size.of(source, checkpoint.vocab_size), sample_chat(tokenizer)
         graph = build_graph(transformer, size, precision, tokenizer.encode, folder, chat)
         checkpoint.refuse_unused()
+        tokenizer.chat_template = tokenizer.chat_template or _processor_template(source)
         has_own = adapter is not None and (adapter / _GENERATION_CONFIG).exists()
         _save(folder, graph, tokenizer, adapter if adapter and has_own else source, config)
 
-    inputs = [checkpoint_inputs(source), Inputs(source, _SIDE_FILES)]
+    inputs = [checkpoint_inputs(source), Inputs(source, (*_SIDE_FILES, *_PROCESSOR_FILES))]
     inputs += [adapter_inputs(adapter), Inputs(adapter, _SIDE_FILES)] if adapter else []
     entry = cached_build(adapter or source, [precision], build, precision, BUILDER_VERSION, inputs)
     facts = read_json(entry / _FACTS_FILE)
@@ -94,6 +96,12 @@ def _tokenizer_of(source: Path, adapter: Path | None) -> Any:
     if not tokenizer.chat_template and has_vocabulary(source):
         tokenizer.chat_template = load_tokenizer(source).chat_template
     return tokenizer
+
+
+def _processor_template(source: Path) -> Any:
+    """A checkpoint with towers may keep its chat template where only its processor reads it."""
+    templates = (optional_json(source / name).get("chat_template") for name in _PROCESSOR_FILES)
+    return next(filter(None, templates), None)
 
 
 def _prepare_user_graph(original: ModelFiles, precision: Precision | None) -> PreparedModel:

@@ -20,6 +20,7 @@ from operators.models.tokenizer import TEMPLATES_FOLDER
 # Picks the weight files to download from the names of all files in a repository.
 ChooseWeights = Callable[[list[str]], list[str]]
 
+INDEX_FILE = "model.safetensors.index.json"
 SMALL_FILES = (".json", ".jinja", ".model", ".txt")
 
 P = ParamSpec("P")
@@ -27,8 +28,14 @@ T = TypeVar("T")
 
 
 def safetensors_files(names: list[str]) -> list[str]:
-    stems = "model", "pytorch_model"
-    return [name for name in names if name.startswith(stems) and name.endswith(".safetensors")]
+    """Those of these files that may hold a checkpoint's weights."""
+    files = [name for name in names if name.endswith(".safetensors")]
+    usual = [name for name in files if name.startswith(("model", "pytorch_model"))]
+    if usual or INDEX_FILE not in names:
+        return usual
+    # An index may give its shards any names. Qwen's FP8 checkpoints have `layers-0.safetensors`.
+    others = "adapter_model", "consolidated"  # The second is a copy in Mistral's own format.
+    return [name for name in files if "/" not in name and not name.startswith(others)]
 
 
 def pinned_for_paths(find: Callable[Concatenate[str, P], T]) -> Callable[..., T]:

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from operators.interface.errors import ModelLoadError
 from operators.models.adapters.config import CONFIG_FILE, WEIGHTS_FILE, read_config
+from operators.models.multimodal import TOWER_PREFIXES
 from operators.models.transformer import Floats
 from operators.models.weights.checkpoint import without_wrappers
 from operators.models.weights.low_rank import LowRank
@@ -50,7 +51,9 @@ class AdapterWeights:
     @property
     def changes_only_projections(self) -> bool:
         is_lora = not (self.config.modules_to_save or self.config.trainable_token_indices)
-        return is_lora and all(map(_OF_A_PROJECTION.search, self._stored_name))
+        towers = tuple(map(plain_name, TOWER_PREFIXES))
+        for_text = (name for name in self._stored_name if not name.startswith(towers))
+        return is_lora and all(map(_OF_A_PROJECTION.search, for_text))
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._shapes[self._stored_name[plain_name(name)]]

@@ -82,12 +82,15 @@ def _family_of(folder: Path) -> ModuleType:
             )
         )
     family = importlib.import_module(f"{__name__}.{model_type}")
-    needed = MULTIMODAL_ARCHITECTURES.get(config["model_type"], family.ARCHITECTURE)
+    # A text model that was saved without its towers may still name their architecture.
+    outer_type = config["model_type"].removesuffix("_text")
+    allowed = {family.ARCHITECTURE, MULTIMODAL_ARCHITECTURES.get(outer_type, family.ARCHITECTURE)}
     # FSDP renames the class that it wraps, as in FSDPLlamaForCausalLM.
     names = {str(name).lower().removeprefix("fsdp") for name in architectures or ()}
-    if names and not names & {needed.lower(), family.ARCHITECTURE.lower()}:
+    if names and names.isdisjoint(map(str.lower, allowed)):
         raise ModelLoadError(
-            f"architectures {architectures} is not supported; text generation needs {needed}"
+            f"architectures {architectures} is not supported; "
+            f"text generation needs {' or '.join(sorted(allowed))}"
         )
     per_layer = {
         name for own in (text_config.get("per_layer_config") or {}).values() for name in own

@@ -145,7 +145,7 @@ class LlamaLike:
         return self.checkpoint.linear(name, outputs, self.hidden, bias=self.qkv_bias)
 
     def taps(self, convolution: str, channels: int, option: str) -> Floats:
-        """[taps, channels]. The config has their number as `option`."""
+        """A convolution's weights as [taps, channels]. `option` names the number of taps."""
         if (count := getattr(self.config, option)) < 2:
             raise ModelLoadError(f"config option {option}={count} must be at least 2")
         stored = self.checkpoint.tensor(f"{convolution}.weight", channels, 1, count)
@@ -175,7 +175,7 @@ class LlamaLike:
     def stacked_experts(self, prefix: str, inner: int) -> Callable[[int], Mlp] | None:
         """Experts as transformers holds them in memory, which is how some trainers save them."""
         gate_up, down = f"{prefix}.experts.gate_up_proj", f"{prefix}.experts.down_proj"
-        if gate_up not in self.checkpoint:
+        if gate_up not in self.checkpoint and f"{gate_up}.weight" not in self.checkpoint:
             return None
         count = self.config.num_local_experts
         return lambda number: self.fused_mlp(gate_up, down, inner, (number, count))
@@ -183,7 +183,7 @@ class LlamaLike:
     def expert_reader(
         self, prefix: str, inner: int, names: Sequence[str] = _MLP_NAMES
     ) -> Callable[[int], Mlp]:
-        """For experts that are stored singly, or stacked."""
+        """Reads an expert by its number. Quantizers often store singly what was stacked."""
         return self.stacked_experts(prefix, inner) or (
             lambda number: self.gated_mlp(f"{prefix}.experts.{number}", inner, names)
         )

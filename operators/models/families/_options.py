@@ -80,17 +80,15 @@ def positive(config: Any, option: str) -> float:
 
 
 def key_size(config: Any, option: str) -> int:
-    """Of a linear attention layer."""
+    """The size of a linear attention layer's keys, which the operator limits."""
     size: int = getattr(config, option)
     if not 1 <= size <= MAX_KEY_SIZE:
         raise ModelLoadError(f"config option {option}={size} must be from 1 to {MAX_KEY_SIZE}")
     return size
 
 
-def experts_per_token(
-    config: Any, option: str = "num_experts_per_tok", count: int | None = None
-) -> int:
-    chosen, count = getattr(config, option), count or getattr(config, "num_local_experts", None)
+def experts_per_token(config: Any, option: str = "num_experts_per_tok") -> int:
+    chosen, count = getattr(config, option), getattr(config, "num_local_experts", None)
     if not (chosen and count and 1 <= chosen <= count):
         raise ModelLoadError(
             f"config option {option}={chosen} must be from 1 to the number of "

@@ -106,15 +106,15 @@ class _Gemma4(Gemma):
 
     def _experts(self, prefix: str) -> Experts:
         config, tensor = self.config, self.checkpoint.tensor
-        count, inner = config.num_experts, config.moe_intermediate_size
-        per_token = _options.experts_per_token(config, "top_k_experts", count)
+        count = config.num_local_experts = config.num_experts
+        per_token = _options.experts_per_token(config, "top_k_experts")
         gain = self.gain(f"{prefix}.pre_feedforward_layernorm_2", self.hidden)
         scales = tensor(f"{prefix}.router.per_expert_scale", count) * self.branch_scale
-        names = f"{prefix}.experts.gate_up_proj", f"{prefix}.experts.down_proj"
+        read_one = self.expert_reader(prefix, config.moe_intermediate_size)
 
         def expert(number: int) -> Mlp:
-            return self.fused_mlp(*names, inner, (number, count)).scaled(gain, scales[number])
+            return read_one(number).scaled(gain, scales[number])
 
-        router = self.checkpoint.linear(f"{prefix}.router.proj", count, self.hidden)
+        router = self.router(f"{prefix}.router.proj")
         router_gain = tensor(f"{prefix}.router.scale", self.hidden) * self.hidden**-0.5
         return Experts(router.scaled_inputs(router_gain), expert, per_token)

@@ -9,6 +9,7 @@ from operators.models.transformer import Experts, Mlp, Transformer
 from operators.models.weights.checkpoint import Checkpoint
 
 ARCHITECTURE = "Lfm2MoeForCausalLM"
+PUBLISHED_CODE = "modeling_lfm2_moe.Lfm2MoeForCausalLM"
 
 
 def read(config: Any, checkpoint: Checkpoint) -> Transformer:

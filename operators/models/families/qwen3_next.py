@@ -48,13 +48,13 @@ class Qwen3Next(Qwen3Moe):
         return replace(attention, query=query, gate=gate)
 
     def qkv(self, index: int) -> tuple[Linear, Linear | None, Linear | None]:
-        """Each head of the first has a query and then a gate."""
+        """In the query's projection, each head has a query and then a gate."""
         size, kv_size, _ = self.heads(index).qkv_sizes
         query = self.projection(index, "q", 2 * size)
         return query, self.projection(index, "k", kv_size), self.projection(index, "v", kv_size)
 
     def delta_projections(self, prefix: str, heads: Heads, value_size: int) -> list[Linear]:
-        """q, k, v, z, a and b."""
+        """Those of q, k and v, of the output's gate z, the decay a and the update's rate b."""
         group, linear = heads.total // heads.kv, self.checkpoint.linear
         sizes = heads.size, heads.size, group * value_size, group * value_size
         qkvz = linear(f"{prefix}.in_proj_qkvz", heads.kv * sum(sizes), self.hidden)

@@ -17,15 +17,16 @@ from operators.models.weights.quantization_config import read_quantization, unsu
 from operators.models.weights.stored import FLOAT_TYPES, FP8_TYPES, StoredTensor, list_tensors
 
 # What torch.compile, DDP, FSDP, activation checkpointing, TRL and peft add to a module's names.
+# Some releases of transformers 5 also repeat `language_model` when they save Qwen3.5.
 _WRAPPERS = re.compile(
     r"(?<![^.])(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module"
-    r"|pretrained_model|base_model\.model|base_layer)\."
+    r"|pretrained_model|base_model\.model|base_layer|(?<=language_model\.)language_model)\."
 )
 # Rotary tables, attention masks, Transformer Engine's state and TRL's value head give no logits.
 # Neither do the scales with which a GPU would round activations and KV to FP8.
 _NOT_WEIGHTS = re.compile(
     r"\.(inv_freq|attn\.bias|attn\.masked_bias|_extra_state)$|^v_head\."
-    r"|[._](activation|input|k|v|kv)_scale(_ub)?$"
+    r"|[._](activation|input|q|k|v|kv|prob)_scale(_ub)?$"
 )
 
 
@@ -56,7 +57,7 @@ class Checkpoint:
                 self._stored[name] = stored
         if any(name.endswith((".absmax", ".SCB")) for name in self._stored):
             raise unsupported_method("bitsandbytes")
-        # Of the tensors that a graph must use.
+        # A graph must use each tensor that is listed here. `ignore` takes some off the list.
         self.shapes = {name: stored.shape for name, stored in self._stored.items()}
 
     def __contains__(self, name: str) -> bool:

@@ -8,10 +8,9 @@ from pathlib import Path
 from operators.interface.errors import ModelLoadError
 from operators.models.inputs import Inputs
 from operators.models.pins import pinned
-from operators.models.source import optional_json, safetensors_files
+from operators.models.source import INDEX_FILE, optional_json, safetensors_files
 
 SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
 
 
@@ -26,7 +25,7 @@ def weight_files(folder: Path) -> list[Path]:
     if not names and not indexed:
         raise no_weights(folder)
     # An index is often left over from an earlier save, which had other shards.
-    sets = _complete_sets(names)
+    sets = [] if set(names) < set(indexed) else _complete_sets(names)
     if len(sets) > 1:
         raise ModelLoadError(
             f"{folder} holds several sets of weights, such as {sets[0][0]} and {sets[1][0]}, "

@@ -16,7 +16,10 @@ def dequantized(
     weight: StoredTensor, scale: StoredTensor, block: Sequence[int], rows: slice
 ) -> Floats:
     """`block` has the sizes of a block along the last two axes. Those at the edges may be cut."""
-    scales, shape = scale.read().astype(np.float32), weight.shape
+    stored, shape = scale.read(), weight.shape
+    if scale.dtype == "U8":  # These are powers of two, from a tool that lacks a type for those.
+        stored = stored.view("float8_e8m0fnu")
+    scales = stored.astype(np.float32)
     scales = scales.reshape(*scales.shape, *[1] * (len(shape) - scales.ndim))
     mismatch = ModelLoadError(
         f"tensor {scale.name!r} has shape {scale.shape}, which does not fit weights of {shape} "

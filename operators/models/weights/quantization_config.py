@@ -26,11 +26,16 @@ def read_quantization(config: dict[str, Any]) -> Quantization:
         return Quantization("mxfp4")
     if method in _FP8_METHODS or (method == "modelopt" and own.get("quant_algo") == "FP8"):
         return Quantization("fp8", tuple(own.get("weight_block_size") or ()))
-    is_fp8 = method == "compressed-tensors" and own.get("format") == "float-quantized"
-    if not is_fp8 or own.get("transform_config"):  # A transform would rotate the activations.
+    # A transform would rotate the activations.
+    if method != "compressed-tensors" or own.get("transform_config"):
         raise unsupported_method(method)
-    groups = (own.get("config_groups") or {}).values()
-    blocks = ((group.get("weights") or {}).get("block_structure") for group in groups)
+    groups = [group.get("weights") or {} for group in (own.get("config_groups") or {}).values()]
+    # The format "naive-quantized" may hold floats or integers, and only the groups say which.
+    kinds = {(group.get("type"), group.get("num_bits")) for group in groups if group}
+    is_naive_fp8 = own.get("format") == "naive-quantized" and kinds == {("float", 8)}
+    if own.get("format") != "float-quantized" and not is_naive_fp8:
+        raise unsupported_method(method)
+    blocks = (group.get("block_structure") for group in groups)
     return Quantization("fp8", tuple(next(filter(None, blocks), ())))
 
 

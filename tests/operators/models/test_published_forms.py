@@ -11,9 +11,17 @@ from operators.interface.errors import ModelLoadError
 from operators.models.build.size import Size
 from operators.models.prepare import prepare_model
 from operators.models.quality import mean_kl
+from operators.models.weights.checkpoint import Checkpoint
+from operators.models.weights.quantization_config import read_quantization
 from tests.operators.models.test_families import IDS, edit_config, load, save_variant
 from tests.support.models import load_reference, reference_logits
 from tests.support.quantized import to_fp8, to_mxfp4
+
+
+def naive(kind):
+    groups = {"group_0": {"weights": {"num_bits": 8, "strategy": "tensor", "type": kind}}}
+    return COMPRESSED | {"format": "naive-quantized", "config_groups": groups}
+
 
 COMPRESSED = {"quant_method": "compressed-tensors", "format": "float-quantized"}
 IN_BLOCKS = {"quant_method": "fp8", "weight_block_size": [24, 40]}
@@ -25,6 +33,7 @@ FP8_FORMS = {
         *("_scale_inv", "activation_scale"),
     ),
     "a scale for each output": ("qwen3", COMPRESSED, (1, None), "_scale", "input_scale"),
+    "naive, with a scale for queries": ("qwen3", naive("float"), (None, None), "_scale", "q_scale"),
     "compressed blocks": (
         "qwen3",
         COMPRESSED | {"config_groups": {"0": {"weights": {"block_structure": [16, 32]}}}},
@@ -55,6 +64,18 @@ def test_fp8_without_a_fitting_scale_is_refused(tmp_path):
     save_file({name: t.clone() for name, t in tensors.items() if "scale" not in name}, path)
     with pytest.raises(ModelLoadError, match="in FP8, but the checkpoint has no scale"):
         prepare_model(str(folder))
+
+
+def test_compressed_integers_are_refused():
+    with pytest.raises(ModelLoadError, match="only FP8 and MXFP4"):
+        read_quantization({"quantization_config": naive("int")})
+
+
+def test_an_fp8_scale_in_bytes_is_a_power_of_two(tmp_path):
+    weight = torch.full((2, 2), 3.0).to(torch.float8_e4m3fn)
+    exponents = torch.tensor([[125], [128]], dtype=torch.uint8)
+    save_file({"weight": weight, "weight_scale_inv": exponents}, tmp_path / "model.safetensors")
+    assert Checkpoint(tmp_path).tensor("weight", 2, 2).tolist() == [[0.75, 0.75], [6, 6]]
 
 
 @pytest.fixture(scope="module")

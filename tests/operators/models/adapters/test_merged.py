@@ -9,6 +9,8 @@ from peft import LoraConfig, get_peft_model
 
 from operators.generation.settings import GenerationSettings
 from operators.interface.errors import ModelLoadError
+from operators.models.adapters.prepare import adapter_to_merge
+from operators.models.info import OWN_ADAPTER
 from operators.models.quality import mean_kl
 from tests.operators.models.test_families import IDS, save_variant
 from tests.support.adapters import load_adapted_reference, save_adapter
@@ -63,6 +65,7 @@ def test_logits_equal_pefts(base, tmp_path, case):
         ("gpt2", {"bias": "all", "modules_to_save": ["wte", "wpe"]}),
         ("gemma3_text", {"target_modules": ["v_proj", *TABLES]}),
         ("gemma3", {"target_modules": ["v_proj"], "modules_to_save": TABLES}),
+        ("gemma4", {"target_modules": ".*language_model.*_proj", "modules_to_save": TABLES}),
         ("phi3", {"modules_to_save": ["lm_head", "o_proj"], "target_modules": ["qkv_proj"]}),
         ("granite-biases", {"modules_to_save": TABLES, "lora_bias": True, "dtype": torch.bfloat16}),
     ],
@@ -70,6 +73,17 @@ def test_logits_equal_pefts(base, tmp_path, case):
 def test_other_families_equal_peft_too(tmp_path, variant, options):
     base = save_variant(tmp_path / "base", variant)
     check_against_peft(base, save_adapter(tmp_path / "adapter", base, **options))
+
+
+def test_lora_on_a_tower_needs_no_graph_of_its_own(tmp_path):
+    base = save_variant(tmp_path / "base", "gemma4")
+    targets = r".*(language_model.*_proj|vision_tower.*\.linear|embedding_projection)"
+    adapter = save_adapter(tmp_path / "adapter", base, target_modules=targets)
+    assert adapter_to_merge({OWN_ADAPTER: adapter}) is None
+    expected = reference_logits(load_adapted_reference(base, adapter), IDS)
+    settings = GenerationSettings(precision="float32", adapters={"a": adapter})
+    actual = Driver(settings.prepare(str(base))).in_chunks(IDS, adapter="a")
+    np.testing.assert_allclose(actual, expected, atol=3e-4)
 
 
 def test_int8_stays_close_to_peft(tiny_llama, tmp_path):

@@ -17,7 +17,7 @@ from typing import Any
 
 from benchmarks.common import print_table
 from operators.generation.text.formats.patterns import MARKER
-from operators.generation.text.formats.samples import THINKING_ON, beyond
+from operators.generation.text.formats.samples import beyond
 from operators.interface.errors import FieldError
 from tests.support.replies import Message, Replies
 
@@ -53,12 +53,11 @@ class Template:
 
     def __init__(self, source: str, folder: Path) -> None:
         plain = Replies(source, folder / "plain")
-        samples = [
-            Message(THOUGHT, ANSWER),
-            Message(THOUGHT, "", CALLS),
-            Message("", "", CALLS[:1]),
-        ]
-        written = "".join(_rendered(plain, message, THINKING_ON) for message in samples)
+        self._thinking_on = plain.traits.efforts["high"]
+        # A tag that is named after an argument is no marker, and nested ones would look like some.
+        flat = [("run-code", {"code": "a", "count": 1}), CALLS[1]]
+        samples = [Message(THOUGHT, ANSWER), Message(THOUGHT, "", flat), Message("", "", flat[:1])]
+        written = "".join(_rendered(plain, message, self._thinking_on) for message in samples)
         written = re.sub(r"run-code|get_time|" + "|".join(SCHEMAS), " ", written)
         self._replies = Replies(source, folder / "marked", set(MARKER.findall(written)))
 
@@ -79,7 +78,7 @@ class Template:
         if not (sample := self._call_sample()):
             return ""
         replies, message = self._replies, Message(THOUGHT, "", sample[1].calls)
-        if THOUGHT not in (text := self._own_text(message, variables := THINKING_ON)):
+        if THOUGHT not in (text := self._own_text(message, variables := self._thinking_on)):
             text, message, variables = sample
         read = replies.read([text], replies.format_of([USER], TOOLS, **variables))
         written = replies.prompt([USER], TOOLS, **variables) + text
@@ -93,15 +92,17 @@ class Template:
 
     def thinking(self) -> str:
         for message in (Message(THOUGHT, ANSWER), Message(THOUGHT, "", CALLS[:1])):
-            if THOUGHT in (text := self._own_text(message, THINKING_ON)):
-                return self._round_trip(text, message, THINKING_ON, ("auto",))
+            if THOUGHT in (text := self._own_text(message, self._thinking_on)):
+                return self._round_trip(
+                    text, _as_written(message, text), self._thinking_on, ("auto",)
+                )
         return ""
 
     def _call_sample(self) -> tuple[str, Message, Json] | None:
         for calls in (CALLS, CALLS[:1]):
             text = self._own_text(message := Message("", "", calls), {})
             if all(name in text for name, _ in calls):
-                return text, message, {}
+                return text, _as_written(message, text), {}
         return None
 
     def _own_text(self, message: Message, variables: Json) -> str:
@@ -138,6 +139,15 @@ class Template:
         return "yes"
 
 
+def _as_written(message: Message, text: str) -> Message:
+    """MiniMax M3's template leaves out an argument that is null, so no reader could find it."""
+    calls = [
+        (name, {key: value for key, value in arguments.items() if value is not None or key in text})
+        for name, arguments in message.calls
+    ]
+    return message._replace(calls=calls)
+
+
 def _rendered(replies: Replies, message: Message, variables: Json) -> str:
     return _after_question(replies, [_shaped(replies, message.as_history())], variables)
 
@@ -152,7 +162,7 @@ def _shaped(replies: Replies, said: Json) -> Json:
     """The message as its template reads it."""
     for call in said.get("tool_calls", ()):
         call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    return replies.shape.applied(said)
+    return replies.traits.shape.applied(said)
 
 
 def _with_results(message: Message) -> list[Json]:

@@ -81,6 +81,25 @@ CDATA = _template(
     ),
     _thought("<ponder>", "</ponder>", "reasoning"),
 )
+# As MiniMax M3's, whose tags are named after the keys, at every depth, and all have a prefix.
+NESTED_XML = _template(
+    "[~]<calls>"
+    + _each_call('[~]<use name="{{ f.name }}">{{ xml(f.arguments) }}[~]</use>\n')
+    + "[~]</calls>",
+    _THINK,
+    macros="{% macro xml(v) %}{% if v is string %}{{ v }}{% elif v is mapping %}{% for k in v %}"
+    "[~]<{{ k }}>{{ xml(v[k]) }}[~]</{{ k }}>{% endfor %}{% elif v is sequence %}{% for x in v %}"
+    "[~]<item>{{ xml(x) }}[~]</item>{% endfor %}"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}",
+)
+NAMED_TAGS = _template(
+    _each_call(
+        '<use name="{{ f.name }}">\n'
+        + _each_argument("<{{ k }}>" + _BARE + "</{{ k }}>\n")
+        + "</use>"
+    ),
+    _THINK,
+)
 GEMMA = _template(
     _each_call("<|tool_call>call:{{ f.name }}{{ value(f.arguments) }}<tool_call|>"),
     _thought("<|channel>thought\n", "\n<channel|>"),
@@ -130,6 +149,16 @@ RECIPIENTS = _template(
     _each_call(">>>{{ f.name }}\n" + _JSON),
     text="{% if m.content %}>>>all\n{{ m.content }}{% endif %}",
     prompt=">>>",
+)
+# As Muse's, whose reply is a series of messages. Only the last ends with `<|eot|>`.
+SERIES = (
+    "{{ tools | tojson if tools }}{% for m in messages %}<|start|>{{ m.role }}"
+    + _thought(" to=self<|say|>", "<|eom|><|start|>assistant")
+    + "{% if m.tool_calls %}"
+    + _thought(" to=aside<|say|>", "<|eom|><|start|>assistant", "content")
+    + _each_call(" to={{ f.name }}<|say|>" + _JSON, "<|eom|><|start|>assistant")
+    + "{% else %} to=user<|say|>{{ m.content }}{% endif %}<|eot|>"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
 # As gpt-oss's, which writes only a message's first call.
 HARMONY = (

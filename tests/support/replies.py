@@ -67,8 +67,8 @@ class Replies:
         self._logits = np.zeros(tokenizer.get_vocab_size(), np.float32)
 
     @property
-    def shape(self):
-        return self._encoder.traits(with_tools=True).shape
+    def traits(self):
+        return self._encoder.traits(with_tools=True)
 
     def reference(self, messages, tools, **variables):
         """The prompt that transformers gives, or nothing if the template fails."""
@@ -130,8 +130,9 @@ class Replies:
 
 def _chat(messages, tools, choice, parallel, variables):
     names = [tool["function"]["name"] for tool in tools or ()]
+    effort = variables.pop("effort", None)
     chosen = ToolChoice(names, choice == "required", parallel) if tools else None
-    return Chat(messages, tools, variables, chosen)
+    return Chat(messages, tools, variables, chosen, effort)
 
 
 def _parsed(arguments):

@@ -49,14 +49,15 @@ def chat_request(
       "strict"}}`, where only the name is needed.
     - `tool_choice` is "auto", "none", "required", `{"type": "function", "function": {"name"}}` or
       `{"type": "allowed_tools", "allowed_tools": {"mode", "tools"}}`.
-    - `reasoning_effort` "none" or "minimal" switches thinking off, any other word switches it on,
-      and None leaves it to the template. `template_kwargs` reach the template, and beat it.
+    - `reasoning_effort` "none" or "minimal" switches thinking off, "low", "medium", "high", "xhigh"
+      or "max" switches it on, and None leaves it to the template. `template_kwargs` reach the
+      template, and beat it.
 
     Errors, here and from the request's run, name `messages`, `tools` or `tool_choice`.
     """
     choice = _tool_choice(tool_choice, _names(tools), parallel_tool_calls)
-    variables = _thinking_switches(reasoning_effort) | dict(template_kwargs or {})
-    chat = Chat(_without_billing_line(messages), tools if choice else None, variables, choice)
+    messages, variables = _without_billing_line(messages), dict(template_kwargs or {})
+    chat = Chat(messages, tools if choice else None, variables, choice, reasoning_effort)
     return GenerationRequest(
         prompts=[chat], options=options, defaults=defaults, use_model_config=True
     )
@@ -71,14 +72,6 @@ def _without_billing_line(messages: Sequence[Json]) -> Sequence[Json]:
         return messages
     text = first["content"][line.end() :]
     return [first | {"content": text}, *rest] if text or not rest else rest
-
-
-def _thinking_switches(effort: str | None) -> Json:
-    """Under each name that templates use. A template reads its own, or none."""
-    if effort is None:
-        return {}
-    thinks = effort not in ("none", "minimal")
-    return {"enable_thinking": thinks, "thinking": thinks, "reasoning_effort": effort}
 
 
 def _names(tools: Sequence[Json]) -> list[str]:

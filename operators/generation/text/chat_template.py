@@ -46,6 +46,7 @@ class Chat(Conversation):
     """A conversation in OpenAI's shape and not in the template's own, whose reply is parsed."""
 
     tool_choice: ToolChoice | None = None
+    reasoning_effort: str | None = None
 
 
 class ChatEncoder:
@@ -82,13 +83,15 @@ class ChatEncoder:
 
     def encode(self, conversation: Conversation) -> list[int]:
         messages, tools, choice = conversation.messages, conversation.tools, None
+        variables = dict(conversation.template_kwargs)
         if isinstance(conversation, Chat):
             choice = conversation.tool_choice
             messages = list(map(template_message, messages))
             tools = list(map(template_tool, tools)) if tools else None
-        given = messages, tools, dict(conversation.template_kwargs)
+            if effort := conversation.reasoning_effort:
+                variables = self.traits(with_tools=bool(tools)).efforts[effort] | variables
         # The history is fitted only after this, since fitting may add real control tokens.
-        messages, tools, variables = self._hide_controls(given)
+        messages, tools, variables = self._hide_controls((messages, tools, variables))
         self._check(variables, tools)
         text = WholePrompt(
             messages,

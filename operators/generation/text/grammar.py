@@ -1,6 +1,7 @@
 """Keeps a sequence inside its grammar, by masking its own row of logits."""
 
 import contextlib
+import json
 import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from operators.interface.errors import FieldError
 from operators.models.transformer import Floats
@@ -21,6 +23,7 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 _MAY_FORCE_MUCH = re.compile(r"\)\{[1-9]|\{[0-9]{4}")
 NO_FORCING = '%llguidance {"no_forcing": true}\n'
 _KEPT_GRAMMARS = 32
+_HTML_TAG = re.compile(r"</?(?!think>)(?:[a-z]+|h[1-6])>")
 # llguidance compiles without the GIL. With several threads, a slow grammar holds up no other.
 _COMPILERS = ThreadPoolExecutor(4, "tokenloom-grammar")
 
@@ -44,7 +47,8 @@ class Grammars:
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         size = max(self._vocab_size, self._source.get_vocab_size())
-        return LLTokenizer(self._source.to_str(), n_vocab=size, eos_token=self._end_ids or None)
+        saved = _with_html_as_text(self._source, self._end_ids)
+        return LLTokenizer(saved, n_vocab=size, eos_token=self._end_ids or None)
 
     def load(self) -> None:
         """Holds the GIL for up to a second, so a server does it at its start, not at first use."""
@@ -119,6 +123,25 @@ class GrammarMatcher:
         for tag, tokens in self._tags.items():
             allowed[tag] = matcher.validate_tokens(tokens) == len(tokens)
         return allowed
+
+
+def _with_html_as_text(tokenizer: Tokenizer, end_ids: Sequence[int]) -> str:
+    """The tokenizer in JSON, with added tokens such as Gemma's `<div>` among its ordinary ones.
+
+    llguidance takes any added token in angle brackets for a special one, which no string may hold.
+    """
+    html = {
+        id
+        for id, token in tokenizer.get_added_tokens_decoder().items()
+        if _HTML_TAG.fullmatch(token.content) and not token.special and id not in end_ids
+    }
+    if not (html and isinstance(tokenizer.model, BPE)):
+        return str(tokenizer.to_str())
+    saved = json.loads(tokenizer.to_str())
+    # An added token that the vocabulary lacks would get another id once some are taken away.
+    saved["model"]["vocab"] |= {token["content"]: token["id"] for token in saved["added_tokens"]}
+    saved["added_tokens"] = [token for token in saved["added_tokens"] if token["id"] not in html]
+    return json.dumps(saved)
 
 
 def _allowed(matcher: LLMatcher) -> NDArray[np.uint8]:

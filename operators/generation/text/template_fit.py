@@ -59,6 +59,7 @@ class TemplateTraits:
 
     layout: Layout
     shape: MessageShape
+    efforts: dict[str, Json]  # The template's variables for each `reasoning_effort`.
     lists_tools: bool  # False too if its format of call is not known.
     writes_calls: bool
     writes_results: bool
@@ -70,7 +71,7 @@ class TemplateTraits:
     @classmethod
     def of(cls, render: RenderWith, source: str, *, with_tools: bool) -> Self:
         """A model may have another template for requests with tools."""
-        samples = Samples(render, TOOLS if with_tools else None)
+        samples = Samples(render, TOOLS if with_tools else None, source)
         layout, user = learn_layout(samples, source), {"role": "user", "content": "Hello"}
 
         def text(messages: list[Json], tools: list[Json] | None = samples.tools) -> str:
@@ -92,6 +93,7 @@ class TemplateTraits:
         return cls(
             layout=layout,
             shape=samples.shape,
+            efforts=samples.efforts,
             lists_tools=lists_tools and bool(layout.calls),
             writes_calls=writes_calls,
             writes_results=marks_results and "Result!" in one_call,

@@ -7,35 +7,39 @@ an optional key could never write it. Objects and arrays are therefore written h
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from operators.generation.text.arguments.function import Allowed, Function
+from operators.generation.text.arguments.function import CONTAINERS, Allowed, Function, Slot
 from operators.generation.text.arguments.notation import (
     ARRAY,
+    BARE_KEYS,
     COLON,
     OBJECT,
     Keys,
     Notation,
     Punctuation,
+    any_of,
     member_punctuation,
-    text_start,
+    member_value,
 )
 from operators.generation.text.arguments.object_rules import (
     TRACKED_KEYS,
     ObjectShape,
     object_layers,
 )
-from operators.generation.text.arguments.scalar_rules import SCALAR_KEYWORDS, ScalarRules, any_of
+from operators.generation.text.arguments.scalar_rules import SCALAR_KEYWORDS, ScalarRules
 from operators.generation.text.arguments.schema_parts import (
     TYPES,
     Json,
     SchemaDocument,
     TooComplexError,
     each,
+    first_and_other_items,
+    has_constants,
+    mapping,
     size_limits,
     types_of,
 )
 from operators.generation.text.arguments.string_limits import whole_match
 from operators.generation.text.formats.layout import CallFormat, Members
-from operators.generation.text.formats.patterns import SPACE, after_word, spaced
 
 _MAX_CHARACTERS = 1_000_000  # Of all layers together.
 _MAX_COUNTED_ITEMS = 10_000  # No reply is long enough to reach a higher limit.
@@ -47,7 +51,7 @@ _KEYWORDS |= {"minProperties", "maxProperties"}
 class ArgumentGrammar:
     """Its methods return the expression for a value, or None if no value satisfies the schemas.
 
-    Those that take `members` write the arguments themselves, if the format has them one by one.
+    Those that take `members` write keys and values one by one, as the format does its arguments.
     """
 
     def __init__(self, schema: Json, form: CallFormat) -> None:
@@ -55,12 +59,15 @@ class ArgumentGrammar:
         self._scalars = ScalarRules(self._document, self._notation)
         self._names: dict[object, str | None] = {}
         self._rules: list[list[str]] = []  # Each of them in all its layers.
-        self._allowed: dict[str | None, Allowed] = {}
+        self._slots: dict[str, dict[Slot, Allowed]] = {}
+        self._arguments = Allowed()
         self._is_relaxed = False
         if form.members:
             choices = self._alternatives([schema])
-            self._is_relaxed = any(map(_has_constants, choices))
-            self._start = any_of(self._container("object", c, form.members) for c in choices)
+            self._is_relaxed = any(map(has_constants, choices))
+            objects = [self._container("object", parts, form.members) for parts in choices]
+            self._arguments = Allowed(containers=frozenset(filter(None, objects)))
+            self._start = any_of(objects)
         else:
             self._start = self._value([schema])
 
@@ -79,7 +86,7 @@ class ArgumentGrammar:
         if count * sum(len(rule[0]) for rule in rules) > _MAX_CHARACTERS:
             raise TooComplexError
         layers = ("\n".join(rule[n % len(rule)] for rule in rules) for n in range(count))
-        return Function(tuple(layers), self._allowed)
+        return Function(tuple(layers), self._arguments, self._slots)
 
     def _alternatives(self, schemas: Iterable[Any]) -> list[list[Json]]:
         choices = self._document.alternatives(schemas)
@@ -93,7 +100,7 @@ class ArgumentGrammar:
     ) -> str | None:
         types, choices = [kind for kind in types_of(parts) if kind in kinds], []
         for kind in ("object", "array"):
-            if kind in types and not _has_constants(parts):
+            if kind in types and not has_constants(parts):
                 types.remove(kind)
                 choices.append(self._container(kind, parts))
         identity = tuple(types), is_argument, frozenset(map(id, parts))
@@ -102,31 +109,37 @@ class ArgumentGrammar:
         return any_of([*choices, self._names.get(identity)])
 
     def _after_key(
-        self, key: str | None, schemas: list[Any], members: Members | None
+        self, name: str, key: str | None, schemas: list[Any], members: Members | None
     ) -> str | None:
         """A key's value with its delimiters. `key` is None for those that are not listed."""
-        if not members:
-            value = self._value(schemas)
-            return value and f"{COLON} {value}"
-        texts, literals = [], []
+        if members:
+            return self._member(name, key, schemas, members, key)
+        value = self._value(schemas)
+        return value and f"{COLON} {value}"
+
+    def _member(
+        self, name: str, slot: Slot, schemas: list[Any], members: Members, key: str | None
+    ) -> str | None:
+        """Also notes what this slot of the container `name` allows, for the call's reader."""
+        choices, own = self._alternatives(schemas), members.around(key)
+        slots = self._slots.setdefault(name, {})
         kinds = [kind for kind in TYPES if kind != "string" or not members.before_text]
-        for parts in self._alternatives(schemas):
+        literals, nested = [], []
+        for parts in choices:
             types = types_of(parts)
-            if members.before_text and "string" in types:
-                texts.append(self._scalars.bare_text(parts))
-            literals.append(self._literal(parts, kinds, is_argument=True))
+            nests = members.item_key and not has_constants(parts)
+            inner = [kind for kind in CONTAINERS if nests and kind in types]
+            nested += filter(None, [self._container(kind, parts, members) for kind in inner])
+            others = [kind for kind in kinds if kind not in inner]
+            literals.append(self._literal(parts, others, is_argument=True))
             if types:
-                allowed = self._scalars.allowed(types, parts)
-                self._allowed[key] = allowed.joined(self._allowed.get(key, Allowed()))
-        text, literal = any_of(texts), any_of(literals)
-        before_text = f"/{text_start(members)}/"
-        before = f"/{after_word(*map(str.rstrip, members.before_value))}{SPACE}/"
-        if members.hides_types:  # Of two different openings, the longer would rule the other out.
-            before = before_text if text else f"{before_text} /{SPACE}/"
-        after = f"/{spaced(members.after_value)}/" if members.after_value else ""
-        return any_of(
-            [text and f"{before_text} {text}", literal and f"({before} {literal} {after})"]
-        )
+                allowed = self._scalars.allowed(types, parts)._replace(containers=frozenset(nested))
+                slots[slot] = allowed.joined(slots.get(slot, Allowed()))
+        strings = [
+            parts for parts in choices if members.before_text and "string" in types_of(parts)
+        ]
+        texts = (self._scalars.bare_text(parts, own, may_nest=bool(nested)) for parts in strings)
+        return member_value(own, any_of(texts), any_of([*literals, *nested]))
 
     def _container(
         self, kind: str, parts: list[Json], members: Members | None = None
@@ -135,22 +148,27 @@ class ArgumentGrammar:
         if identity not in self._names:
             # The name exists before the rule does, since a schema may refer to itself.
             name = self._names[identity] = f"{kind}{len(self._names)}"
-            is_object = kind == "object"
-            layers = self._object(name, parts, members) if is_object else self._array(name, parts)
-            if layers:
+            if layers := (self._object if kind == "object" else self._array)(name, parts, members):
                 self._rules.append(layers)
             else:
                 self._names[identity] = None
         return self._names[identity]
 
-    def _array(self, name: str, parts: list[Json]) -> list[str] | None:
-        tuples = [_first_and_other_items(part) for part in parts]
+    def _array(self, name: str, parts: list[Json], members: Members | None) -> list[str] | None:
+        tuples = [first_and_other_items(part) for part in parts]
         length = max((len(first) for first, _ in tuples), default=0)
-        *first, other = (
-            self._value(first[n] if n < len(first) else other for first, other in tuples)
-            for n in range(length + 1)
-        )
-        return self._series(name, ARRAY, first, other, *size_limits(parts, "Items"))
+
+        def item(n: int) -> str | None:
+            schemas = [first[n] if n < len(first) else other for first, other in tuples]
+            if not members:
+                return self._value(schemas)
+            key = members.item_key
+            value = self._member(name, n if n < length else None, schemas, members, key)
+            return value and f"{BARE_KEYS.listed(key)} {value}"
+
+        *first, other = map(item, range(length + 1))
+        marks = member_punctuation(members) if members else ARRAY
+        return self._series(name, marks, first, other, *size_limits(parts, "Items"))
 
     def _series(
         self,
@@ -184,17 +202,17 @@ class ArgumentGrammar:
         # Each key is matched against each pattern, and is written once in each layer.
         patterns = sum(map(len, each(parts, "patternProperties", dict)))
         self._document.count_work(len(listed) * (patterns + len(listed) // TRACKED_KEYS))
-        keys = Keys(("",)) if members else self._notation.keys
+        keys = BARE_KEYS if members else self._notation.keys
         marks = member_punctuation(members) if members else OBJECT
         pairs = {}
         for key in listed:
             schemas = [schema for part in parts for schema in self._schemas_of(key, part)]
-            value = self._after_key(key, schemas, members)
+            value = self._after_key(name, key, schemas, members)
             if not value and key in required:
-                value, self._is_relaxed = self._after_key(key, [], members), True
+                value, self._is_relaxed = self._after_key(name, key, [], members), True
             if value:
                 pairs[key] = f"{keys.listed(key)} {value}"
-        unlisted = self._unlisted(parts, [keys.listed(key) for key in listed], keys, members)
+        unlisted = self._unlisted(name, parts, [keys.listed(key) for key in listed], keys, members)
         least, most = size_limits(parts, "Properties")
         if not pairs or most == 0:
             return None if required else self._series(name, marks, [], unlisted, least, most)
@@ -207,10 +225,10 @@ class ArgumentGrammar:
         return object_layers(name, shape)
 
     def _unlisted(
-        self, parts: list[Json], taken: list[str], keys: Keys, members: Members | None
+        self, name: str, parts: list[Json], taken: list[str], keys: Keys, members: Members | None
     ) -> str | None:
         """A key that is none of those `taken`, with its value."""
-        given = (pattern for part in parts for pattern in _mapping(part, "patternProperties"))
+        given = (pattern for part in parts for pattern in mapping(part, "patternProperties"))
         patterns = {pattern: self._key_pattern(pattern, keys) for pattern in given}
         others = [part.get("additionalProperties") for part in parts]
         if None in patterns.values():
@@ -218,17 +236,17 @@ class ArgumentGrammar:
         kinds: list[tuple[str, list[Any]]] = []
         for pattern, matching in patterns.items():
             schemas = [
-                _mapping(part, "patternProperties").get(pattern, other)
+                mapping(part, "patternProperties").get(pattern, other)
                 for part, other in zip(parts, others, strict=True)
             ]
             kinds.append((f"{keys.any()} & {matching}{_but_not(taken)}", schemas))
         kinds.append((keys.any() + _but_not([*taken, *map(str, patterns.values())]), others))
-        values = ((key, self._after_key(None, schemas, members)) for key, schemas in kinds)
+        values = ((key, self._after_key(name, None, schemas, members)) for key, schemas in kinds)
         return any_of(f"({self._scalars.named(key)} {value})" for key, value in values if value)
 
     def _schemas_of(self, key: str, part: Json) -> list[Any]:
         """What one part says about a key's value."""
-        properties, patterns = _mapping(part, "properties"), _mapping(part, "patternProperties")
+        properties, patterns = mapping(part, "properties"), mapping(part, "patternProperties")
         found = [properties[key]] if key in properties else []
         found += [patterns[each] for each in patterns if self._scalars.matches(key, each)]
         return found or [part.get("additionalProperties")]
@@ -240,19 +258,5 @@ class ArgumentGrammar:
         return terminal if terminal and not self._scalars.fault(terminal) else None
 
 
-def _has_constants(parts: list[Json]) -> bool:
-    return any("const" in part or isinstance(part.get("enum"), list) for part in parts)
-
-
 def _but_not(keys: list[str]) -> str:
     return f" & ~({' | '.join(keys)})" if keys else ""
-
-
-def _mapping(part: Json, keyword: str) -> Json:
-    return next(iter(each([part], keyword, dict)), {})
-
-
-def _first_and_other_items(part: Json) -> tuple[list[Any], Any]:
-    if isinstance(part.get("items"), list):  # Drafts before 2020 write a tuple in this way.
-        return part["items"], part.get("additionalItems")
-    return next(iter(each([part], "prefixItems", list)), []), part.get("items")

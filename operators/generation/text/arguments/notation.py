@@ -8,7 +8,15 @@ import regex
 
 from operators.generation.text.arguments.string_limits import ANY_TEXT, StringLimits
 from operators.generation.text.formats.layout import CallFormat, Members
-from operators.generation.text.formats.patterns import BLANK, SPACE, after_word, escaped, spaced
+from operators.generation.text.formats.patterns import (
+    BLANK,
+    SPACE,
+    after_word,
+    escaped,
+    pattern,
+    spaced,
+    unspaced,
+)
 
 # Within a literal, a model may write one space or an indented line around the punctuation.
 _GAP = r"(?: |\n[ \t]{0,32})?"
@@ -54,6 +62,9 @@ class Keys(NamedTuple):
         return f"/{'|'.join(map(body, self.quotes))}/"
 
 
+BARE_KEYS = Keys(("",))
+
+
 class Notation:
     """That of the literals in a format, and of its arguments if those are written one by one."""
 
@@ -76,20 +87,24 @@ class Notation:
         followers = escaped(followers_of(self._form)) if is_argument else ""
         return " | ".join(_python_string(quote, limits, followers) for quote in self._quotes)
 
-    def bare_text(self, value: StringLimits | list[str]) -> str:
+    def bare_text(
+        self, value: StringLimits | list[str], members: Members, *, may_nest: bool
+    ) -> str:
         """A string argument, from its first character to the end of its delimiter.
 
-        It is within these limits, or is one of these strings.
+        It is within these limits, or is one of these strings. With `may_nest`, the argument could
+        also be members of its own, so the string does not begin as they do.
         """
-        assert self.members
         limits = value if isinstance(value, StringLimits) else StringLimits()
         text = f"/(?:{'|'.join(map(escaped, value))})/" if isinstance(value, list) else _text(value)
+        if may_nest:
+            text += f" & ~(/{BLANK}*{pattern(members.first_key.lstrip())}/ {_ANY_BYTES})"
         # Each freedom multiplies the states that llguidance searches, so limits take some away.
         followers = followers_of(self._form) if limits.is_free else ""
         must_pad = bool(limits.patterns) and limits.length != "*"
 
         def up_to(text: str, after_text: str) -> str:
-            padding, end = map(escaped, _split_padding(after_text))
+            padding, end = map(unspaced, _split_padding(after_text))
             goes_on = _ANY_BYTES
             if followers:  # The text may mention its delimiter, unless a follower comes next.
                 goes_on = f"/{BLANK}*/ (/[{escaped(followers)}]/ {_ANY_BYTES})?"
@@ -99,7 +114,7 @@ class Notation:
                 text = f"({text}) /{padding}/{unpadded}"
             return f"({text}) /{end}{SPACE if followers else ''}/"
 
-        after_text, wrapper = self.members.after_text, self.members.wrapper
+        after_text, wrapper = members.after_text, members.wrapper
         if not wrapper:
             return up_to(text, after_text)
         opening = f"/{escaped(wrapper[0])}/"
@@ -121,6 +136,25 @@ class Notation:
             case bool() | None:
                 return f"(?:{_CONSTANTS[value]})"
         return escaped(json.dumps(value))
+
+
+def any_of(choices: Iterable[str | None]) -> str | None:
+    kept = list(dict.fromkeys(filter(None, choices)))
+    return f"({' | '.join(kept)})" if len(kept) > 1 else next(iter(kept), None)
+
+
+def member_value(members: Members, text: str | None, literal: str | None) -> str | None:
+    """What follows an argument's key, given the expressions for its bare text and its literal."""
+    before_text = f"/{text_start(members)}/"
+    before = f"/{after_word(*map(str.rstrip, members.before_value))}{SPACE}/"
+    after = f"/{spaced(members.after_value)}/" if members.after_value else ""
+    if members.hides_types:
+        # Of two different openings, the longer would rule the other out.
+        before = before_text if text else f"{before_text} /{SPACE}/"
+        # The reader looks for the end of bare text before it knows that the value is a literal.
+        padding, delimiter = _split_padding(members.after_text)
+        after = f"/{pattern(padding or ' ')}{unspaced(delimiter)}/"
+    return any_of([text and f"{before_text} {text}", literal and f"({before} {literal} {after})"])
 
 
 def member_punctuation(members: Members) -> Punctuation:
@@ -145,7 +179,7 @@ def text_start(members: Members) -> str:
 def text_end(after_text: str, followers: str) -> str:
     """What comes after bare text, for the parser. The padding is optional there too."""
     padding, delimiter = _split_padding(after_text)
-    return _optional(padding) + escaped(delimiter) + followed_by(followers)
+    return _optional(padding) + unspaced(delimiter) + followed_by(followers)
 
 
 def followed_by(followers: str) -> str:

@@ -1,15 +1,15 @@
 """Grammar rules for the values that need no rules of their own parts: scalars and constants."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from llguidance import LLMatcher
 
 from operators.generation.text.arguments.function import Allowed, type_of
-from operators.generation.text.arguments.notation import Notation
+from operators.generation.text.arguments.notation import Notation, any_of
 from operators.generation.text.arguments.schema_parts import Json, SchemaDocument, each
 from operators.generation.text.arguments.string_limits import string_limits
 from operators.generation.text.constraints import MAX_GRAMMAR_CHARACTERS, json_rule
+from operators.generation.text.formats.layout import Members
 
 _CHARACTERS_PER_WORK = 20  # llguidance checks this much of a rule in one unit of work.
 _LIMITS = {"const", "enum", "pattern", "format", "minLength", "maxLength"}
@@ -50,14 +50,14 @@ class ScalarRules:
             choices.append(self.named(_json_rule([{"type": as_json}, *limits])))
         return any_of(choices)
 
-    def bare_text(self, parts: list[Json]) -> str | None:
+    def bare_text(self, parts: list[Json], members: Members, *, may_nest: bool) -> str | None:
         """For a string argument that is no literal."""
         limits = self._sound_limits(["string"], parts)
         if limits is None or (constants := self._constants(["string"], limits)) == []:
             return None
         own = string_limits(limits)
         self.is_relaxed |= not own.is_exact
-        return self.named(self._notation.bare_text(constants or own))
+        return self.named(self._notation.bare_text(constants or own, members, may_nest=may_nest))
 
     def allowed(self, types: list[str], parts: list[Json]) -> Allowed:
         constants = self._constants(types, self._sound_limits(types, parts) or [])
@@ -108,11 +108,6 @@ class ScalarRules:
         if len(limits) == 1:
             return values
         return [v for v in values if not self.fault(_json_rule([{"const": v}, *limits]))]
-
-
-def any_of(choices: Iterable[str | None]) -> str | None:
-    kept = list(dict.fromkeys(filter(None, choices)))
-    return f"({' | '.join(kept)})" if len(kept) > 1 else next(iter(kept), None)
 
 
 def _json_rule(limits: list[Json]) -> str:

@@ -92,6 +92,20 @@ def size_limits(parts: list[Json], noun: str) -> tuple[int, int | None]:
     return max([0, *least]), min(most, default=None)
 
 
+def has_constants(parts: list[Json]) -> bool:
+    return any("const" in part or isinstance(part.get("enum"), list) for part in parts)
+
+
+def mapping(part: Json, keyword: str) -> Json:
+    return next(iter(each([part], keyword, dict)), {})
+
+
+def first_and_other_items(part: Json) -> tuple[list[Any], Any]:
+    if isinstance(part.get("items"), list):  # Drafts before 2020 write a tuple in this way.
+        return part["items"], part.get("additionalItems")
+    return next(iter(each([part], "prefixItems", list)), []), part.get("items")
+
+
 def _named_schemas(value: Any) -> Iterator[tuple[str, Json]]:
     if isinstance(value, dict):
         yield from ((name, value) for name in each([value], "$id", str))

@@ -98,7 +98,7 @@ CALLS_BY_CUE = {
 
 THINK = Section(("<think>",), ("</think>",))
 # For a template that writes no thinking, or not all of its delimiters.
-SECTIONS_BY_CUE = {
+_SECTIONS_BY_CUE = {
     "<response></response>": Layout(THINK, Section((), ("</response>",)), None, ("<response>",)),
     "[BEGIN FINAL RESPONSE]": Layout(
         Section(("Here are my reasoning steps:",), ("[BEGIN FINAL RESPONSE]",)),
@@ -108,8 +108,19 @@ SECTIONS_BY_CUE = {
         Section(("<|inner_prefix|>",), ("<|inner_suffix|>",), holds_calls=True)
     ),
     "[THINK]": Layout(Section(("[THINK]",), ("[/THINK]",))),
-    "think>": Layout(THINK),
+    "<think>": Layout(THINK),
+    "</think>": Layout(THINK),
 }
+_THINKING_TAG = regex.compile(r"</?((?:\w+[:|_])?(?:think|thinking|thought|reasoning))>")
+
+
+def sections_named_in(source: str) -> Layout:
+    """The delimiters of thinking and of answers that a template's text mentions."""
+    for cue, layout in _SECTIONS_BY_CUE.items():
+        if cue in source:
+            return layout
+    tag = _THINKING_TAG.search(source)
+    return Layout(Section((f"<{tag[1]}>",), (f"</{tag[1]}>",))) if tag else Layout()
 
 
 def _joined(*choices: Spellings) -> Spellings:

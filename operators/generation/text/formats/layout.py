@@ -3,12 +3,14 @@
 Each delimiter is the text that the template writes. `patterns` says how a model may vary it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 Spellings = tuple[str, ...]  # The ways to write one delimiter. The first is the template's own.
 
 # In a delimiter, these stand for the call's id, its number and its function's name.
 ID, INDEX, NAME_AGAIN = "$ID", "$INDEX", "$NAME"
+KEY_AGAIN = "$KEY"  # After a value, this stands for its key, as in `<city>Oslo</city>`.
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,16 @@ class Members:
     after_text: str = ""
     wrapper: tuple[str, str] | None = None  # Bare text may be between these, as in XML's CDATA.
     quote: str = ""  # If set, a literal has bare keys, and unescaped strings between two of these.
+    # If this is set, objects and arrays are members too, and each item of an array has this key.
+    item_key: str = ""
+
+    def around(self, key: str | None) -> Self:
+        """The delimiters of the argument with this key. Without a key, any may close the value."""
+        after_value, after_text = (
+            each.replace(KEY_AGAIN, key or KEY_AGAIN)
+            for each in (self.after_value, self.after_text)
+        )
+        return replace(self, after_value=after_value, after_text=after_text)
 
     @property
     def hides_types(self) -> bool:

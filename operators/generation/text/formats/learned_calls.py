@@ -6,7 +6,14 @@ from dataclasses import replace
 
 import regex
 
-from operators.generation.text.formats.layout import ID, INDEX, NAME_AGAIN, CallFormat, Members
+from operators.generation.text.formats.layout import (
+    ID,
+    INDEX,
+    KEY_AGAIN,
+    NAME_AGAIN,
+    CallFormat,
+    Members,
+)
 from operators.generation.text.formats.patterns import MARKER
 from operators.generation.text.formats.samples import (
     ARGUMENTS,
@@ -27,6 +34,7 @@ _WORDS = (KEYS[0], STRING, KEYS[1], str(NUMBERS[0]), KEYS[2], str(NUMBERS[1]))
 _JSON_OBJECT = regex.compile(
     r"\s*".join(map(regex.escape, regex.findall(r'"\w+"|\d+|\S', json.dumps(ARGUMENTS))))
 )
+_KEY_IN_END_TAG = regex.compile(f"(?<=</)(?:{'|'.join(KEYS)})(?=>)")
 _MARKUP = "a<b & c\nd"
 # A value of each further type, since a format may name the type before the value.
 _OTHER_VALUES = [
@@ -38,8 +46,12 @@ _OTHER_VALUES = [
 ]
 
 
-def learn_calls(written: Written, turn_end: str) -> CallFormat | None:
+def learn_calls(reply_with: Written, turn_end: str) -> CallFormat | None:
     """`turn_end` is what the template writes after an answer's text."""
+
+    def written(calls: list[Json]) -> str:
+        return _KEY_IN_END_TAG.sub(KEY_AGAIN, reply_with(calls))
+
     opening, has_name, call = written([ARGUMENTS]).partition(NAMES[0])
     as_json = _JSON_OBJECT.search(call)
     gaps = [call[: as_json.start()], call[as_json.end() :]] if as_json else _gaps(call)
@@ -73,12 +85,15 @@ def _with_members(
     """`form.middle` still runs up to the first key, and its `closing` from the last value."""
     _, before_text, after_text, before_value, between, _, tail = gaps
     [to_key], [from_value] = form.middle, form.closing
-    after_value = common_start(between, from_value).rstrip()
+    # What follows a tag with the key belongs to the next tag, even if all tags begin with it.
+    before_tag, end_tag, _ = between.partition(f"{KEY_AGAIN}>")
+    after_value = before_tag + end_tag if end_tag else common_start(between, from_value).rstrip()
+    next_key = between[len(after_value) :]
     closing = from_value[len(after_value) :]
     if not closing.strip() or not before_value.strip() or not after_text.endswith(between):
         return None
     empty = general(written([{}]).partition(NAMES[0])[2].removesuffix(after_closing))
-    middle = common_start(to_key, empty).rstrip()
+    middle = common_start(to_key.removesuffix(next_key) if end_tag else to_key, empty).rstrip()
 
     def value_in(value: object) -> str:
         return written([{KEYS[0]: value}]).partition(KEYS[0])[2].removesuffix(tail)
@@ -86,10 +101,13 @@ def _with_members(
     others = (regex.fullmatch(f"(?s)(.+?)(?:{end})", value_in(v)) for v, end in _OTHER_VALUES)
     members = Members(
         first_key=to_key[len(middle) :],
-        next_key=between[len(after_value) :],
+        next_key=next_key,
         before_value=tuple(dict.fromkeys([before_value, *(each[1] for each in others if each)])),
         after_value=after_value,
     )
+    item = rf"{regex.escape(next_key.strip())}(\w+){regex.escape(before_text)}{STRING}"
+    if end_tag and (item_tag := regex.search(item, value_in([STRING]))):
+        members = replace(members, item_key=item_tag[1])
     quote = after_text.removesuffix(between)
     is_quoted = bool(quote) and before_text == before_value + quote
     if is_quoted and quote not in ("'", '"') and f"[{quote}{STRING}" in value_in([STRING]):

@@ -7,12 +7,12 @@ from operators.generation.text.formats.known import (
     CALLS_BY_CUE,
     HARMONY,
     HARMONY_CUE,
-    SECTIONS_BY_CUE,
+    sections_named_in,
     with_habits,
 )
 from operators.generation.text.formats.layout import CallFormat, Layout, Section, Spellings
 from operators.generation.text.formats.learned_calls import general, learn_calls
-from operators.generation.text.formats.patterns import MARKER, compiled, is_bare, spaced
+from operators.generation.text.formats.patterns import MARKER, compiled, escaped, is_bare, spaced
 from operators.generation.text.formats.samples import (
     ARGUMENTS,
     NAMES,
@@ -28,13 +28,25 @@ def learn_layout(samples: Samples, source: str) -> Layout:
     """`source` is the template's text. It decides only what the samples do not show."""
     if HARMONY_CUE in samples.reply(TEXT, THOUGHT):
         return HARMONY
-    known = next((layout for cue, layout in SECTIONS_BY_CUE.items() if cue in source), Layout())
+    known = sections_named_in(source)
     learner = _Learner(samples, known)
     calls = learner.calls()
     if not learner.writes_calls or (calls and is_bare(calls.opening[0])):
         calls = next((form for cue, form in CALLS_BY_CUE.items() if cue in source), None) or calls
     free_openings = known.free_openings + learner.other_text_openings()
-    return Layout(learner.thinking, learner.answer, calls, free_openings)
+    thinking = learner.thinking and _with_tags_of_efforts(learner.thinking, samples)
+    return Layout(thinking, learner.answer, calls, free_openings)
+
+
+def _with_tags_of_efforts(thinking: Section, samples: Samples) -> Section:
+    """At a lower effort, a prompt may open the thinking with a tag such as `<think_fast>`."""
+    longer_tag = compiled(rf"{escaped(thinking.opening[0].removesuffix('>'))}\w+>(?=\s*$)")
+    found = (longer_tag.search(samples.prompt(effort)) for effort in ("low", "medium"))
+    openings = tuple(tag[0] for tag in found if tag)
+    closings = tuple(opening.replace("<", "</") for opening in openings)
+    return replace(
+        thinking, opening=thinking.opening + openings, closing=thinking.closing + closings
+    )
 
 
 class _Learner:
@@ -111,10 +123,14 @@ class _Learner:
     def _answer(self) -> Section | None:
         """Text has a closing if it has an opening, or if the template closes it before a call."""
         opening = self._own_part(self._before_text).strip()
-        shared = common_start(self._text_and_call.partition(TEXT)[2], self._turn_end)
+        up_to_call = self._text_and_call.partition(TEXT)[2]
+        shared = common_start(up_to_call, self._turn_end)
         closing = shared if MARKER.search(shared) else _through_marker(opening and self._turn_end)
-        delimiters = [(text,) if text else () for text in (opening, closing.strip())]
-        return Section(delimiters[0], delimiters[1]) if any(delimiters) else None
+        closings = [closing.strip()] if closing.strip() else []
+        if opening and self.thinking:  # In a series of messages, any but the last may end alike.
+            closings += filter(up_to_call.startswith, self.thinking.closing)
+        section = Section((opening,) if opening else (), _distinct(closings))
+        return section if opening or closings else None
 
     def _own_part(self, reply: str) -> str:
         """What the model writes of this reply, after any empty thinking."""

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import regex
 
-from operators.generation.text.formats.layout import ID, INDEX, NAME_AGAIN, Spellings
+from operators.generation.text.formats.layout import ID, INDEX, KEY_AGAIN, NAME_AGAIN, Spellings
 
 NAME = r"[A-Za-z0-9_.:/-]{1,128}"
 MARKER = regex.compile(r"<[^<>\s]+>|\[/?[A-Z][A-Z_ ]+\]")  # Such as `<think>` and `[ARGS]`.
@@ -12,7 +12,7 @@ BLANK = r"[ \t\r\n]"
 _MAX_BLANKS = 8  # White space is bounded, so that a model cannot pad, and little is held back.
 SPACE = f"{BLANK}{{0,{_MAX_BLANKS}}}"
 
-_PLACEHOLDERS = {ID: "[A-Za-z0-9_.:-]{1,64}", INDEX: "[0-9]{1,6}"}
+_PLACEHOLDERS = {ID: "[A-Za-z0-9_.:-]{1,64}", INDEX: "[0-9]{1,6}", KEY_AGAIN: "[^<>]+"}
 _PLACEHOLDERS[NAME_AGAIN] = NAME.replace("/", r"\/")
 # A model may write any white space where the template has some, unless that separates two words.
 # It may also add some around JSON's punctuation and between two markers.
@@ -25,6 +25,11 @@ def escaped(text: str) -> str:
     """A pattern for exactly this text, which can also stand between Lark's slashes."""
     text = regex.sub(r"[\\.+*?()|\[\]{}^$#&~/-]", r"\\\g<0>", text)
     return regex.sub(r"[\x00-\x1f]", lambda found: rf"\x{ord(found[0]):02x}", text)
+
+
+def unspaced(delimiter: str) -> str:
+    """A pattern for the delimiter after bare text, whose white space a model may not vary."""
+    return _PLACEHOLDERS[KEY_AGAIN].join(map(escaped, delimiter.split(KEY_AGAIN)))
 
 
 @lru_cache(maxsize=4096)

@@ -8,6 +8,7 @@ from typing import Any
 
 import regex
 
+from operators.generation.text.formats.efforts import learn_efforts
 from operators.generation.text.formats.patterns import MARKER
 from operators.interface.errors import FieldError
 
@@ -24,7 +25,6 @@ TOOLS = [
     {"type": "function", "function": {"name": name, "description": "", "parameters": _PARAMETERS}}
     for name in NAMES
 ]
-THINKING_ON: Json = {"enable_thinking": True, "thinking": True, "reasoning_effort": "high"}
 _USER = {"role": "user", "content": QUESTION}
 _IN_CONTENT = "content"  # Mistral's templates take thinking as one of the content's parts.
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought", _IN_CONTENT)
@@ -52,17 +52,18 @@ class MessageShape:
 
 
 class Samples:
-    """Each method returns what follows the user's text, or nothing if the template refuses."""
+    """Each sample is what follows the user's text, or nothing if the template refuses."""
 
-    def __init__(self, render: RenderWith, tools: list[Json] | None) -> None:
+    def __init__(self, render: RenderWith, tools: list[Json] | None, source: str) -> None:
         self._render, self.tools, self.shape = render, tools, MessageShape()
-        if not self.prompt():  # A template that fails on tools may still write calls.
+        if not self._prompt_with({}):  # A template that fails on tools may still write calls.
             self.tools = None
+        self.efforts = learn_efforts(self._prompt_with, source)
         self._learn_call_shape()
         self._learn_reasoning_field()
 
-    def prompt(self) -> str:
-        return self._after_question([], add_generation_prompt=True)
+    def prompt(self, effort: str = "high") -> str:
+        return self._prompt_with(self.efforts[effort]).partition(QUESTION)[2]
 
     def reply(self, text: str = "", thought: str = "", calls: Sequence[Json] = ()) -> str:
         """`calls` are the arguments of one or two calls."""
@@ -81,10 +82,16 @@ class Samples:
         later = {"role": "user", "content": "Go on"}
         return self._after_question([{"role": "assistant", "content": TEXT}, later])
 
-    def _after_question(self, messages: list[Json], add_generation_prompt: bool = False) -> str:
-        variables = THINKING_ON | {"add_generation_prompt": add_generation_prompt}
+    def _prompt_with(self, variables: Json) -> str:
+        return self._rendered([], variables | {"add_generation_prompt": True})
+
+    def _after_question(self, messages: list[Json]) -> str:
+        variables = self.efforts["high"] | {"add_generation_prompt": False}
+        return self._rendered(messages, variables).partition(QUESTION)[2]
+
+    def _rendered(self, messages: list[Json], variables: Json) -> str:
         try:
-            return self._render([_USER, *messages], self.tools, variables).partition(QUESTION)[2]
+            return self._render([_USER, *messages], self.tools, variables)
         except FieldError:
             return ""
 

@@ -1,7 +1,7 @@
 """Writes calls in a format, for a history or an example that the template cannot write itself."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from operators.generation.text.formats.layout import ID, INDEX, NAME_AGAIN, CallFormat, Members
@@ -26,14 +26,27 @@ def write_calls(form: CallFormat, calls: Sequence[dict[str, Any]]) -> str:
 
 
 def _members(members: Members, arguments: Any) -> str:
-    def member(key: str, value: Any) -> str:
-        if members.before_text and isinstance(value, str):
-            return key + members.before_text + value + members.after_text
-        return key + members.before_value[0] + _literal(members, value) + members.after_value
-
     given = arguments if isinstance(arguments, dict) else {"input": arguments}
-    written = [member(key, value) for key, value in given.items()]
+    return _series(members, given.items())
+
+
+def _series(members: Members, pairs: Iterable[tuple[str, Any]]) -> str:
+    written = [key + _after_key(members, key, value) for key, value in pairs]
     return members.first_key + members.next_key.join(written) if written else ""
+
+
+def _after_key(members: Members, key: str, value: Any) -> str:
+    own = members.around(key)
+    match value:
+        case str() if members.before_text:
+            return own.before_text + value + own.after_text
+        case dict() if members.item_key:
+            written = _series(members, value.items())
+        case list() if members.item_key:
+            written = _series(members, ((members.item_key, item) for item in value))
+        case _:
+            written = _literal(members, value)
+    return own.before_value[0] + written + own.after_value
 
 
 def _literal(members: Members, value: Any) -> str:

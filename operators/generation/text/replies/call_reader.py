@@ -1,12 +1,21 @@
 """Reads a call from the end of its name, and writes its arguments as a JSON object."""
 
 import json
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
+from dataclasses import dataclass
 
-from operators.generation.text.arguments.function import ANY_VALUE, Allowed, Function, type_of
+from operators.generation.text.arguments.function import (
+    ANY_VALUE,
+    CONTAINERS,
+    Allowed,
+    Function,
+    Slot,
+    type_of,
+)
 from operators.generation.text.arguments.notation import followers_of, text_end, text_start
 from operators.generation.text.formats.layout import CallFormat, Members, Spellings
 from operators.generation.text.formats.patterns import (
+    BLANK,
     after_word,
     compiled,
     escaped,
@@ -30,11 +39,21 @@ _STARTS = {
 }
 
 
+@dataclass
+class _Container:
+    """An object or an array whose members are being read."""
+
+    is_array: bool
+    slots: dict[Slot, Allowed]
+    closing: Spellings
+    count: int = 0
+
+
 class CallReader:
     def __init__(self, form: CallFormat, function: Function) -> None:
         self.has_arguments = False  # They are whole, although the closing may not be.
         self.is_over = False
-        self._form, self._allowed = form, function.allowed
+        self._form, self._function = form, function
         self._text = LiteralReader(form.members.quote if form.members else "")
         self._steps = self._call()
 
@@ -69,21 +88,51 @@ class CallReader:
         return bool(found)
 
     def _members(self, members: Members) -> Iterator[None]:
-        self._text.write("{")
-        before_key, comma = members.first_key, ""
-        while not (yield from self._skip(self._form.closing)):
+        opened = [self._open("object", self._function.arguments, self._form.closing)]
+        while opened:
+            current = opened[-1]
+            if (yield from self._skip(current.closing)):
+                self._text.write("]" if opened.pop().is_array else "}")
+                continue
+            before_key = members.next_key if current.count else members.first_key
             if not (yield from self._skip((before_key,))):
                 return
-            key = yield from self._key(members)
-            self._text.write(f'{comma}"{in_string(key)}": ')
-            yield from self._value(members, self._allowed.get(key) or self._allowed.get(None))
-            before_key, comma = members.next_key, ", "
-        self._text.write("}")
+            key = yield from self._key(members, current.slots)
+            self._text.write(", " if current.count else "")
+            self._text.write("" if current.is_array else f'"{in_string(key)}": ')
+            listed = current.slots.get(current.count if current.is_array else key)
+            allowed = listed or current.slots.get(None, ANY_VALUE)
+            own = members.around(key if listed or current.is_array else None)
+            current.count += 1
+            if kind := (yield from self._nested_kind(own, allowed)):
+                yield from self._skip(own.before_value)
+                opened.append(self._open(kind, allowed, (own.after_value,)))
+            else:
+                yield from self._value(own, allowed)
         self.has_arguments = True
 
-    def _key(self, members: Members) -> Generator[None, None, str]:
+    def _open(self, kind: str, allowed: Allowed, closing: Spellings) -> _Container:
+        self._text.write("[" if kind == "array" else "{")
+        return _Container(kind == "array", self._function.inside(allowed, kind), closing)
+
+    def _nested_kind(self, members: Members, allowed: Allowed) -> Generator[None, None, str | None]:
+        """The value's type, if it is an object or an array that is written as members."""
+
+        def comes(delimiter: str) -> Generator[None, None, object]:
+            wanted = f"{text_start(members)}{BLANK}*{pattern(delimiter.lstrip())}"
+            return self._text.match(compiled(wanted))
+
+        if not (kinds := [kind for kind in CONTAINERS if allowed.rules_of(kind)]):
+            return None
+        if (yield from comes(members.after_value)):  # An empty string looks the same.
+            return None if "string" in allowed.types else kinds[0]
+        if (yield from comes(members.first_key + members.item_key + members.before_text)):
+            return kinds[0]
+        return kinds[-1] if (yield from comes(members.first_key)) else None
+
+    def _key(self, members: Members, slots: Collection[Slot]) -> Generator[None, None, str]:
         """A listed key may itself hold the delimiter that ends other keys."""
-        text, keys = self._text, [key for key in self._allowed if key]
+        text, keys = self._text, [key for key in slots if key and isinstance(key, str)]
         delimiters = filter(None, (members.before_text, *members.before_value))
         end = compiled(after_word(*map(str.rstrip, delimiters)))
         yield from text.skip_space()
@@ -94,9 +143,8 @@ class CallReader:
                 return text.take(found.start())
             yield
 
-    def _value(self, members: Members, allowed: Allowed | None) -> Iterator[None]:
-        text, allowed = self._text, allowed or ANY_VALUE
-        followers = followers_of(self._form)
+    def _value(self, members: Members, allowed: Allowed) -> Iterator[None]:
+        text, followers = self._text, followers_of(self._form)
         if members.before_text and ("string" in allowed.types or not members.hides_types):
             # The look-ahead waits for the character that shows whether a padding follows.
             opening = yield from text.match(compiled(f"(?>{text_start(members)})(?=.)"))

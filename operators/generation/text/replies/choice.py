@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from operators.generation.text.arguments.tool_schemas import ArgumentRules
 from operators.generation.text.chat_template import Chat, ChatEncoder
+from operators.generation.text.formats.efforts import thinks_at
 from operators.generation.text.formats.known import BARE, HERMES, PYTHON_TAG, THINK
 from operators.generation.text.formats.layout import CallFormat, Layout, Section
 from operators.generation.text.formats.patterns import MARKER, is_bare
@@ -44,9 +45,8 @@ class ReplyFormats:
         if not is_constrained:
             answer = replace(answer, opening=answer.opening + layout.free_openings)
         # A fine-tune may think though its template has no word of it, but is not let off a grammar.
-        is_switched_on = (
-            layout.thinking and chat.template_kwargs.get("enable_thinking") is not False
-        )
+        switch = chat.template_kwargs.get("enable_thinking", thinks_at(chat.reasoning_effort))
+        is_switched_on = layout.thinking and switch is not False
         may_think = not is_constrained or (is_switched_on and start == "turn")
         has_thinking = start == "thinking" or (may_think and start != "answer")
         formats = _call_formats(layout.calls or HERMES, has_grammar) if choice else ()

@@ -20,6 +20,7 @@ from tests.support.replies import Message, Replies
 USER = {"role": "user", "content": "Go"}
 TEXT, INT = {"type": "string"}, {"type": "integer"}
 NOT_JSON = ["XML", "GLM", "TYPED_XML", "GEMMA", "PYTHON"]
+BY_KEY = ["NESTED_XML", "NAMED_TAGS"]
 HEADER = "<|start|>assistant<|channel|>"
 THOUGHT = "<|channel|>analysis<|message|>Hm<|end|>"
 
@@ -31,7 +32,12 @@ def on(tmp_path_factory):
     @cache
     def replies(name):
         template = getattr(templates, name)
-        markers = {*MARKER.findall(template), "<|constrain|>"} - {"<s>", "</s>"}
+        markers = {*MARKER.findall(template), "<|constrain|>"} - {
+            "<s>",
+            "</s>",
+            "<item>",
+            "</item>",
+        }
         return Replies(template, tmp_path_factory.mktemp(name), markers, ["(zz", "')]"])
 
     return replies
@@ -65,7 +71,7 @@ def written(replies, arguments):
 
 
 @pytest.mark.parametrize(
-    "name", [*NOT_JSON, "CDATA", "MISTRAL_PARTS", "NUMBERED", "HARMONY", "FENCED"]
+    "name", [*NOT_JSON, *BY_KEY, "CDATA", "MISTRAL_PARTS", "NUMBERED", "HARMONY", "FENCED"]
 )
 def test_what_a_template_writes_is_read_back(name, tmp_path):
     template = Template(getattr(templates, name), tmp_path)
@@ -130,6 +136,11 @@ def test_what_a_template_writes_is_read_back(name, tmp_path):
             ("Hm\n\nHm", "Yes.", []),
         ),
         ("RECIPIENTS", 'all\nSo.>>>f\n{"a": "x", "b": 1}', ("", "So.", [CALL])),
+        (
+            "SERIES",
+            " to=aside<|say|>So.<|eom|><|start|>assistant to=f_too<|say|>{}",
+            ("", "So.", [("f_too", {})]),
+        ),
         # These are cut off by the token limit.
         ("HARMONY", f"{THOUGHT}{HEADER}fin", ("Hm", "", [])),
         (
@@ -178,7 +189,27 @@ def test_arguments_get_their_schemas_types(on, name):
     assert json.dumps(found) == json.dumps(arguments)  # In Python, 1 would equal True.
 
 
-@pytest.mark.parametrize("name", NOT_JSON)
+@pytest.mark.parametrize("name", BY_KEY)
+def test_values_in_tags_named_after_their_keys_get_their_schemas_types(on, name):
+    words = {"type": "array", "items": TEXT}
+    tree = {"type": "object", "properties": {"item": TEXT, "more": {"$ref": "#/properties/tree"}}}
+    cases = {
+        "html": (TEXT, "<p>a</p><p></html> b</p>\n"),
+        "words": (words, ["1", "", "true"]),
+        "no_words": (words, []),
+        "pair": ({"type": "array", "prefixItems": [TEXT, INT]}, ["1", 1]),
+        "tree": (tree, {"item": "1", "more": {"item": "2", "more": {}}}),
+        "one": ({"anyOf": [TEXT, words]}, "7"),
+        "many": ({"anyOf": [TEXT, words]}, ["7"]),
+        "free": ({}, {"a b": [[1.5], {"c": None}], "d": "x"}),
+    }
+    tools = tools_of(**{key: schema for key, (schema, _) in cases.items()})
+    arguments = {key: value for key, (_, value) in cases.items()}
+    [(_, found)] = read(on(name), written(on(name), arguments), tools).calls
+    assert json.dumps(found) == json.dumps(arguments)
+
+
+@pytest.mark.parametrize("name", [*NOT_JSON, "NESTED_XML"])
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_call_cannot_break_its_schema(on, name, strict):
     word = {"type": "string", "pattern": "^[a-z]+$", "maxLength": 3}
@@ -192,7 +223,7 @@ def test_a_call_cannot_break_its_schema(on, name, strict):
             read(on(name), written(on(name), arguments), tools)
 
 
-@pytest.mark.parametrize("name", [*NOT_JSON, "CDATA", "HARMONY"])
+@pytest.mark.parametrize("name", [*NOT_JSON, "NESTED_XML", "CDATA", "HARMONY"])
 def test_whatever_a_model_is_allowed_to_write_satisfies_the_schema(on, name):
     short = {"type": "string", "minLength": 1, "maxLength": 2}
     inner = {"type": "object", "properties": {"s": short}, "additionalProperties": False}
@@ -217,6 +248,37 @@ def test_a_string_streams_as_it_comes(on, name, schema):
     parser = ReplyParser(on(name).format_of([USER], tools_of(a=schema)))
     parser.feed(written(on(name), {"a": "xyz"}).partition("yz")[0])
     assert [parser.feed(letter).calls[0].arguments for letter in "yz"] == ["y", "z"]
+
+
+def test_a_string_may_hold_html_tags_that_are_added_tokens(tmp_path):
+    added = ["<div>", "</div>", "<ponder>", "</ponder>", "<|other|>"]
+    replies = Replies(templates.GEMMA, tmp_path, words=added)
+    arguments = {"a": "<div>x</div>"}
+    assert read(replies, written(replies, arguments)).calls == [("f", arguments)]
+    with pytest.raises(ValueError, match="forbids"):
+        read(replies, written(replies, {"a": "<|other|>"}))
+    # Such a token can still be the only way out of the thinking.
+    replies = Replies(templates.CDATA, tmp_path, words=added)
+    reply = replies.reply(replies.format_of([USER], None), thinking_token_budget=1)
+    for token in replies.tokenizer.encode("<ponder>a").ids:
+        reply.push(token)
+    closing = replies.tokenizer.token_to_id("</ponder>")
+    assert replies.allowed(reply) == [closing]
+    reply.push(closing)
+    assert not reply.parser.is_thinking
+
+
+@pytest.mark.parametrize("name", ["XML", "NESTED_XML", "HARMONY"])
+def test_a_reply_that_is_rebuilt_from_its_tokens_goes_on_in_the_same_way(on, name):
+    replies, tools = on(name), tools_of(a=TEXT, b={"type": "array", "items": INT})
+    form = replies.format_of([USER], tools)
+    tokens = replies.tokenizer.encode(written(replies, {"a": "é", "b": [1]})).ids[:-1]
+    first = replies.reply(form)
+    steps = [(replies.allowed(first), first.push(token)) for token in tokens]
+    for cut in range(0, len(tokens), 5):
+        resumed = replies.reply(form)
+        assert list(map(resumed.push, tokens[:cut])) == [parts for _, parts in steps[:cut]]
+        assert (replies.allowed(resumed), resumed.push(tokens[cut])) == steps[cut]
 
 
 def test_strict_refuses_a_limit_that_only_json_could_be_held_to(on):

@@ -82,11 +82,12 @@ CDATA = _template(
     _thought("<ponder>", "</ponder>", "reasoning"),
 )
 # As MiniMax M3's, whose tags are named after the keys, at every depth, and all have a prefix.
+# It closes its thinking even where it has not opened it.
 NESTED_XML = _template(
     "[~]<calls>"
     + _each_call('[~]<use name="{{ f.name }}">{{ xml(f.arguments) }}[~]</use>\n')
     + "[~]</calls>",
-    _THINK,
+    _thought("<think>", "") + "</think>",
     macros="{% macro xml(v) %}{% if v is string %}{{ v }}{% elif v is mapping %}{% for k in v %}"
     "[~]<{{ k }}>{{ xml(v[k]) }}[~]</{{ k }}>{% endfor %}{% elif v is sequence %}{% for x in v %}"
     "[~]<item>{{ xml(x) }}[~]</item>{% endfor %}"

@@ -124,7 +124,8 @@ class ArgumentGrammar:
         choices, own = self._alternatives(schemas), members.around(key)
         slots = self._slots.setdefault(name, {})
         kinds = [kind for kind in TYPES if kind != "string" or not members.before_text]
-        literals, nested = [], []
+        literals: list[str | None] = []
+        nested: list[str] = []
         for parts in choices:
             types = types_of(parts)
             nests = members.item_key and not has_constants(parts)

@@ -20,6 +20,7 @@ class Section:
     opening: Spellings = ()
     closing: Spellings = ()
     holds_calls: bool = False  # The model makes its calls without closing its thinking.
+    may_only_close: bool = False  # The model skips its thinking by writing the closing alone.
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,11 @@ class _Learner:
             *(tail for tail in reversed(tails) if tail not in closing),
         )
         opening = _first(openings)
-        return Section((opening,), (closing,)) if opening and closing else None
+        if not (opening and closing):
+            return None
+        plain = self._before_text.rstrip()
+        may_only_close = plain.endswith(closing) and opening not in plain
+        return Section((opening,), (closing,), may_only_close=may_only_close)
 
     def _reply_header(self) -> str:
         """What the template writes before any reply, without the tags of its thinking."""

@@ -145,6 +145,8 @@ class ReplyParser:
     def _section_openings(self) -> Iterator[tuple[Spellings, Callable[[], None]]]:
         if self._may_think:
             yield self._thinking.opening, self._open_thinking
+            if self._is_constrained and self._thinking.may_only_close:
+                yield self._thinking.closing, self._skip_thinking
         if self._rules.opens_answer and not self._is_answer_open:
             yield self._form.answer.opening, self._open_answer
 
@@ -152,6 +154,10 @@ class ReplyParser:
         if self._has_reasoning:
             self._parts.reasoning = (self._parts.reasoning or "") + "\n\n"
         self._state, self.rule, self._has_reasoning = ReplyParser._in_thinking, None, False
+
+    def _skip_thinking(self) -> None:
+        self._may_think = False
+        self._go_between()
 
     def _open_answer(self) -> None:
         self._parts.text += "\n\n" if self._has_text else ""

@@ -37,6 +37,8 @@ class ReplyRules:
         """Under a constraint, what may open at the start or after the thinking."""
         form, answer = self._form, self._answer_grammar
         thinking = [form.thinking.opening] if form.thinking and may_think else []
+        if form.thinking and form.thinking.may_only_close and may_think:
+            thinking.append(form.thinking.closing)
         if not answer or (form.answer.opening and not is_answer_open):
             first = [_opening_grammar(spaced(*form.answer.opening))] if answer else []
             calls = head_grammars(self.first_openings, form.functions)

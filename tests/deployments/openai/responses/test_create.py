@@ -110,7 +110,7 @@ def test_items_become_the_messages_of_a_chat(sdk, seen):
         {"role": "tool", "tool_call_id": "x", "content": "Add 1\nand 2"},
         {"role": "tool", "tool_call_id": "y", "content": "[answer]"},
     ]
-    assert seen().prompts[0].template_kwargs["enable_thinking"] is False
+    assert seen().prompts[0].reasoning_effort == "none"
 
 
 class Verdict(pydantic.BaseModel):

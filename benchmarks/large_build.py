@@ -18,7 +18,7 @@ from benchmarks.sides import served
 from operators.models.info import Precision
 from operators.models.prepare import prepare_model
 
-MOST_BUILD_GB = 12
+MOST_BUILD_GB = 4  # Beside the graph, which the build's check maps from its file.
 
 
 def build(model: str, precision: Precision) -> dict[str, float]:
@@ -61,8 +61,8 @@ def main() -> None:
             figures = pool.submit(build, model, args.precision).result()
         show(figures)
         show(serve(model, args.precision))
-    if figures["Peak GB"] > MOST_BUILD_GB:
-        raise SystemExit(f"the build took more than {MOST_BUILD_GB} GB")
+    if figures["Peak GB"] - figures["Cache GB"] > MOST_BUILD_GB:
+        raise SystemExit(f"the build took more than {MOST_BUILD_GB} GB beside its graph")
 
 
 if __name__ == "__main__":

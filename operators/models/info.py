@@ -92,6 +92,12 @@ class PreparedModel:
         return replace(self, graph=replace(graph, fingerprint=fingerprint, max_positions=longest))
 
     @property
+    def suppressed_ids(self) -> list[int]:
+        """Gemma 4 12B, for one, would otherwise write the tokens that end an image or a sound."""
+        listed = self.generation_config.get("suppress_tokens") or ()
+        return [token for token in listed if token in range(self.graph.vocab_size)]
+
+    @property
     def graph_path(self) -> Path:
         return self.graph.path if isinstance(self.graph, UserGraph) else self.folder / GRAPH_FILE
 

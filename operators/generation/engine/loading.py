@@ -43,7 +43,9 @@ def load_engines(
     new_model = load_models(prepared, limits.capacity_bytes, threads)
     tokenizer = open_tokenizer(prepared)
     grammars = Grammars(tokenizer, prepared.graph.vocab_size, prepared.end_ids)
-    context = SequenceContext(Vocabulary(tokenizer), grammars, limits.window)
+    context = SequenceContext(
+        Vocabulary(tokenizer), grammars, limits.window, prepared.suppressed_ids
+    )
     special_ids = (
         id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special
     )

@@ -21,6 +21,7 @@ class SequenceContext:
     vocabulary: Vocabulary
     grammars: Grammars
     window: int
+    suppressed_ids: Sequence[int] = ()  # The model's own list of tokens never to generate.
 
 
 class RunningSequence:
@@ -84,6 +85,8 @@ class RunningSequence:
         allowed = adjusted(logits, tokens, len(self._prompt.tokens), self._sampling)
         too_early = len(tokens) - len(self._prompt.tokens) < self._sampling.min_tokens
         banned = self._options.stop_token_ids if too_early or self._reply.parser.owes_answer else ()
+        if not self._sampling.allowed_token_ids:
+            banned = (*banned, *self._context.suppressed_ids)
         allowed = masked(allowed, self._sampling.allowed_token_ids, banned)
         if not draft:
             allowed = self._reply.mask(allowed)

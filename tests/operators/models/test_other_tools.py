@@ -16,6 +16,7 @@ from operators.models.prepare import prepare_model
 from tests.operators.models.test_families import IDS, edit_config, edit_tensors, save_variant
 from tests.support.driver import Driver
 from tests.support.models import BOS, EOS, load_reference, reference_logits, save_tiny_model
+from tokenloom import Pipeline
 
 INDEX = "model.safetensors.index.json"
 
@@ -93,6 +94,17 @@ SAME_MODEL = {
 def test_what_is_beyond_doubt_is_read(tiny_llama, model, case):
     SAME_MODEL[case](model)
     assert prepare(model).graph.fingerprint == prepare(tiny_llama).graph.fingerprint
+
+
+def test_a_models_suppressed_tokens_are_generated_only_if_the_caller_lists_them(model):
+    def tokens(**options):
+        with Pipeline.create("text_generation", model) as pipeline:
+            return pipeline("abc", max_new_tokens=3, **options).generations[0].token_ids
+
+    first = tokens()[0]
+    (model / "generation_config.json").write_text(json.dumps({"suppress_tokens": [first, 10**6]}))
+    assert first not in tokens()
+    assert tokens(allowed_token_ids=[first]) == [first] * 3
 
 
 def without_a_shard(folder):

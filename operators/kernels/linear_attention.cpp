@@ -1,11 +1,11 @@
 // LinearAttention: the gated delta net, or without `delta_rule` Mamba-2. Each value head keeps a
-// matrix S of [key size, value size], and each token does, with step = softplus(a + step bias):
+// matrix S of [key size, value size]. With step = softplus(a + step bias), each token multiplies S
+// by exp(-rate x step), and then adds k d' to it:
 //
-//              S becomes exp(-rate x step) S + k d', where    and the output is
-//   delta net  d = sigmoid(b) (v - exp(-rate x step) S'k)     norm(S'q) silu(z), for each value
-//   head Mamba-2    d = step x v                                   norm((S'q + skip x v) silu(z)),
-//   for
-//                                                             the value heads of each key head
+//   delta net  d = sigmoid(b) (v - S'k)   y = norm(S'q) silu(z)
+//   Mamba-2    d = step x v               y = norm((S'q + skip x v) silu(z))
+//
+// The delta net's norm covers one value head, and Mamba's all that share a key head.
 //
 // recurrent_inputs.h lists the first inputs. A row of `projected` holds q, k and v, which pass the
 // convolution and SiLU, then z and a, and for the delta net b. The delta net gives q and k a length
@@ -27,6 +27,13 @@ constexpr int64_t kMaxKeySize = 256;
 constexpr int kVectorsOfATask = 2;
 // A smaller decay counts as 0, since it would fill S with subnormal numbers, which are slow.
 constexpr float kLeastDecay = 1e-12f;
+
+// What a pass over S does beside its update.
+enum Pass {
+  kPlain,
+  kRecallsNext,  // It sums S'k for the next token, in the order of `recall`.
+  kLast,         // It writes S to memory, and prefetches the next task's columns.
+};
 
 struct LinearAttention : RecurrentInputs {
   const Tensor& constants = call.inputs[7];
@@ -54,6 +61,7 @@ struct LinearAttention : RecurrentInputs {
       return "LinearAttention: projected must hold q, k, v, z, a, and with delta_rule b";
     }
     if (!constants.has_shape(3, heads)) return "LinearAttention: constants must be [3, heads]";
+    if (uintptr_t(states.data) % 16) return "LinearAttention: states must be aligned to 16 bytes";
     return check_states(matrix_offset(heads, 0));
   }
 
@@ -76,6 +84,7 @@ struct LinearAttention : RecurrentInputs {
       int64_t first = task % parts * kVectorsOfATask;
       in_vectors(lesser(kVectorsOfATask, vectors - first),
                  [&]<int Vectors>(int64_t v) { scan<Vectors>(sequence, head, first + v); });
+      finish_streaming();
     });
     call.parallel_for(tokens, [&](int64_t token) { finish(token); });
     return nullptr;
@@ -126,10 +135,12 @@ struct LinearAttention : RecurrentInputs {
         d[v] = (value - recalled[v] * decay) * factor, out[v] = value * skip;
       }
       float* to = after[t] >= 0 ? state(after[t]) + offset : local;
-      if (is_delta && t + 1 < end) {
-        update<Vectors, true>(from, to, query, decay, d, out, recalled);
+      if (t + 1 == end && to != local) {
+        update<Vectors, kLast>(from, to, query, decay, d, out, recalled);
+      } else if (t + 1 < end && is_delta) {
+        update<Vectors, kRecallsNext>(from, to, query, decay, d, out, recalled);
       } else {
-        update<Vectors, false>(from, to, query, decay, d, out, recalled);
+        update<Vectors, kPlain>(from, to, query, decay, d, out, recalled);
       }
       from = to;
       UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -147,21 +158,25 @@ struct LinearAttention : RecurrentInputs {
     }
   }
 
-  // One pass over S updates it, adds S'q to `out`, and may recall for the next token. That sum has
-  // the order of `recall`.
-  template <int Vectors, bool RecallsNext>
+  // One pass over S updates it, and adds S'q to `out`.
+  template <int Vectors, Pass Kind>
   INLINE void update(const float* from, float* to, const float* query, float decay,
                      const Floats (&d)[Vectors], Floats (&out)[Vectors],
                      Floats (&recalled)[Vectors]) const {
-    const float *key = query + keys_width, *next_key = RecallsNext ? key + channels : key;
+    const float *key = query + keys_width, *next_key = Kind == kRecallsNext ? key + channels : key;
     UNROLL for (Floats& sum : recalled) sum = Floats{};
     for (int64_t i = 0, size = key_size; i < size; ++i) {
       const float q = query[i], k = key[i], next_k = next_key[i];
       UNROLL for (int v = 0; v < Vectors; ++v) {
         Floats s = load<Floats>(from + (v * size + i) * kLanes) * decay + d[v] * k;
-        store(to + (v * size + i) * kLanes, s);
+        if constexpr (Kind == kLast) {
+          store_streaming(to + (v * size + i) * kLanes, s);
+          __builtin_prefetch(from + ((kVectorsOfATask + v) * size + i) * kLanes, 0, 2);
+        } else {
+          store(to + (v * size + i) * kLanes, s);
+        }
         out[v] += s * q;
-        if constexpr (RecallsNext) recalled[v] += s * next_k;
+        if constexpr (Kind == kRecallsNext) recalled[v] += s * next_k;
       }
     }
   }

@@ -42,6 +42,20 @@ INLINE void store(void* to, V value) {
   memcpy(to, &value, sizeof value);
 }
 
+// For memory that nothing reads soon, at a multiple of 16 bytes. On x86 it skips the cache, which
+// would first read what is overwritten. Another thread may read it only after `finish_streaming`.
+#if defined(__AVX2__)
+INLINE void store_streaming(float* to, Floats value) {
+  UNROLL for (int at = 0; at < kLanes; at += 4) {
+    _mm_stream_ps(to + at, load<__m128>(reinterpret_cast<const float*>(&value) + at));
+  }
+}
+INLINE void finish_streaming() { _mm_sfence(); }
+#else
+INLINE void store_streaming(float* to, Floats value) { store(to, value); }
+INLINE void finish_streaming() {}
+#endif
+
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Bits splat_bits(const void* from) { return load<uint32_t>(from) + Bits{}; }
 

@@ -187,8 +187,7 @@ struct Attention : AttentionInputs<Format> {
     int64_t at = slot * queries + tile.first_query;
     for (int r = 0; r < tile.rows; ++r) {
       float scale = query_scales[tile.first_query + r];
-      softmaxes[at + r] = softmax(scores[r], scale, span, tile.positions[r]);
-      steps[r] = Format::encode(scores[r], span.count, weights[r]);
+      softmaxes[at + r] = softmax(scores[r], scale, span, tile.positions[r], weights[r], steps[r]);
     }
     with_constant(tile.rows, [&]<int Rows>() {
       in_vectors(vectors, [&]<int Vectors>(int64_t v) {
@@ -223,27 +222,33 @@ struct Attention : AttentionInputs<Format> {
     }
   }
 
-  // Turns one query's scores into the weights of the stored values. What it cannot see may be
-  // left from another sequence, even NaN, so it is replaced and never multiplied away.
-  Softmax softmax(Floats* scores, float scale, const Span& span, int64_t position) const {
-    int32_t low = first_visible(position) - span.start, high = position - span.start;
-    auto masked = [&](int32_t i, Floats x, float otherwise) {
-      if (low <= i * kPageTokens && (i + 1) * kPageTokens <= high) return x;
+  // Turns one query's scores into the weights of the stored values, which `step` multiplies. What
+  // it cannot see may be left from another sequence, even NaN, so it is replaced, not multiplied.
+  Softmax softmax(Floats* scores, float scale, const Span& span, int64_t position, Operand* weights,
+                  float& step) const {
+    const int32_t low = first_visible(position) - span.start, high = position - span.start;
+    const int64_t count = span.count;
+    auto compute = [&](auto masked) {
+      Floats peaks = splat(-__builtin_inff()), sums = {}, largest = {};
+      for (int64_t i = 0; i < count; ++i)
+        peaks = maximum(peaks, masked(i, scores[i], -__builtin_inff()));
+      float peak = lane_maximum(peaks);
+      for (int64_t i = 0; i < count; ++i) {
+        Floats odds = Format::odds(scores[i], peak, scale);
+        sums += masked(i, odds, 0);
+        scores[i] = masked(i, odds * load<Floats>(span.pages[i].value_scales()), 0);
+        largest = maximum(largest, scores[i]);
+      }
+      step = Format::encode_weights(scores, count, largest, weights);
+      return Softmax{peak * scale, lane_sum(sums)};
+    };
+    if (low <= 0 && count * kPageTokens <= high + 1) {  // It sees the whole span.
+      return compute([](int64_t, Floats x, float) { return x; });
+    }
+    return compute([&](int32_t i, Floats x, float otherwise) {
       Bits distance = Bits(kLaneIndex + (i * kPageTokens - low));
       return distance <= uint32_t(high - low) ? x : splat(otherwise);
-    };
-    Floats peaks = splat(-__builtin_inff()), sums = {};
-    for (int64_t i = 0; i < span.count; ++i) {
-      scores[i] *= scale;
-      peaks = maximum(peaks, masked(i, scores[i], -__builtin_inff()));
-    }
-    float peak = lane_maximum(peaks);
-    for (int64_t i = 0; i < span.count; ++i) {
-      Floats weights = exponential(scores[i] - peak);
-      sums += masked(i, weights, 0);
-      scores[i] = masked(i, weights * load<Floats>(span.pages[i].value_scales()), 0);
-    }
-    return {peak, lane_sum(sums)};
+    });
   }
 
   template <int Rows, int Vectors>

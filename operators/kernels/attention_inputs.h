@@ -67,6 +67,7 @@ struct AttentionInputs {
     if (options.layer < 0 || options.layer >= pages.shape[1]) {
       return "PagedAttention: layer must be one that pages has";
     }
+    if (!(options.scale > 0)) return "PagedAttention: scale must be positive";
     if (options.window < 0) return "PagedAttention: window must be positive, or 0 for none";
     if (rotary.present() && (rotary.rank != 1 || 2 * pairs > head_size)) {
       return "PagedAttention: rotary must be [at most half a head]";

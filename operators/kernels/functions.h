@@ -64,6 +64,15 @@ INLINE Floats exponential(Floats x) {
   return series * Floats((Bits(shifted) + 127) << 23);
 }
 
+// 2^x for x up to 0, within about 1 in 10,000, in half the operations of `exponential`.
+INLINE Floats rough_power_of_two(Floats x) {
+  constexpr float kBiasedRounder = kRounder + 127;  // Its low bits become a float's exponent.
+  x = maximum(splat(-80), x);
+  Floats shifted = x + kBiasedRounder, rest = x - (shifted - kBiasedRounder);
+  Floats series = ((0.05500893f * rest + 0.24221096f) * rest + 0.69328293f) * rest + 1;
+  return series * Floats(Bits(shifted) << 23);
+}
+
 INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
 
 // ln(1 + e^x). Its logarithm is the series of 2 artanh(z), which is exact for tiny results too.

@@ -22,10 +22,19 @@ struct FloatKv {
   }
   static INLINE Floats total(Floats sums) { return sums; }
 
+  // e^((scores - peak) x scale)
+  static INLINE Floats odds(Floats scores, float peak, float scale) {
+    return exponential(scores * scale - peak * scale);
+  }
+
   // Returns what the stored numbers must be multiplied by.
   static INLINE float encode(const Floats* x, int64_t count, float* to) {
     memcpy(to, x, count * sizeof(Floats));
     return 1;
+  }
+  // The same for the values' weights, whose largest in each lane is known.
+  static INLINE float encode_weights(const Floats* x, int64_t count, Floats, float* to) {
+    return encode(x, count, to);
   }
 };
 
@@ -44,17 +53,30 @@ struct Int8Kv {
   }
   static INLINE Floats total(Bits sums) { return to_floats(sums); }
 
+  // The error of this is far below that of the keys.
+  static INLINE Floats odds(Floats scores, float peak, float scale) {
+    return rough_power_of_two((scores - peak) * (scale * 1.44269504f));
+  }
+
   static INLINE float encode(const Floats* x, int64_t count, int8_t* to) {
-    return quantize<Bytes16>(x, count, 127, to);
+    return quantize<Bytes16>(x, count, peaks_of(x, count), 127, to);
   }
   static INLINE float encode(const Floats* x, int64_t count, int16_t* to) {
-    return quantize<Shorts16>(x, count, 32767, to);
+    return encode_weights(x, count, peaks_of(x, count), to);
+  }
+  static INLINE float encode_weights(const Floats* x, int64_t count, Floats peaks, int16_t* to) {
+    return quantize<Shorts16>(x, count, peaks, 32767, to);
+  }
+
+  static INLINE Floats peaks_of(const Floats* x, int64_t count) {
+    Floats peaks = {};
+    for (int64_t i = 0; i < count; ++i) peaks = maximum(peaks, magnitude(x[i]));
+    return peaks;
   }
 
   template <class Levels>
-  static INLINE float quantize(const Floats* x, int64_t count, float levels, void* to) {
-    Floats peaks = {};
-    for (int64_t i = 0; i < count; ++i) peaks = maximum(peaks, magnitude(x[i]));
+  static INLINE float quantize(const Floats* x, int64_t count, Floats peaks, float levels,
+                               void* to) {
     float step = step_size(peaks, levels), inverse = 1 / step;
     for (int64_t i = 0; i < count; ++i) {
       Ints nearest = Ints(rounded(x[i] * inverse));

@@ -235,6 +235,7 @@ def test_a_wrong_shape_page_or_attribute_is_an_error(run):
         with pytest.raises(ValueError, match=named):
             run("PagedAttention", [*good[:index], wrong, *good[index + 1 :]], **case.attributes(8))
     wrong_attributes = [("bits", 4), ("layer", 2), ("heads", 3), ("heads", 2**62), ("window", -1)]
+    wrong_attributes += [("scale", 0.0)]
     for name, value in wrong_attributes:
         with pytest.raises(ValueError, match=f"{name} must"):
             run("PagedAttention", good, **case.attributes(8) | {name: value})

@@ -73,7 +73,7 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
         bind(EngineReplica, stage, stage, pinned, settings, router, pins)
         for stage in ("prefill", "decode")
     ]
-    tokenizer = bind(TokenizerReplica, "tokenizer", pinned, settings, is_chat, pins)
+    tokenizer = bind(TokenizerReplica, "tokenizer", pinned, settings, pins)
     handles = {"tokenizer": tokenizer, "router": router, "engines": engines}
     endpoint = ChatEndpoint if is_chat else GenerationEndpoint
     facts = {"model": model, "settings": settings, "tokenizer_info": describe_tokenizer(model)}

@@ -10,20 +10,25 @@ from deployments.monitoring.logs import show_logs
 from deployments.replicas.versioned import VersionedReplica
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.constraints import Constraint
-from operators.generation.text.tokenizer import Encodable, Encoded, PromptTokenizer
+from operators.generation.text.tokenizer import (
+    Encodable,
+    Encoded,
+    PromptTokenizer,
+    describe_tokenizer,
+)
 from operators.interface.errors import InvalidRequestError
 from operators.models.pins import Pins, pinning
 
 
 class TokenizerReplica(VersionedReplica):
-    def __init__(self, model: str, settings: GenerationSettings, is_chat: bool, pins: Pins) -> None:
+    def __init__(self, model: str, settings: GenerationSettings, pins: Pins) -> None:
         show_logs()
         with pinning(pins) as self._pins:
             prepared = settings.prepare(model)
         self._vocab_size = prepared.graph.vocab_size
         self._tokenizer = PromptTokenizer(prepared)
         self._tokenizer.grammars.load()
-        if is_chat:
+        if describe_tokenizer(prepared)["chat_template"]:  # The first chat would wait for seconds.
             self._tokenizer.chat.load_template()
         self._tokens = 0
         self._open_calls: set[str] = set()

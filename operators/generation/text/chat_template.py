@@ -65,7 +65,7 @@ class ChatEncoder:
         self._traits: dict[bool, TemplateTraits] = {}
 
     def load_template(self) -> Any:
-        """Takes seconds the first time, so a server that expects chat calls it at its start."""
+        """Takes seconds the first time, so a server calls it at its start."""
         with self._lock:  # Two threads that import transformers at once trip over each other.
             if self._templated is None:
                 self._templated = load_tokenizer(self._folder, self._template)

@@ -21,7 +21,7 @@ class Replica(TokenizerReplica):
 
 class Replicas:
     def __init__(self, model):
-        self.replica = Replica(str(model), GenerationSettings(), is_chat=False, pins=Pins())
+        self.replica = Replica(str(model), GenerationSettings(), pins=Pins())
         self.replica.held = self._held
         self.answer = SimpleNamespace(remote=self._answer)
         self.go_on = threading.Event()

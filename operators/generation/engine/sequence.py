@@ -84,9 +84,10 @@ class RunningSequence:
         tokens = [*self.tokens, *draft] if draft else self.tokens
         allowed = adjusted(logits, tokens, len(self._prompt.tokens), self._sampling)
         too_early = len(tokens) - len(self._prompt.tokens) < self._sampling.min_tokens
-        banned = self._options.stop_token_ids if too_early or self._reply.parser.owes_answer else ()
+        must_go_on = too_early or self._reply.parser.owes_answer
+        banned = list(self._options.stop_token_ids) if must_go_on else []
         if not self._sampling.allowed_token_ids:
-            banned = (*banned, *self._context.suppressed_ids)
+            banned += self._context.suppressed_ids
         allowed = masked(allowed, self._sampling.allowed_token_ids, banned)
         if not draft:
             allowed = self._reply.mask(allowed)

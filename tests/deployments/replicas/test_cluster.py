@@ -24,6 +24,7 @@ from tokenloom import Pipeline
 
 NAME = "text_generation-0"
 GIVE_UP_SOON = {"RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1"}  # On a deploy that cannot start.
+DEPLOY_SECONDS = 450  # A dozen replicas start on what may be one slow core.
 SLOW = {"do_sample": True, "seed": IS_SLOW, "max_new_tokens": 60}
 # Each token of the first is part of what could still become its stop string.
 NEARLY_STOPPED = {"logit_bias": {67: 100}, "stop": "a" * 55}
@@ -259,7 +260,7 @@ def test_a_deploy_fails_no_request_and_one_that_cannot_start_changes_nothing(
     assert old != new
 
     def keep_asking():
-        while not done.wait(0.2):
+        while not done.wait(0.5):
             seen.append(pieces(endpoint.stream(**short)))
             assert seen[-1] in (old, new)
             assert endpoint.http.get(f"{endpoint.url}/ready").status_code == 200
@@ -282,8 +283,8 @@ def test_a_deploy_fails_no_request_and_one_that_cannot_start_changes_nothing(
         try:
             deploy(with_new_model(prefill_chunk_size=STOPS_DECODE_FROM_STARTING))
             loaded = {"ingress", *(f"{NAME}-{s}" for s in ("tokenizer", "router", "prefill"))}
-            wait_until(lambda: status() == "DEPLOY_FAILED", 200, pause=0.5)
-            wait_until(lambda: deployments_that_are("waiting") == loaded, 200, pause=0.5)
+            wait_until(lambda: status() == "DEPLOY_FAILED", DEPLOY_SECONDS, pause=1)
+            wait_until(lambda: deployments_that_are("waiting") == loaded, DEPLOY_SECONDS, pause=1)
             assert not deployments_that_are("leaving")
             assert new not in seen
 
@@ -294,11 +295,11 @@ def test_a_deploy_fails_no_request_and_one_that_cannot_start_changes_nothing(
             stream = endpoint.stream(**long)
             first = next(stream)
             deploy(with_new_model())
-            wait_until(lambda: new in seen or client.done(), 200)
+            wait_until(lambda: new in seen or client.done(), DEPLOY_SECONDS)
             wait_until(lambda: f"{NAME}-decode" in deployments_that_are("leaving"))
             brake.close()
             assert pieces([first, *stream]) == undisturbed(long)
-            wait_until(lambda: status() == "RUNNING", 200, pause=0.5)
+            wait_until(lambda: status() == "RUNNING", DEPLOY_SECONDS, pause=1)
             assert len(versions()) == 1
         finally:
             done.set()

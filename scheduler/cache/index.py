@@ -14,9 +14,10 @@ class PrefixIndex:
     def __init__(self, layout: CacheLayout) -> None:
         self._groups = layout.groups
         self._names: list[set[bytes]] = [set() for _ in layout.groups]
+        lasting = (n for g, n in zip(self._groups, self._names, strict=True) if g.keeps_every_block)
+        self._pages = next(lasting, None)  # Those of one group of full attention layers.
         # For the digest of some whole pages, how many blocks end inside the page after them.
         self._ends_inside: Counter[bytes] = Counter()
-        self.version = 0  # It rises with every change.
 
     @property
     def num_bytes(self) -> int:
@@ -32,6 +33,13 @@ class PrefixIndex:
             self._names[key.group].remove(key.name)
             self._count(key.name, -1)
 
+    def may_have(self, scope: bytes, first_page: bytes | None) -> bool:
+        """A quick test by the names of a sequence's first two prefixes, of no tokens and of a page.
+
+        If it is False, `longest` is 0. A router meets that on most of its replicas.
+        """
+        return self._pages is None or first_page in self._pages or scope in self._ends_inside
+
     def longest(self, prefixes: Prefixes, most: int, beyond: int = 0) -> int:
         """The longest prefix, of at most `most` tokens, from which every group can go on.
 
@@ -40,7 +48,7 @@ class PrefixIndex:
         first = beyond // PAGE_TOKENS
         pages = self.shared_pages(prefixes, most, first)
         if pages == first and prefixes.name(first * PAGE_TOKENS) not in self._ends_inside:
-            return beyond  # The usual miss, which a router meets on most of its replicas.
+            return beyond
         for page in range(pages, first - 1, -1):
             for length in self._lengths_to_try(prefixes, page):
                 if beyond < length <= most and self._can_go_on(prefixes, length):
@@ -76,7 +84,6 @@ class PrefixIndex:
         return True
 
     def _count(self, name: bytes, change: int) -> None:
-        self.version += 1
         if len(name) > DIGEST_BYTES:
             digest = name[:DIGEST_BYTES]
             self._ends_inside[digest] += change

@@ -60,9 +60,10 @@ class Placement:
 
     def decode_for(self, sequence: ScheduledSequence) -> Replica | None:
         """The least busy replica that has room, with a bonus for a cached prefix."""
+        expected = _expected_tokens(self.decode, sequence)
 
         def cost(replica: Replica) -> tuple[float, int]:
-            bonus = _expected_tokens(replica, sequence) / _TOKENS_WORTH_A_SEQUENCE
+            bonus = expected.get(replica, 0) / _TOKENS_WORTH_A_SEQUENCE
             return replica.count - min(bonus, _MOST_SEQUENCES_AHEAD), replica.load
 
         need, best_first = self.kv_need(sequence), sorted(self.decode, key=cost)
@@ -76,21 +77,23 @@ class Placement:
         if not usable or (len(decodes) == 1 and self._is_warm(sequence, decodes[0])):
             return None
         # A cached token counts twice: it shortens this prompt's wait, and that of those behind it.
-        return min(usable, key=lambda r: r.load - 2 * _expected_tokens(r, sequence))
+        expected = _expected_tokens(usable, sequence)
+        return min(usable, key=lambda r: r.load - 2 * expected.get(r, 0))
 
     def source_for(self, sequence: ScheduledSequence, destination: Replica) -> Replica | None:
         """The replica with the longest prefix of the sequence, if the destination would otherwise
         compute more of that prefix than its last partial page."""
-        replicas = _like(destination, (*self.prefill, *self.decode))
-        cached = {replica: sequence.cached_on(replica) for replica in replicas}
-        source = max(cached, key=lambda replica: (cached[replica], -replica.sending))
-        return (
-            source if cached[source] // PAGE_TOKENS > cached[destination] // PAGE_TOKENS else None
+        cached = sequence.holders((*self.prefill, *self.decode))
+        alike = _like(destination, cached)
+        source = max(alike, key=lambda replica: (cached[replica], -replica.sending), default=None)
+        has_more = (
+            source and cached[source] // PAGE_TOKENS > cached.get(destination, 0) // PAGE_TOKENS
         )
+        return source if has_more else None
 
     def _skips_prefill(self, group: Group) -> bool:
         first = group[0]
-        if not any(map(first.cached_on, self.decode)) or not (decode := self.decode_for(first)):
+        if not first.holders(self.decode) or not (decode := self.decode_for(first)):
             return False
         stay_together = len(group) == 1 or len(self.decode) == 1
         return stay_together and self._is_warm(first, decode)
@@ -125,5 +128,11 @@ def _like(model: Replica, replicas: Iterable[Replica]) -> list[Replica]:
     return [replica for replica in replicas if replica.fingerprint == model.fingerprint]
 
 
-def _expected_tokens(replica: Replica, sequence: ScheduledSequence) -> int:
-    return max(sequence.cached_on(replica), replica.coming_tokens(sequence.prompt.digests))
+def _expected_tokens(
+    replicas: Sequence[Replica], sequence: ScheduledSequence
+) -> dict[Replica, int]:
+    """How much of the sequence each replica has or will have. Those with none are left out."""
+    expected, digests = sequence.holders(replicas), sequence.prompt.digests
+    for replica in (r for r in replicas if len(digests) > 1 and digests[1] in r.coming):
+        expected[replica] = max(expected.get(replica, 0), replica.coming_tokens(digests))
+    return expected

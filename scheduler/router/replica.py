@@ -91,8 +91,6 @@ class Replica:
 
     def coming_tokens(self, digests: Sequence[bytes]) -> int:
         """How much of a prompt it has or will have, because a running one begins the same way."""
-        if len(digests) < 2 or digests[1] not in self.coming:
-            return 0
         return (bisect_left(digests, True, 1, key=lambda d: d not in self.coming) - 1) * PAGE_TOKENS
 
     def take_plan(self) -> Plan | None:

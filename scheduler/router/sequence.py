@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from scheduler.cache.prefixes import Prefixes
+from scheduler.cache.prefixes import PAGE_TOKENS, Prefixes
 from scheduler.limits import KvNeed
 from scheduler.messages import Options, Prompt, Request, SequenceId
 from scheduler.router.replica import Replica
@@ -28,8 +28,6 @@ class ScheduledSequence:
     running_on: Replica | None = None
     transfers: list[int] = field(default_factory=list)  # Those that bring its KV to an engine.
     _prefixes: Prefixes | None = None
-    # Placement asks each replica several times. This has each answer, with what it depends on.
-    _cached: dict[Replica, tuple[int, int, int]] = field(default_factory=dict)
 
     # Engines that died under it: in all, and since a decode replica last gave it a token.
     crashes: int = 0
@@ -61,12 +59,15 @@ class ScheduledSequence:
 
     def cached_on(self, replica: Replica) -> int:
         """The length from which the replica could go on, as of its last frame."""
-        index, generated = replica.index, len(self.generated)
-        known = self._cached.get(replica)
-        if not known or known[:2] != (index.version, generated):
-            length = index.longest(self.prefixes, self.reusable)
-            known = self._cached[replica] = index.version, generated, length
-        return known[2]
+        return replica.index.longest(self.prefixes, self.reusable)
+
+    def holders(self, replicas: Iterable[Replica]) -> dict[Replica, int]:
+        """Those of the replicas that have some of its tokens cached, each with that length."""
+        prefixes = self.prefixes
+        scope = prefixes.name(0)
+        first_page = prefixes.name(PAGE_TOKENS) if self.length >= PAGE_TOKENS else None
+        likely = (replica for replica in replicas if replica.index.may_have(scope, first_page))
+        return {replica: length for replica in likely if (length := self.cached_on(replica))}
 
     @property
     def prompt_id(self) -> tuple[str, int]:

@@ -73,6 +73,13 @@ class BlockPool:
         self.held_bytes += self._sizes[group]
         return Block(group, id)
 
+    def allocate_cleared(self, group: int) -> Block:
+        """Memory that was never used is clear already, and touching it now would delay a step."""
+        made, block = self._made[group], self.allocate(group)
+        if block.id < made:
+            self.stores[group].clear(block.id)
+        return block
+
     def copy(self, block: Block) -> Block:
         store, new = self.stores[block.group], self.allocate(block.group)
         store.write([new.id], store.read([block.id]))

@@ -42,10 +42,9 @@ class BlockTable:
             own = self.blocks[number]
             for index in group.written(self.length, self.length + new_tokens, kept):
                 if not (block := own.get(index)):
-                    own[index] = pool.allocate(number)
                     # A page may be sent or saved before it is full, and must hold no one else's KV.
-                    if group.block_tokens > 1:
-                        pool.stores[number].clear(own[index].id)
+                    allocate = pool.allocate_cleared if group.block_tokens > 1 else pool.allocate
+                    own[index] = allocate(number)
                 elif block.key or block.references > 1:
                     own[index] = pool.copy(block)
                     pool.release([block])

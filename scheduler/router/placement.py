@@ -76,8 +76,8 @@ class Placement:
         usable = _like(decodes[0], self.prefill)
         if not usable or (len(decodes) == 1 and self._is_warm(sequence, decodes[0])):
             return None
-        # A cached token counts twice: it shortens this prompt's wait, and that of those behind it.
         expected = _expected_tokens(usable, sequence)
+        # A cached token counts twice: it shortens this prompt's wait, and that of those behind it.
         return min(usable, key=lambda r: r.load - 2 * expected.get(r, 0))
 
     def source_for(self, sequence: ScheduledSequence, destination: Replica) -> Replica | None:

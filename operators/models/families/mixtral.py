@@ -4,7 +4,7 @@ from typing import Any
 
 from operators.models.families import _options
 from operators.models.families._llama_like import LlamaLike
-from operators.models.transformer import Experts, Mlp, Transformer
+from operators.models.transformer import Experts, Transformer
 from operators.models.weights.checkpoint import Checkpoint
 
 ARCHITECTURE = "MixtralForCausalLM"
@@ -23,8 +23,5 @@ class _Mixtral(LlamaLike):
         per_token = _options.experts_per_token(self.config)
         if stacked := self.stacked_experts(f"{self.prefix(index)}.mlp", inner):
             return Experts(self.router(f"{self.prefix(index)}.mlp.gate"), stacked, per_token)
-
-        def expert(number: int) -> Mlp:
-            return self.gated_mlp(f"{prefix}.experts.{number}", inner, ("w1", "w3", "w2"))
-
+        expert = self.expert_reader(prefix, inner, ("w1", "w3", "w2"))
         return Experts(self.router(f"{prefix}.gate"), expert, per_token)

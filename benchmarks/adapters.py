@@ -2,16 +2,16 @@
 
 import argparse
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 
-from benchmarks.common import DEFAULT_MODEL, held_out_tokens, open_model, print_table, spread
-from benchmarks.engine import PREFILL, Steps
+import numpy as np
+
+from benchmarks.common import DEFAULT_MODEL, held_out_tokens, open_timer, print_table, spread
 from operators.generation.settings import GenerationSettings
 from operators.models.prepare import prepare_model
 from tests.support.adapters import save_adapter
 
-CONTEXT, STEPS, CASES = 128, 16, (PREFILL, 1, 4, 16)
+CONTEXT, BATCH_SIZES = 128, (1, 4, 16)
 
 
 def main() -> None:
@@ -28,23 +28,25 @@ def main() -> None:
             for n in range(4)
         }
         adapted = GenerationSettings(adapters=adapters).prepare(args.model)
-    model, digests = open_model(adapted), list(adapted.adapters.digests.values())
-    prompt, shares = held_out_tokens(base)[:CONTEXT], defaultdict(list)
+    prompt, digests = held_out_tokens(base)[:CONTEXT], list(adapted.adapters.digests.values())
     sides = {
-        "No adapters": Steps(open_model(base), prompt),
-        "Loaded, but not used": Steps(model, prompt),
-        "One for all rows": Steps(model, prompt, digests[:1]),
-        "Four among the rows": Steps(model, prompt, digests),
+        "No adapters": open_timer(base),
+        "Loaded, but not used": open_timer(adapted),
+        "One for all rows": open_timer(adapted, digests[:1]),
+        "Four among the rows": open_timer(adapted, digests),
     }
     for side in sides.values():
-        side.rate(PREFILL, STEPS)  # Maps the weights.
-    for case in CASES * args.rounds:
-        rates = {name: side.rate(case, STEPS) for name, side in sides.items()}
-        for name, rate in rates.items():
-            shares[name, case].append(rate / rates["No adapters"])
+        side.rates(prompt, [])  # Maps the weights.
+    rounds = [
+        [side.rates(prompt, BATCH_SIZES) for side in sides.values()] for _ in range(args.rounds)
+    ]
+    rates = np.array(rounds).transpose(1, 2, 0)  # By side, step and round.
     print_table(
-        ["Adapters", *(f"Decode ×{case}" if case else "Prefill" for case in CASES)],
-        [[name, *(spread(shares[name, case], 2) for case in CASES)] for name in list(sides)[1:]],
+        ["Adapters", "Prefill", *(f"Decode ×{size}" for size in BATCH_SIZES)],
+        [
+            [name, *(spread(shares, 2) for shares in own / rates[0])]
+            for name, own in zip(list(sides)[1:], rates[1:], strict=True)
+        ],
     )
 
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.common import held_out_tokens, open_model, print_table, spread
-from benchmarks.engine import PREFILL, Steps
+from benchmarks.common import held_out_tokens, open_timer, print_table, spread
 from benchmarks.quality import measure
 from operators.models.info import WEIGHTS_FILE, Precision
 from operators.models.prepare import prepare_model
@@ -56,10 +55,9 @@ def count_agreeing(name: str, continued: _Continued) -> int:
 def cost(name: str, precision: Precision) -> list[str]:
     prepared = prepare_model(name, precision)
     prompt = held_out_tokens(prepared)[:CONTEXT]
-    steps = Steps(open_model(prepared), prompt)
-    steps.rate(PREFILL, STEPS)  # Maps the weights.
-    cases = PREFILL, 1, BATCH
-    rounds = [[steps.rate(rows, STEPS) for rows in cases] for _ in range(ROUNDS)]
+    timer = open_timer(prepared)
+    timer.rates(prompt, [])  # Maps the weights.
+    rounds = [timer.rates(prompt, [1, BATCH], STEPS) for _ in range(ROUNDS)]
     sizes = (prepared.folder / WEIGHTS_FILE).stat().st_size, psutil.Process().memory_info().rss
     return [*(f"{size / 1e9:.2f}" for size in sizes), *map(spread, zip(*rounds, strict=True))]
 

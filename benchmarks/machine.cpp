@@ -1,5 +1,5 @@
-// Prints this machine's memory bandwidth in bytes a second, and its peak rate of the kernels' int8
-// multiply-adds. Each is the best of several runs on argv[1] threads.
+// Prints this machine's peak rate of the kernels' int8 multiply-adds: the best of several runs on
+// argv[1] threads.
 
 #include <pthread.h>
 #include <stdio.h>
@@ -10,18 +10,8 @@
 
 namespace {
 
-constexpr size_t kBytes = size_t(512) << 20, kSteps = 4 << 20;
+constexpr size_t kBytes = 16 << 10, kSteps = 4 << 20;
 constexpr int kSums = kTileRows * kTileVectors;
-
-void* read_memory(void* memory) {
-  Bits sum = {};
-  for (char *at = static_cast<char*>(memory), *end = at + kBytes; at < end; at += 64) {
-    __builtin_prefetch(at + 8192, 0, 2);
-    sum += load<Bits>(at);
-  }
-  store(memory, sum);
-  return nullptr;
-}
 
 void* multiply(void* memory) {
   Bits sums[kSums] = {};
@@ -37,7 +27,7 @@ void* multiply(void* memory) {
   return nullptr;
 }
 
-double best_rate(void* (*work)(void*), double amount, char* memory, int count) {
+double best_rate(char* memory, int count) {
   auto now = [] {
     timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
@@ -47,9 +37,11 @@ double best_rate(void* (*work)(void*), double amount, char* memory, int count) {
   double best = 0;
   for (int run = 0; run < 5; ++run) {
     double start = now();
-    for (int t = 0; t < count; ++t) pthread_create(&threads[t], nullptr, work, memory + t * kBytes);
+    for (int t = 0; t < count; ++t) {
+      pthread_create(&threads[t], nullptr, multiply, memory + t * kBytes);
+    }
     for (int t = 0; t < count; ++t) pthread_join(threads[t], nullptr);
-    best = __builtin_fmax(best, amount * count / (now() - start));
+    best = __builtin_fmax(best, 64.0 * kSums * kSteps * count / (now() - start));
   }
   free(threads);
   return best;
@@ -59,8 +51,7 @@ double best_rate(void* (*work)(void*), double amount, char* memory, int count) {
 
 int main(int, char** argv) {
   int threads = atoi(argv[1]);
-  auto* memory = static_cast<char*>(aligned_alloc(4096, threads * kBytes + 8192));
+  auto* memory = static_cast<char*>(aligned_alloc(4096, threads * kBytes));
   memset(memory, 1, threads * kBytes);
-  printf("%g %g\n", best_rate(read_memory, kBytes, memory, threads),
-         best_rate(multiply, 64.0 * kSums * kSteps, memory, threads));
+  printf("%g\n", best_rate(memory, threads));
 }

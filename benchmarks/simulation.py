@@ -13,8 +13,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.common import DEFAULT_MODEL, held_out_tokens, open_model, print_table
-from benchmarks.engine import PREFILL, Steps
+from benchmarks.common import DEFAULT_MODEL, held_out_tokens, open_timer, print_table
 from benchmarks.invented import LIMITS, InventedEngine
 from operators.models.prepare import prepare_model
 from scheduler.engine.outbox import FrameOutbox
@@ -124,8 +123,8 @@ class Simulation:
 
 def measure_costs(name: str) -> Costs:
     prepared = prepare_model(name, "int8")
-    steps = Steps(open_model(prepared), held_out_tokens(prepared)[:128])
-    rates = [np.median([steps.rate(n, 16) for _ in range(3)]) for n in (PREFILL, *SIZES)]
+    timer, prompt = open_timer(prepared), held_out_tokens(prepared)[:128]
+    rates = np.median([timer.rates(prompt, SIZES) for _ in range(3)], axis=0)
     return Costs(1 / rates[0], [n / rate for n, rate in zip(SIZES, rates[1:], strict=True)])
 
 

@@ -2,6 +2,10 @@
 
 import math
 import os
+import platform
+import re
+import subprocess
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +37,19 @@ def available_cpus(at_most: int | None = None, root: Path = Path("/")) -> int:
     """
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, math.floor(min([cpus or 1, at_most or math.inf, *_cgroup_quotas(root)])))
+
+
+def cpu_name(root: Path = Path("/")) -> str:
+    if sys.platform == "darwin":
+        return _sysctl("machdep.cpu.brand_string")
+    found = re.search(r"^model name\s*: (.+)", read_or_empty(root / "proc/cpuinfo"), re.MULTILINE)
+    return found[1] if found else platform.machine()  # Linux names no model on Arm.
+
+
+def _sysctl(name: str) -> str:
+    """What macOS says about its hardware. It is empty for a name that this Mac does not have."""
+    command = ["/usr/sbin/sysctl", "-n", name]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
 
 
 def _cgroup_quotas(root: Path) -> Iterator[float]:

@@ -26,11 +26,3 @@ class DirectModel:
         for table, tokens, *_ in segments:
             table.commit(table.length + len(tokens))
         return logits
-
-    def copy(self, table: BlockTable) -> BlockTable:
-        """The same KV in other blocks."""
-        copied = self.new_table()
-        copied.length = table.length
-        for group, blocks in table.blocks.items():
-            copied.blocks[group] = {index: self.pool.copy(b) for index, b in blocks.items()}
-        return copied

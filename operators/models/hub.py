@@ -16,9 +16,9 @@ from huggingface_hub import (
 )
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
 from huggingface_hub.file_download import repo_folder_name
-from tqdm import tqdm
 
 from operators.interface.errors import ModelLoadError
+from operators.interface.sizes import in_bytes
 from operators.models.tokenizer import TEMPLATES_FOLDER
 
 logger = logging.getLogger("tokenloom")
@@ -51,7 +51,7 @@ def fetch(repo: str, commit: str, choose: Callable[[list[str]], list[str]]) -> P
     if missing:
         size = size_to_download(repo, commit, missing)
         _check_disk(repo, folder, size)
-        logger.info("Downloading %s of %s from the Hugging Face hub", _bytes(size), repo)
+        logger.info("Downloading %s of %s from the Hugging Face hub", in_bytes(size), repo)
     if missing or not listed:  # It caches the listing too.
         snapshot_download(repo, revision=commit, allow_patterns=list(map(glob.escape, wanted)))
     return folder
@@ -92,10 +92,6 @@ def _check_disk(repo: str, folder: Path, size: int) -> None:
     existing = next(parent for parent in folder.parents if parent.exists())
     if size > (free := shutil.disk_usage(existing).free):
         raise ModelLoadError(
-            f"downloading {repo} needs {_bytes(size)}, but {existing} has {_bytes(free)} free. "
+            f"downloading {repo} needs {in_bytes(size)}, but {existing} has {in_bytes(free)} free. "
             "Free some space, or set HF_HUB_CACHE to a folder on another disk."
         )
-
-
-def _bytes(count: int) -> str:
-    return tqdm.format_sizeof(count, "B")

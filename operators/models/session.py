@@ -39,6 +39,8 @@ def open_built_session(graph: Path | bytes, threads: int, data_folder: Path | No
     processes on a node share them. `data_folder` has that file, for a graph given as bytes."""
     chosen_isa()  # Its error names the choices.
     options = _options(threads)
+    # The kernels cut their work into enough tasks for this many threads.
+    options.add_session_config_entry("tokenloom.threads", str(threads))
     options.register_custom_ops_library(str(library_path()))
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_pattern = False  # It would keep a plan for each shape of step ever seen.

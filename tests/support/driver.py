@@ -32,8 +32,12 @@ class Driver:
 
     def moved(self, table, transport=lambda contents: contents):
         """The same KV in other blocks, as after a handoff."""
-        copied = self.direct.copy(table)
+        copied = self.direct.new_table()
+        copied.length = table.length
         for group, store in enumerate(self.model.stores):
+            copied.blocks[group] = {
+                n: self.direct.pool.copy(b) for n, b in table.blocks[group].items()
+            }
             ids = [block.id for block in copied.blocks[group].values()]
             store.write(ids, transport(store.read(ids)))
         return copied

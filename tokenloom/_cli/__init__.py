@@ -8,6 +8,7 @@ from deployments.monitoring.logs import show_logs
 from operators.interface.errors import GenerationError, InvalidRequestError, ModelLoadError
 from operators.models.revisions import resolving_once
 from tokenloom._cli.batch import batch
+from tokenloom._cli.benchmark import benchmark
 from tokenloom._cli.build import build
 from tokenloom._cli.cache import cache
 from tokenloom._cli.generate import chat, generate
@@ -28,7 +29,19 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, drain, config, inspect, build, cache, generate, batch, chat, perplexity],
+    commands=[
+        serve,
+        drain,
+        config,
+        inspect,
+        build,
+        cache,
+        generate,
+        batch,
+        chat,
+        perplexity,
+        benchmark,
+    ],
     context_settings={
         # DeepSparse takes `-` and `_` alike in its flags.
         "token_normalize_func": lambda name: name.replace("_", "-"),

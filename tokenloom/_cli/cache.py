@@ -8,9 +8,10 @@ from pathlib import Path
 import click
 
 from operators.interface.errors import InvalidRequestError, unknown_name
+from operators.interface.sizes import in_bytes
 from operators.models.cache import cache_root
 from operators.models.cache_entries import CacheEntry, list_entries, remove
-from tokenloom._cli.tables import in_bytes, table
+from tokenloom._cli.tables import table
 
 _DAY = 24 * 3600
 

@@ -9,6 +9,7 @@ import click
 
 from operators.generation.settings import GenerationSettings
 from operators.interface.errors import ModelLoadError
+from operators.interface.sizes import in_bytes
 from operators.machine.memory import available_memory
 from operators.models.adapters.config import WEIGHTS_FILE as ADAPTER_WEIGHTS
 from operators.models.adapters.prepare import base_of, no_adapter_weights
@@ -19,7 +20,7 @@ from operators.models.tokenizer import require_vocabulary
 from operators.models.weights.files import no_weights
 from operators.tasks.loading.detect import task_from_config
 from operators.tasks.loading.model import config_folder
-from tokenloom._cli.tables import in_bytes, table
+from tokenloom._cli.tables import table
 
 _SIZES = {
     "graph_bytes": "Graph on disk",

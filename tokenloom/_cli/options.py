@@ -1,6 +1,6 @@
 """Flags that several commands share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 import click
@@ -22,14 +22,28 @@ def stacked(*options: Decorator) -> Decorator:
     return decorate
 
 
-model_options = stacked(
-    click.option("--precision", type=click.Choice(get_args(Precision)), help="Default: int8."),
-    click.option("--revision", help="A hub model's branch, tag or commit."),
-    click.option("--base-model", help="For a MODEL that is an adapter: its base."),
-    click.option("--sequence-length", type=int, help="The context window. Default: the model's."),
-    click.option("--onnx-model-name", help="Which ONNX file of the model to run."),
-    click.option("--num-cores", type=int, help="The most cores to use. Default: all."),
-)
+def model_options_with(
+    sequence_length: Sequence[str] = (), num_cores: Sequence[str] = ()
+) -> Decorator:
+    """The arguments are further spellings of those two flags."""
+    return stacked(
+        click.option("--precision", type=click.Choice(get_args(Precision)), help="Default: int8."),
+        click.option("--revision", help="A hub model's branch, tag or commit."),
+        click.option("--base-model", help="For a MODEL that is an adapter: its base."),
+        click.option(
+            "--sequence-length",
+            *sequence_length,
+            type=int,
+            help="The context window. Default: the model's.",
+        ),
+        click.option("--onnx-model-name", help="Which ONNX file of the model to run."),
+        click.option(
+            "--num-cores", *num_cores, type=int, help="The most cores to use. Default: all."
+        ),
+    )
+
+
+model_options = model_options_with()
 chat_template_option = click.option(
     "--chat-template", help="A Jinja file, or the name of one of the model's own templates."
 )

@@ -2,13 +2,7 @@
 
 from collections.abc import Sequence
 
-from tqdm import tqdm
-
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def in_bytes(count: int) -> str:
-    return tqdm.format_sizeof(count, "B") if count else "0B"

@@ -31,11 +31,11 @@ def matmul(a: Floats, b: Floats) -> Floats:
     weights = layout.pack_float32(layout.padded(b, layout.BLOCK_WIDTH, 1))
     bias = layout.pack_bias(np.zeros(b.shape[1], np.float32))
     feeds = {"x": np.ascontiguousarray(a), "weights": weights, "bias": bias}
-    return np.asarray(_matmul_session(b.shape[1]).run(None, feeds)[0])
+    return np.asarray(matmul_session(b.shape[1]).run(None, feeds)[0])
 
 
 @lru_cache(maxsize=8)  # Opening a session takes longer than a small product.
-def _matmul_session(columns: int) -> Any:
+def matmul_session(columns: int) -> Any:
     dtypes: dict[str, DTypeLike] = {"x": np.float32, "weights": np.uint8, "bias": np.float32}
     return _open("Linear", list(dtypes), dtypes, 1, {"bits": 32, "out_features": columns})
 

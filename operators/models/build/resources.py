@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from operators.interface.errors import ModelLoadError
+from operators.interface.sizes import in_bytes
 from operators.machine.memory import available_memory
 from operators.models.build.calibration import OPENING_TOKENS, Calibration
 from operators.models.build.size import Size
@@ -24,18 +25,18 @@ def require_resources(
         fix = "Free some space, or set TOKENLOOM_CACHE to a folder on another disk"
         for smaller in ("int8", "int4"):
             if (less := size.graph_bytes(smaller)) <= free_disk:
-                fix += f", or set precision to {smaller!r}, which needs {_amount(less)}"
+                fix += f", or set precision to {smaller!r}, which needs {in_bytes(less)}"
                 break
         raise ModelLoadError(
-            f"the {precision} graph needs about {_amount(disk)} of disk, but {folder.parent} has "
-            f"{_amount(free_disk)} free. {fix}."
+            f"the {precision} graph needs about {in_bytes(disk)} of disk, but {folder.parent} has "
+            f"{in_bytes(free_disk)} free. {fix}."
         )
     _require_memory(size, precision, calibration)
     if (needed := size.step_bytes(precision)) > (free_memory := available_memory()):
         logger.warning(
             "The %s graph will need about %s, but only %s of memory is available. It can be built "
             "here, but serving it here would read its weights from disk for every token.",
-            *(precision, _amount(needed), _amount(free_memory)),
+            *(precision, in_bytes(needed), in_bytes(free_memory)),
         )
 
 
@@ -57,11 +58,7 @@ def _require_memory(
     memory = size.build_bytes(precision, rows + more_rows, checked)
     if memory > (free_memory := available_memory()):
         raise ModelLoadError(
-            f"building the {precision} graph needs about {_amount(memory)} of memory, but only "
-            f"{_amount(free_memory)} is available. Stop other programs, raise the container's "
+            f"building the {precision} graph needs about {in_bytes(memory)} of memory, but only "
+            f"{in_bytes(free_memory)} is available. Stop other programs, raise the container's "
             "memory limit, or choose a smaller model."
         )
-
-
-def _amount(size: float) -> str:
-    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

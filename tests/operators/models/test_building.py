@@ -36,13 +36,13 @@ def set_free_disk(monkeypatch, free):
 def stated_need(model, precision, resource):
     with pytest.raises(ModelLoadError, match=f"MB of {resource}") as refusal:
         prepare_model(str(model), precision)
-    return float(re.search(r"needs about (\S+) MB", str(refusal.value))[1]) * 1e6
+    return float(re.search(r"needs about (\S+)MB", str(refusal.value))[1]) * 1e6
 
 
 def test_too_little_disk_or_memory_is_said_before_any_work(tiny_llama, cache, monkeypatch):
     monkeypatch.setattr(builder, "write_graph", lambda *_: pytest.fail("the work started"))
     monkeypatch.setattr(resources, "available_memory", lambda: 100_000)
-    with pytest.raises(ModelLoadError, match=r"MB of memory, but only 0.1 MB.*memory limit"):
+    with pytest.raises(ModelLoadError, match=r"MB of memory, but only 100kB.*memory limit"):
         prepare_model(str(tiny_llama))
     set_free_disk(monkeypatch, size.SMALL_FILES_BYTES + 200_000)
     with pytest.raises(ModelLoadError, match=rf"disk, but {cache} has.*TOKENLOOM_CACHE.*'int8'"):

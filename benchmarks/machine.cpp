@@ -6,24 +6,23 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "vector.h"
+#include "byte_products.h"
 
 namespace {
 
-constexpr size_t kBytes = 16 << 10, kSteps = 4 << 20;
+constexpr size_t kBytes = 32 << 10, kWidth = 256, kSteps = 64 << 10;
 constexpr int kSums = kTileRows * kTileVectors;
 
+// The operands stay in the L1 cache.
 void* multiply(void* memory) {
-  Bits sums[kSums] = {};
-  auto* bytes = static_cast<char*>(memory);
+  auto* bytes = static_cast<int8_t*>(memory);
+  InputRows rows = {bytes, reinterpret_cast<uint32_t*>(bytes + kWidth), kWidth + 64};
+  auto levels = [=](int64_t k, int v) { return load<Bits>(bytes + 4096 + k * 32 + v * 64); };
   for (size_t step = 0; step < kSteps; ++step) {
-    const char* from = bytes + step % 64 * 128;  // It stays in the L1 cache.
-    UNROLL for (int i = 0; i < kSums; ++i) {
-      Bits weights = load<Bits>(from + i % kTileVectors * 64);
-      sums[i] = dot_bytes(sums[i], weights, splat_bits(from + i / kTileVectors * 4));
-    }
+    Bits sums[kTileRows][kTileVectors];
+    multiply_levels(sums, rows, kWidth, levels, [](int64_t) {});
+    asm volatile("" : : "r"(sums) : "memory");  // The compiler must not skip a step.
   }
-  UNROLL for (int i = 0; i < kSums; ++i) store(bytes + i * 64, sums[i]);
   return nullptr;
 }
 
@@ -41,7 +40,7 @@ double best_rate(char* memory, int count) {
       pthread_create(&threads[t], nullptr, multiply, memory + t * kBytes);
     }
     for (int t = 0; t < count; ++t) pthread_join(threads[t], nullptr);
-    best = __builtin_fmax(best, 64.0 * kSums * kSteps * count / (now() - start));
+    best = __builtin_fmax(best, 1.0 * kWidth * kLanes * kSums * kSteps * count / (now() - start));
   }
   free(threads);
   return best;

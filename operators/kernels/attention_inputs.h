@@ -28,11 +28,10 @@ struct Softmax {
   float peak, sum;
 };
 
-// With more channels, a sum of int16 x int8 products could overflow.
-constexpr int64_t kMaxHeadSize = 512;
-
 template <class Format>
 struct AttentionInputs {
+  using Page = PageHead<typename Format::Value>;
+
   const Call& call;
   const Attributes& options = call.attributes;
   const Tensor &qkv = call.inputs[0], &pages = call.inputs[1], &page_table = call.inputs[4];
@@ -60,8 +59,7 @@ struct AttentionInputs {
     if (width % all_heads || head_size > kMaxHeadSize) {
       return "PagedAttention: qkv must hold heads + 2 x kv_heads heads of at most 512 channels";
     }
-    if (!pages.has_shape(pages.shape[0], pages.shape[1], kv_heads,
-                         PageHead<Format>::bytes(channels))) {
+    if (!pages.has_shape(pages.shape[0], pages.shape[1], kv_heads, Page::bytes(channels))) {
       return "PagedAttention: pages must be [pages, layers, kv_heads, bytes of a head]";
     }
     if (options.layer < 0 || options.layer >= pages.shape[1]) {
@@ -123,7 +121,7 @@ struct AttentionInputs {
     return static_cast<const int32_t*>(page_table.data)[sequence * page_table.shape[1] + index];
   }
 
-  PageHead<Format> page(int64_t sequence, int64_t index, int64_t kv_head) const {
+  Page page(int64_t sequence, int64_t index, int64_t kv_head) const {
     int64_t head = (page_id(sequence, index) * pages.shape[1] + options.layer) * kv_heads + kv_head;
     return {static_cast<uint8_t*>(pages.data) + head * pages.shape[3], channels};
   }
@@ -165,16 +163,15 @@ struct AttentionInputs {
     }
   }
 
-  // Returns what the encoded numbers must be multiplied by. It overwrites `head`.
-  template <class Encoded>
-  float encode_head(Floats* head, Encoded* to) const {
+  // Spreads the outliers of a head that is to be rounded, in place.
+  Floats* spread(Floats* head) const {
     if constexpr (Format::kIsQuantized) hadamard_head(head, channels / kLanes);
-    return Format::encode(head, channels / kLanes, to);
+    return head;
   }
 
   // Turns a weighted sum of stored values, which it overwrites, into one head of the output.
   void write_output(int64_t token, int64_t head, Floats* sums, Softmax softmax, float* y) const {
-    if constexpr (Format::kIsQuantized) hadamard_head(sums, channels / kLanes);
+    spread(sums);
     float scale = hadamard_scale() / softmax.sum, share = 1;
     if (sinks.present()) {
       share =

@@ -10,7 +10,7 @@ import platform
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,7 +29,11 @@ ISA_FLAGS: dict[str, dict[str, tuple[str, ...]]] = {
         "avx2": _AVX2,
         "portable": (),
     },
-    "aarch64": {"neon": ("-mcpu=generic+dotprod",), "portable": ()},
+    "aarch64": {
+        "neon_i8mm": ("-mcpu=generic+dotprod+i8mm",),
+        "neon": ("-mcpu=generic+dotprod",),
+        "portable": (),
+    },
 }
 # A fused multiply-add rounds once, so letting the compiler choose it would change bits.
 _FLAGS = ["-std=c++20", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions", "-fno-rtti"]
@@ -56,15 +60,15 @@ def target(machine: str = MACHINE) -> str:
 
 
 def compile_kernels(
-    compiler: Sequence[str], machine: str, entry: Path, output: Path, link: Sequence[str] = ()
+    compiler: Sequence[str],
+    isa_flags: Mapping[str, Sequence[str]],
+    entry: Path,
+    output: Path,
+    link: Sequence[str] = (),
 ) -> None:
     """Link the kernels with `entry`, the file that calls them."""
-    if machine not in ISA_FLAGS:
-        raise RuntimeError(f"tokenloom has kernels for {' and '.join(ISA_FLAGS)}, not {machine}")
-    units = [
-        (f"-DISA={isa}", *flags, FOLDER / "kernels.cpp")
-        for isa, flags in ISA_FLAGS[machine].items()
-    ] + [(FOLDER / "isa.cpp",), (entry,)]
+    units = [(f"-DISA={isa}", *flags, FOLDER / "kernels.cpp") for isa, flags in isa_flags.items()]
+    units += [(FOLDER / "isa.cpp",), (entry,)]
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = [f"{scratch}/{number}.o" for number in range(len(units))]
         commands = [
@@ -76,11 +80,14 @@ def compile_kernels(
 
 
 def build_library() -> Path:
+    if MACHINE not in ISA_FLAGS:
+        raise RuntimeError(f"tokenloom has kernels for {' and '.join(ISA_FLAGS)}, not {MACHINE}")
     library = FOLDER / library_name()
     if not library.exists():
         partial = library.with_suffix(f".{os.getpid()}.partial")
         compiler = (*ZIG, "-target", target(), "-O2", "-g0", "-nostdlib++")
-        compile_kernels(compiler, MACHINE, FOLDER / "onnxruntime.cpp", partial, ["-shared"])
+        entry = FOLDER / "onnxruntime.cpp"
+        compile_kernels(compiler, ISA_FLAGS[MACHINE], entry, partial, ["-shared"])
         for outdated in FOLDER.glob("kernels-*.so"):
             outdated.unlink()
         partial.rename(library)

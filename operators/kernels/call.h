@@ -62,6 +62,10 @@ struct Call {
   void* host;
   float* (*make_output)(void* host, int64_t rows, int64_t columns);  // Null if that fails.
   void (*run_tasks)(void* host, void (*task)(void*, size_t), size_t count, void* state);
+  int64_t threads = 1;  // How many run the tasks. It decides how work is cut, and never a bit.
+
+  // With several tasks for each thread, none waits long for the last one.
+  INLINE int64_t enough_tasks() const { return 4 * threads; }
 
   template <class Task>
   void parallel_for(int64_t count, Task task) const {
@@ -88,6 +92,9 @@ namespace {
 
 constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
+constexpr int64_t clamped(int64_t a, int64_t least, int64_t most) {
+  return lesser(greater(a, least), most);
+}
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 

@@ -15,9 +15,6 @@
 
 namespace {
 
-// Large enough that a lone row is usually encoded and summed without waking other threads.
-constexpr int64_t kValuesWorthATask = 16384;
-
 // One matrix of each expert.
 template <class Format>
 struct Stack {

@@ -17,6 +17,8 @@ INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
 constexpr float kRounder = 0x1.8p23f;
 INLINE Bits rounded(Floats x) { return Bits(x + kRounder) - Bits(splat(kRounder)); }
 
+INLINE Bytes16 to_bytes(Floats x) { return __builtin_convertvector(Ints(x + kRounder), Bytes16); }
+
 // Each lane changes places with the one D lanes away.
 template <int D, class V>
 INLINE V swapped(V x) {
@@ -35,6 +37,17 @@ INLINE auto reduce(V x, Combine combine) {
 template <class V>
 INLINE auto lane_sum(V x) {
   return reduce(x, [](V a, V b) { return a + b; });
+}
+
+// Lane i of the result is the sum of the lanes of x[i]. It overwrites `x`.
+template <int D = kLanes / 2>
+INLINE Floats lane_sums(Floats (&x)[kLanes]) {
+  UNROLL for (int i = 0; i < D; ++i) {
+    Ints is_second = (kLaneIndex & D) != 0;
+    x[i] = (is_second ? x[i + D] : x[i]) + swapped<D>(is_second ? x[i] : x[i + D]);
+  }
+  if constexpr (D > 1) return lane_sums<D / 2>(x);
+  return x[0];
 }
 
 INLINE float lane_maximum(Floats x) {
@@ -64,13 +77,16 @@ INLINE Floats exponential(Floats x) {
   return series * Floats((Bits(shifted) + 127) << 23);
 }
 
-// 2^x for x up to 0, within about 1 in 10,000, in half the operations of `exponential`.
-INLINE Floats rough_power_of_two(Floats x) {
-  constexpr float kBiasedRounder = kRounder + 127;  // Its low bits become a float's exponent.
-  x = maximum(splat(-80), x);
-  Floats shifted = x + kBiasedRounder, rest = x - (shifted - kBiasedRounder);
-  Floats series = ((0.05500893f * rest + 0.24221096f) * rest + 0.69328293f) * rest + 1;
-  return series * Floats(Bits(shifted) << 23);
+// Turns each x, which is at most 0, into 2^x within 0.2%, in a third of `exponential`'s operations.
+template <int Count>
+INLINE void rough_powers_of_two(Floats (&x)[Count]) {
+  Floats shifted[Count], rest[Count];
+  UNROLL for (int i = 0; i < Count; ++i) x[i] = maximum(splat(-80), x[i]);
+  UNROLL for (int i = 0; i < Count; ++i) shifted[i] = x[i] + kRounder;
+  UNROLL for (int i = 0; i < Count; ++i) rest[i] = x[i] - (shifted[i] - kRounder);
+  UNROLL for (int i = 0; i < Count; ++i) x[i] = 0.23842894f * rest[i] + 0.70344801f;
+  UNROLL for (int i = 0; i < Count; ++i) x[i] = x[i] * rest[i] + 1.00044314f;
+  UNROLL for (int i = 0; i < Count; ++i) x[i] = Floats(Bits(x[i]) + (Bits(shifted[i]) << 23));
 }
 
 INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }

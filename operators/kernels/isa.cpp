@@ -6,11 +6,13 @@
 #include <cpuid.h>
 #elif defined(__linux__)
 #include <sys/auxv.h>
+#else
+#include <sys/sysctl.h>
 #endif
 
 namespace {
 
-enum Feature { kAvx2 = 1, kAvxVnni = 2, kAvx512 = 4, kAvx512Vnni = 8, kDotProduct = 16 };
+enum Feature { kAvx2 = 1, kAvxVnni = 2, kAvx512 = 4, kAvx512Vnni = 8, kDot = 16, kI8mm = 32 };
 
 #define KERNELS(name)                                                                          \
   {#name,         name::linear,    name::attention, name::convolution, name::linear_attention, \
@@ -25,7 +27,8 @@ constexpr struct {
     {KERNELS(avx2_vnni), kAvx2 | kAvxVnni},
     {KERNELS(avx2), kAvx2},
 #elif defined(__aarch64__)
-    {KERNELS(neon), kDotProduct},
+    {KERNELS(neon_i8mm), kDot | kI8mm},
+    {KERNELS(neon), kDot},
 #endif
     {KERNELS(portable), 0},
 };
@@ -44,9 +47,14 @@ int cpu_features() {
   bool has_vnni = a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, bit_AVXVNNI);
   return features | (has_vnni ? kAvxVnni : 0);
 #elif defined(__aarch64__) && defined(__linux__)
-  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? kDotProduct : 0;
+  constexpr unsigned long kHwcap2I8mm = 1 << 13;  // Older C libraries do not name it.
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? kDot : 0) |
+         (getauxval(AT_HWCAP2) & kHwcap2I8mm ? kI8mm : 0);
 #else
-  return kDotProduct;  // Every Apple Arm CPU has it.
+  int has_i8mm = 0;
+  size_t size = sizeof has_i8mm;
+  sysctlbyname("hw.optional.arm.FEAT_I8MM", &has_i8mm, &size, nullptr, 0);
+  return kDot | (has_i8mm ? kI8mm : 0);  // Every Apple Arm CPU has the dot product.
 #endif
 }
 

@@ -1,162 +1,208 @@
-// How a page stores one KV head, and how attention multiplies by it, for each number format.
+// How attention rounds and multiplies keys and values, for each number format. A format has:
+//
+//   encode_key, encode_value, encode_query  These return what the numbers must be multiplied by.
+//   score           the products of some queries with the keys of some pages
+//   odds            turns scores into e^((scores - peak) x scale)
+//   encode_weights  turns one query's factors for the stored values of a span into its Weights
+//   weigh           the sums of the span's values times some queries' Weights, for some channels
+//
+// `score` and `weigh` prefetch the same part of the span `ahead`.
 #pragma once
 
-#include "functions.h"
+#include "byte_products.h"
+#include "kv_pages.h"
 
 namespace {
 
-constexpr int kPageTokens = kLanes;
+INLINE Floats peaks_of(const Floats* x, int64_t count) {
+  Floats peaks = {};
+  for (int64_t i = 0; i < count; ++i) peaks = maximum(peaks, magnitude(x[i]));
+  return peaks;
+}
 
-// A format has the type of a stored Value, of the Operand that multiplies it (a query or a
-// probability), and of their Sums. A lane holds kPack values along the axis that is summed over.
-struct FloatKv {
-  using Value = float;
-  using Operand = float;
-  using Sums = Floats;
-  static constexpr int kPack = 1;
-  static constexpr bool kIsQuantized = false;
+// KV of float or int16, whose products are floats. int16 is for models that lose too much in 8
+// bits. Its products are not fused, so that every instruction set gives the same bits.
+template <class Stored>
+struct WideKv {
+  using Value = Stored;
+  static constexpr bool kIsQuantized = sizeof(Value) < sizeof(float);
 
-  static INLINE Floats load_values(const Value* from) { return load<Floats>(from); }
-  static INLINE Floats add(Floats sums, Floats values, const Operand* operand) {
-    return multiply_add(sums, values, splat(*operand));
-  }
-  static INLINE Floats total(Floats sums) { return sums; }
-
-  // e^((scores - peak) x scale)
-  static INLINE Floats odds(Floats scores, float peak, float scale) {
-    return exponential(scores * scale - peak * scale);
-  }
-
-  // Returns what the stored numbers must be multiplied by.
-  static INLINE float encode(const Floats* x, int64_t count, float* to) {
+  static constexpr int64_t query_bytes(int64_t channels) { return channels * sizeof(float); }
+  static INLINE float encode_query(const Floats* x, int64_t count, void* to) {
     memcpy(to, x, count * sizeof(Floats));
     return 1;
   }
-  // The same for the values' weights, whose largest in each lane is known.
-  static INLINE float encode_weights(const Floats* x, int64_t count, Floats, float* to) {
-    return encode(x, count, to);
-  }
-};
-
-struct Int8Kv {
-  using Value = int8_t;
-  using Operand = int16_t;
-  using Sums = Bits;
-  static constexpr int kPack = 2;
-  static constexpr bool kIsQuantized = true;
-
-  static INLINE Bits load_values(const Value* from) {
-    return Bits(__builtin_convertvector(load<Bytes32>(from), Shorts));
-  }
-  static INLINE Bits add(Bits sums, Bits values, const Operand* operands) {
-    return dot_shorts(sums, values, splat_bits(operands));
-  }
-  static INLINE Floats total(Bits sums) { return to_floats(sums); }
-
-  // The error of this is far below that of the keys.
-  static INLINE Floats odds(Floats scores, float peak, float scale) {
-    return rough_power_of_two((scores - peak) * (scale * 1.44269504f));
-  }
-
-  static INLINE float encode(const Floats* x, int64_t count, int8_t* to) {
-    return quantize<Bytes16>(x, count, peaks_of(x, count), 127, to);
-  }
-  static INLINE float encode(const Floats* x, int64_t count, int16_t* to) {
-    return encode_weights(x, count, peaks_of(x, count), to);
-  }
-  static INLINE float encode_weights(const Floats* x, int64_t count, Floats peaks, int16_t* to) {
-    return quantize<Shorts16>(x, count, peaks, 32767, to);
-  }
-
-  static INLINE Floats peaks_of(const Floats* x, int64_t count) {
-    Floats peaks = {};
-    for (int64_t i = 0; i < count; ++i) peaks = maximum(peaks, magnitude(x[i]));
-    return peaks;
-  }
-
-  template <class Levels>
-  static INLINE float quantize(const Floats* x, int64_t count, Floats peaks, float levels,
-                               void* to) {
-    float step = step_size(peaks, levels), inverse = 1 / step;
+  static INLINE float encode_key(const Floats* x, int64_t count, Value* to) {
+    if constexpr (!kIsQuantized) return encode_query(x, count, to);
+    float step = step_size(peaks_of(x, count), 32767), inverse = 1 / step;
     for (int64_t i = 0; i < count; ++i) {
-      Ints nearest = Ints(rounded(x[i] * inverse));
-      store(static_cast<char*>(to) + i * sizeof(Levels), __builtin_convertvector(nearest, Levels));
+      store(to + i * kLanes, __builtin_convertvector(Ints(rounded(x[i] * inverse)), Shorts16));
     }
     return step;
   }
-};
-
-// For models that lose too much in 8 bits. Its products are floats, since sums of int16 x int16
-// could overflow. They are not fused, so that every instruction set gives the same bits.
-struct Int16Kv : FloatKv {
-  using Value = int16_t;
-  using FloatKv::encode;
-  static constexpr bool kIsQuantized = true;
-
-  static INLINE Floats load_values(const Value* from) {
-    return to_floats(Bits(__builtin_convertvector(load<Shorts16>(from), Ints)));
-  }
-  static INLINE Floats add(Floats sums, Floats values, const Operand* operand) {
-    return sums + values * *operand;
-  }
-  static INLINE float encode(const Floats* x, int64_t count, int16_t* to) {
-    return Int8Kv::encode(x, count, to);
-  }
-};
-
-// The 16 tokens of one head in one page: a scale for each key and each value, the keys as
-// [channels / kPack][tokens][kPack], and the values as [tokens / kPack][channels][kPack].
-// So both of attention's products read whole vectors, as a matrix product does.
-template <class Format>
-struct PageHead {
-  using Value = typename Format::Value;
-  static constexpr int kPack = Format::kPack;
-
-  uint8_t* data;
-  int64_t channels;
-
-  static constexpr int64_t bytes(int64_t channels) {
-    return 2 * kPageTokens * (sizeof(float) + channels * sizeof(Value));
-  }
-  uint8_t* key_scales() const { return data; }
-  uint8_t* value_scales() const { return data + sizeof(Floats); }
-  Value* keys() const { return reinterpret_cast<Value*>(data + 2 * sizeof(Floats)); }
-  Value* values() const { return keys() + kPageTokens * channels; }
-
-  void write_key(int token, const Value* key, float scale) const {
-    store(key_scales() + token * sizeof(float), scale);
-    Value* to = keys() + token * kPack;
-    for (int64_t c = 0, end = channels; c < end; c += kPack) {
-      memcpy(to + c * kPageTokens, key + c, kPack * sizeof(Value));
-    }
+  static INLINE float encode_value(const Floats* x, int64_t count, Value* to) {
+    return encode_key(x, count, to);
   }
 
-  void write_value(int token, const Value* value, float scale) const {
-    store(value_scales() + token * sizeof(float), scale);
-    Value* to = values() + token / kPack * kPack * channels + token % kPack;
-    for (int64_t c = 0, end = channels; c < end; ++c) store(to + c * kPack, value[c]);
-  }
-};
-
-// Adds `steps` terms to each sum: operands[row] times the vectors from each of `values`.
-// `on_step` may prefetch.
-template <class Format, int Rows, int Vectors, class OnStep>
-INLINE void accumulate(typename Format::Sums (&sums)[Rows][Vectors],
-                       const typename Format::Operand* operands, int64_t operand_stride,
-                       const typename Format::Value* (&values)[Vectors], int64_t value_stride,
-                       int64_t steps, OnStep on_step) {
-  for (int64_t step = 0; step < steps; ++step, operands += Format::kPack) {
-    on_step(step);
-    typename Format::Sums loaded[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) {
-      loaded[v] = Format::load_values(values[v] + step * value_stride);
-    }
-    UNROLL for (int r = 0; r < Rows; ++r) {
+  template <int Rows, int Vectors>
+  static INLINE void score(Floats (&sums)[Rows][Vectors], const void* queries,
+                           const Span<Value>& span, int64_t first, const Span<Value>& ahead) {
+    const int64_t channels = span.pages[0].channels;
+    for_tile(sums, [&](int r, int v) { sums[r][v] = Floats{}; });
+    for (int64_t c = 0; c < channels; ++c) {
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        sums[r][v] = Format::add(sums[r][v], loaded[v], operands + r * operand_stride);
+        if (c % kLanes == 0) ahead.prefetch_keys(first + v, c);
+        add(sums, v, span.pages[first + v].keys() + c * kPageTokens,
+            static_cast<const float*>(queries) + c, channels);
       }
     }
   }
-}
+
+  template <int Count>
+  static INLINE void odds(Floats (&scores)[Count], float peak, float scale) {
+    UNROLL for (Floats& x : scores) x = exponential(x * scale - peak * scale);
+  }
+
+  using Weights = float[kSegmentTokens];
+  static INLINE void encode_weights(const Floats* factors, int64_t count, Weights& to) {
+    memcpy(to, factors, count * sizeof(Floats));
+  }
+
+  // What follows the span's end may be left from another sequence, even NaN, so it is not read.
+  template <int Rows, int Vectors>
+  static INLINE void weigh(Floats (&sums)[Rows][Vectors], const Weights* weights,
+                           const Span<Value>& span, int64_t first, const Span<Value>& ahead) {
+    const int64_t channels = span.pages[0].channels;
+    for_tile(sums, [&](int r, int v) { sums[r][v] = Floats{}; });
+    for (uint64_t t = 0, end = span.end - span.start; t < end; ++t) {
+      const Value* values = span.pages[t / kPageTokens].values() + t % kPageTokens * channels;
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        if (t % kPageTokens == 0) ahead.prefetch_values(t / kPageTokens, (first + v) * kLanes);
+        add(sums, v, values + (first + v) * kLanes, weights[0] + t, kSegmentTokens);
+      }
+    }
+  }
+
+ private:
+  template <int Rows, int Vectors>
+  static INLINE void add(Floats (&sums)[Rows][Vectors], int v, const Value* from,
+                         const float* factors, int64_t stride) {
+    if constexpr (kIsQuantized) {
+      Floats values = to_floats(Bits(__builtin_convertvector(load<Shorts16>(from), Ints)));
+      UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] += values * factors[r * stride];
+    } else {
+      Floats values = load<Floats>(from);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        sums[r][v] = multiply_add(sums[r][v], values, splat(factors[r * stride]));
+      }
+    }
+  }
+};
+
+// Both products are of bytes. Keys are stored as Linear's weights are, and values are signed.
+struct Int8Kv {
+  using Value = int8_t;
+  static constexpr bool kIsQuantized = true;
+
+  // A query is its levels, padded to a multiple of 64, and then their offsets.
+  static constexpr int64_t padded(int64_t channels) { return round_up(channels, 64); }
+  static constexpr int64_t query_bytes(int64_t channels) { return padded(channels) / 4 * 5; }
+
+  // It leaves the error of its rounding in `x`.
+  static INLINE float encode_query(Floats* x, int64_t count, void* to) {
+    const int64_t width = padded(count * kLanes);
+    auto* levels = static_cast<int8_t*>(to);
+    store(levels + width - 64, Bits{});
+    float step = round_inputs(x, count, levels);
+    find_offsets(levels, width, reinterpret_cast<uint32_t*>(levels + width));
+    for (int64_t i = 0; i < count; ++i) x[i] -= to_floats(rounded(x[i] * (1 / step))) * step;
+    return step;
+  }
+  static INLINE float encode_key(const Floats* x, int64_t count, Value* to) {
+    float step = bounded_step(x, count, magnitude, kLevelLength);
+    store_rounded(x, count, step, to);
+    for (int64_t c = 0; c < count * kLanes; c += kLanes)
+      store(to + c, load<Bytes16>(to + c) ^ -128);
+    return step;
+  }
+  static INLINE float encode_value(const Floats* x, int64_t count, Value* to) {
+    float step = step_size(peaks_of(x, count), 127);
+    store_rounded(x, count, step, to);
+    return step;
+  }
+
+  template <int Rows, int Vectors>
+  static INLINE void score(Floats (&scores)[Rows][Vectors], const void* queries,
+                           const Span<Value>& span, int64_t first, const Span<Value>& ahead) {
+    const int64_t channels = span.pages[0].channels;
+    auto* levels = static_cast<const int8_t*>(queries);
+    auto* offsets = reinterpret_cast<const uint32_t*>(levels + padded(channels));
+    const Value* keys[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) keys[v] = span.pages[first + v].keys();
+    Bits sums[Rows][Vectors];
+    multiply_levels(
+        sums, {levels, offsets, query_bytes(channels)}, channels,
+        [&](int64_t c, int v) { return load<Bits>(keys[v] + c * kPageTokens); },
+        [&](int64_t c) {
+          UNROLL for (int v = 0; v < Vectors; ++v) ahead.prefetch_keys(first + v, c);
+        });
+    for_tile(sums, [&](int r, int v) { scores[r][v] = to_floats(sums[r][v]); });
+  }
+
+  // The error of this is below that of the factors' levels.
+  template <int Count>
+  static INLINE void odds(Floats (&scores)[Count], float peak, float scale) {
+    UNROLL for (Floats& x : scores) x = (x - peak) * (scale * 1.44269504f);
+    rough_powers_of_two(scores);
+  }
+
+  // A token's factor is its level times its page's scale times the step. A page's levels sum to at
+  // most 258, so their products with the values fit in 16 bits, and those of all pages in 32.
+  static constexpr float kPageLevels = 250, kMostScale = 4096;
+  struct alignas(64) Weights {
+    uint8_t levels[kSegmentTokens];
+    uint32_t scales[kSegmentPages];
+    float step;
+  };
+
+  static INLINE void encode_weights(const Floats* factors, int64_t count, Weights& to) {
+    Floats pages[kSegmentPages];
+    UNROLL for (int i = 0; i < kSegmentPages; ++i) pages[i] = i < count ? factors[i] : Floats{};
+    Floats totals = lane_sums(pages);
+    to.step = step_size(totals, kPageLevels * (kMostScale - 1));
+    Bits scales = rounded(totals / (kPageLevels * to.step) + 0.501f);  // Upwards, and never to 0.
+    store(to.scales, widen_scales(Ints(scales)));
+    float inverses[kSegmentPages];
+    store(inverses, 1 / (to_floats(scales) * to.step));
+    for (int64_t i = 0; i < count; ++i) {
+      store(to.levels + i * kPageTokens, to_bytes(factors[i] * inverses[i]));
+    }
+  }
+
+  template <int Rows, int Vectors>
+  static INLINE void weigh(Floats (&out)[Rows][Vectors], const Weights* weights,
+                           const Span<Value>& span, int64_t first, const Span<Value>& ahead) {
+    const int64_t channels = span.pages[0].channels;
+    Bits sums[Rows][Vectors] = {};
+    for (int64_t i = 0; i < span.count; ++i) {
+      UNROLL for (int v = 0; v < Vectors; ++v) ahead.prefetch_values(i, (first + v) * kLanes);
+      const Value* values = span.pages[i].values() + first * 64;
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        Bits partials[1][Vectors] = {};
+        UNROLL for (int t = 0; t < kPageTokens; t += 4) {
+          Bits levels = splat_bits(weights[r].levels + i * kPageTokens + t);
+          UNROLL for (int v = 0; v < Vectors; ++v) {
+            Bits stored = load<Bits>(values + t * channels + v * 64);
+            partials[0][v] = dot_bytes(partials[0][v], levels, stored);
+          }
+        }
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          sums[r][v] = add_scaled(sums[r][v], partials[0][v], splat_bits(weights[r].scales + i));
+        }
+      }
+    }
+    for_tile(out, [&](int r, int v) { out[r][v] = to_floats(sums[r][v]) * weights[r].step; });
+  }
+};
 
 }  // namespace

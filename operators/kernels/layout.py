@@ -9,7 +9,8 @@ LANES = 16
 PANEL_COLUMNS = 32
 BLOCK_WIDTH = 64
 GROUP_WIDTH = 256  # Inputs that share a float scale.
-INT4_PART_WIDTH = 32  # Inputs that share a one-byte scale.
+INT4_RUN_WIDTH = 32  # Inputs that share a one-byte scale.
+INT8_HALF_LENGTH = 202.5  # Before rounding, no half of a part is longer; see byte_products.h.
 MAX_KEY_SIZE = 256  # Of a LinearAttention operator.
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "sigmoid": 5}
 ACTIVATIONS["clamped_swiglu"] = 6
@@ -27,6 +28,12 @@ def interleave(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
     panels = -(-len(gate) // LANES)  # numpy cannot infer it for an update of rank 0.
     halves = [padded(half, *multiples).reshape(panels, LANES, *rest) for half in (gate, up)]
     return np.concatenate(halves, axis=1).reshape(panels * PANEL_COLUMNS, *rest)
+
+
+def longest_halves(weights: np.ndarray) -> np.ndarray:
+    """The greatest Euclidean length of a half of a part, for each output of [inputs, outputs]."""
+    squares = np.square(weights).reshape(-1, LANES // 4, 2, 2, weights.shape[1])
+    return np.asarray(np.sqrt(squares.sum(axis=1).sum(axis=2).max(axis=(0, 1))))
 
 
 def pack_bias(bias: np.ndarray) -> np.ndarray:
@@ -51,14 +58,15 @@ def pack_int16(levels: NDArray[np.int16]) -> NDArray[np.uint8]:
 
 
 def pack_int8(levels: NDArray[np.int8]) -> NDArray[np.uint8]:
+    """The levels must keep to INT8_HALF_LENGTH."""
     return _blocks(_lanes(levels.view(np.uint8) ^ 0x80).swapaxes(0, 1), len(levels))
 
 
-def pack_int4(levels: NDArray[np.int8], part_scales: NDArray[np.int8]) -> NDArray[np.uint8]:
-    """Levels are from -8 to 7, and `part_scales` is [inputs / 32, outputs]."""
+def pack_int4(levels: NDArray[np.int8], run_scales: NDArray[np.int8]) -> NDArray[np.uint8]:
+    """Levels are from -8 to 7, and `run_scales` is [inputs / 32, outputs]."""
     lanes = _lanes((levels + 8).view(np.uint8))
     nibbles = (lanes[0::2] | lanes[1::2] << 4).swapaxes(0, 1)
-    parts = [_blocks(part, len(levels)) for part in (pack_scales(part_scales), nibbles)]
+    parts = [_blocks(part, len(levels)) for part in (pack_scales(run_scales), nibbles)]
     return np.concatenate(parts, axis=2)
 
 
@@ -72,7 +80,7 @@ def pack_mxfp4(codes: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> NDArra
 
     eights = np.ascontiguousarray(padded(codes, PANEL_COLUMNS, BLOCK_WIDTH // 2)).view("<u4")
     lanes = spread(eights & 0xFFFF) | spread(eights >> 16) << 4
-    parts = padded(exponents, PANEL_COLUMNS, BLOCK_WIDTH // INT4_PART_WIDTH), lanes
+    parts = padded(exponents, PANEL_COLUMNS, BLOCK_WIDTH // INT4_RUN_WIDTH), lanes
     panels = (part.reshape(-1, PANEL_COLUMNS, part.shape[1]).swapaxes(1, 2) for part in parts)
     return np.concatenate([_blocks(part, 8 * lanes.shape[1]) for part in panels], axis=2)
 

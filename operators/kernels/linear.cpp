@@ -11,7 +11,7 @@
 
 namespace {
 
-constexpr int64_t kInputsWorthATask = 4096;
+constexpr int64_t kInputsWorthATask = 4096, kMostRowsToSplit = 16;
 
 template <class Format>
 struct Linear {
@@ -60,15 +60,47 @@ struct Linear {
       float norm = options.norm ? inverse_rms(x.row(row), width, options.epsilon) : 1;
       matrix.prepare(x.row(row), norm, &inputs[row], rows);
     });
-    int64_t band_rows = matrix.band_rows(rows), panels = matrix.panels;
+    auto finish = [&](PanelRow* sums, int64_t first, int64_t count, int64_t panel) {
+      if (reduced) adapters.expand(reduced, rank_vectors, first, count, panel, sums);
+      matrix.write(sums, count, panel, y + first * outputs,
+                   residual.present() ? residual.row(first) : nullptr, residual.shape[1]);
+    };
+    int64_t panels = matrix.panels;
+    if (rows <= kMostRowsToSplit && panels < 2 * call.threads && matrix.groups > 1) {
+      return multiply_by_groups(inputs.data, finish);
+    }
+    int64_t band_rows = matrix.band_rows(rows, ceil_div(call.enough_tasks(), panels));
     call.parallel_for(ceil_div(rows, band_rows) * panels, [&](int64_t task) {
       int64_t first = task / panels * band_rows, panel = task % panels;
       int64_t count = lesser(band_rows, rows - first);
       PanelRow sums[kMostBandRows];
       matrix.multiply(&inputs[first], rows, count, panel, sums);
-      if (reduced) adapters.expand(reduced, rank_vectors, first, count, panel, sums);
-      matrix.write(sums, count, panel, y + first * outputs,
-                   residual.present() ? residual.row(first) : nullptr, residual.shape[1]);
+      finish(sums, first, count, panel);
+    });
+    return nullptr;
+  }
+
+  // For few rows on many threads, each group of a panel is a task. Their terms are then added in
+  // the usual order, so the bits are the same.
+  template <class Finish>
+  Error multiply_by_groups(const typename Format::Inputs* inputs, Finish finish) const {
+    const int64_t groups = matrix.groups;
+    Scratch<PanelRow> terms(matrix.panels * groups * rows);
+    if (!terms.data) return kOutOfMemory;
+    call.parallel_for(matrix.panels * groups, [&](int64_t task) {
+      int64_t panel = task / groups, group = task % groups;
+      memset(&terms[task * rows], 0, rows * sizeof(PanelRow));
+      matrix.add_group(inputs + group * rows, rows, panel, group, &terms[task * rows]);
+    });
+    int64_t run = ceil_div(kValuesWorthATask, groups * rows * kPanelColumns);
+    call.for_each(matrix.panels, run, [&](int64_t panel) {
+      PanelRow sums[kMostRowsToSplit];
+      matrix.fill_with_bias(sums, rows, panel);
+      for (int64_t at = 0; at < groups * rows; ++at) {
+        const PanelRow& term = terms[panel * groups * rows + at];
+        UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[at % rows][v] += term[v];
+      }
+      finish(sums, 0, rows, panel);
     });
     return nullptr;
   }

@@ -82,7 +82,7 @@ struct LinearAttention : RecurrentInputs {
     call.parallel_for(sequences * heads * parts, [&](int64_t task) {
       int64_t sequence = task / parts / heads, head = task / parts % heads;
       int64_t first = task % parts * kVectorsOfATask;
-      in_vectors(lesser(kVectorsOfATask, vectors - first),
+      in_vectors(0, lesser(kVectorsOfATask, vectors - first),
                  [&]<int Vectors>(int64_t v) { scan<Vectors>(sequence, head, first + v); });
       finish_streaming();
     });

@@ -9,12 +9,17 @@
 #pragma once
 
 #include "linear_formats.h"
-#include "mxfp4.h"
+#include "nibble_formats.h"
 
 namespace {
 
 // A band is the rows of one task. They should stay in the L2 cache while its weights stream past.
 constexpr int64_t kMostBandRows = 128, kLeastBandRows = 32, kBandBytes = 384 << 10;
+
+// Large enough that a lone row is usually encoded and summed without waking other threads.
+constexpr int64_t kValuesWorthATask = 16384;
+// From this many rows on, it pays to unpack 4-bit weights once for all of their tiles.
+constexpr int64_t kLeastRowsToUnpack = 3 * kTileRows;
 
 struct MatrixOptions {
   int64_t width, outputs, activation;
@@ -51,11 +56,11 @@ struct Matrix : MatrixOptions {
     return is_known ? nullptr : "activation must be from 0 to 5, or if gated 6";
   }
 
-  // The size of bands that share these rows evenly.
-  int64_t band_rows(int64_t rows) const {
+  // The size of at least so many bands that share these rows evenly, if each then has a whole tile.
+  int64_t band_rows(int64_t rows, int64_t least_bands = 1) const {
     int64_t fitting = kBandBytes / (groups * sizeof(Inputs)) / kTileRows * kTileRows;
-    int64_t bands = ceil_div(rows, lesser(greater(fitting, kLeastBandRows), kMostBandRows));
-    return round_up(ceil_div(rows, bands), kTileRows);
+    int64_t bands = ceil_div(rows, clamped(fitting, kLeastBandRows, kMostBandRows));
+    return round_up(ceil_div(rows, greater(bands, least_bands)), kTileRows);
   }
 
   // Encodes one row, times `norm`. Its groups lie `stride` apart, so that the rows of a tile are
@@ -107,29 +112,48 @@ struct Matrix : MatrixOptions {
     }
   }
 
+  void fill_with_bias(PanelRow* sums, int64_t count, int64_t panel) const {
+    for (int64_t r = 0; r < count; ++r) memcpy(sums[r], bias.row(panel), sizeof *sums);
+  }
+
+  // Sets `sums` to the bias plus the rows' products with one panel.
   void multiply(const Inputs* inputs, int64_t stride, int64_t count, int64_t panel,
                 PanelRow* sums) const {
-    for (int64_t r = 0; r < count; ++r) {
-      memcpy(sums[r], static_cast<const float*>(bias.data) + panel * kPanelColumns, sizeof *sums);
+    fill_with_bias(sums, count, panel);
+    for (int64_t group = 0; group < groups; ++group) {
+      add_group(inputs + group * stride, count, panel, group, sums);
     }
-    int64_t passes = ceil_div(count, kTileRows) * kPanelVectors / kTileVectors;
-    int64_t share = ceil_div(Format::kBlockBytes * kPrefetchWidth / kBlockWidth, passes);
-    auto* data = static_cast<const uint8_t*>(weights.data) + panel * blocks * Format::kBlockBytes;
-    for (int64_t group = 0; group < groups; ++group, inputs += stride) {
-      Weights slab = {data, nullptr, blocks_of(group)};
-      if constexpr (Format::kHasScales) {
-        slab.scales = static_cast<float*>(scales.data) + (panel * groups + group) * kPanelColumns;
-        __builtin_prefetch(slab.scales), __builtin_prefetch(slab.scales + kLanes);
-      }
-      Prefetcher ahead = {uintptr_t(data) + kGroupBlocks * Format::kBlockBytes, share};
+  }
+
+  // Adds one term to each sum: its row's products with one group of the panel.
+  void add_group(const Inputs* inputs, int64_t count, int64_t panel, int64_t group,
+                 PanelRow* sums) const {
+    int64_t block = panel * blocks + group * kGroupBlocks;
+    Weights slab = {static_cast<const uint8_t*>(weights.data) + block * Format::kBlockBytes,
+                    nullptr, blocks_of(group)};
+    if constexpr (Format::kHasScales) {
+      slab.scales = static_cast<float*>(scales.data) + (panel * groups + group) * kPanelColumns;
+      __builtin_prefetch(slab.scales), __builtin_prefetch(slab.scales + kLanes);
+    }
+    int32_t passes = ceil_div(count, kTileRows) * kPanelVectors / kTileVectors;
+    int32_t bytes = Format::kBlockBytes * kPrefetchWidth / kBlockWidth;
+    Prefetcher ahead = {uintptr_t(slab.data) + kGroupBlocks * Format::kBlockBytes,
+                        (bytes + passes - 1) / passes};
+    auto add_tiles = [&](const auto&... source) {
       for (int64_t r = 0; r < count; r += kTileRows) {
         for (int first = 0; first < kPanelVectors; first += kTileVectors) {
           with_constant(lesser(kTileRows, count - r), [&]<int Rows>() {
-            Format::template multiply<Rows>(inputs + r, slab, first, ahead, sums + r);
+            Format::template multiply<Rows>(inputs + r, slab, first, ahead, sums + r, source...);
           });
         }
       }
-      data += slab.blocks * Format::kBlockBytes;
+    };
+    if constexpr (Format::kBlockBytes != kNibbleBlockBytes) {
+      add_tiles();
+    } else if (typename Format::Packed packed = {slab.data}; count < kLeastRowsToUnpack) {
+      add_tiles(packed);
+    } else {
+      add_tiles(UnpackedNibbles(packed, slab.blocks));
     }
   }
 

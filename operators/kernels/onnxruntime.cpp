@@ -16,12 +16,14 @@ struct Operator : CustomOp {
   Kernel Isa::* kernel;
   size_t required_inputs, inputs;
   int input_types[Call::kMaxInputs];
+  int64_t threads = 1;  // Of the session that it is registered for.
 };
 
 struct Node {
   const Api* api;
   Kernel kernel;
   Attributes attributes;
+  int64_t threads;
 };
 
 struct Run {
@@ -51,7 +53,7 @@ Status create_node(const CustomOp* op, const Api* api, Handle info, void** resul
   if (!isa) return CreateStatus(api, kInvalidArgument, "this CPU cannot run TOKENLOOM_ISA");
   Node* node = static_cast<Node*>(*result = malloc(sizeof(Node)));
   if (!node) return CreateStatus(api, kInvalidArgument, kOutOfMemory);
-  *node = {api, isa->*self(op).kernel, read_attributes(api, info)};
+  *node = {api, isa->*self(op).kernel, read_attributes(api, info), self(op).threads};
   return nullptr;
 }
 
@@ -89,7 +91,7 @@ void run_tasks(void* host, void (*task)(void*, size_t), size_t count, void* stat
 Status compute(void* state, Handle context) {
   const Node& node = *static_cast<Node*>(state);
   Run run = {node.api, context, nullptr};
-  Call call = {node.attributes, {}, &run, make_output, run_tasks};
+  Call call = {node.attributes, {}, &run, make_output, run_tasks, node.threads};
   size_t count = 0;
   TRY(KernelContext_GetInputCount(node.api, context, &count));
   for (int index = 0; index < lesser(count, Call::kMaxInputs); ++index) {
@@ -137,12 +139,21 @@ constexpr Operator kOperators[] = {
 
 }  // namespace
 
-// The domain must outlive every session that uses it, so it is never released.
+// The domain and its operators must outlive every session that uses them, so they are never
+// released. ONNX Runtime does not tell an operator its threads, so the session's options do.
 EXPORT Status RegisterCustomOps(Handle options, const ApiBase* base) {
   const Api* api = base->GetApi(kVersion);
   Handle domain = nullptr;
   TRY(CreateCustomOpDomain(api, "tokenloom", &domain));
-  for (const Operator& op : kOperators) TRY(CustomOpDomain_Add(api, domain, &op));
+  char threads[16];
+  size_t size = sizeof threads;
+  TRY(GetSessionConfigEntry(api, options, "tokenloom.threads", threads, &size));
+  for (const Operator& op : kOperators) {
+    auto* own = static_cast<Operator*>(malloc(sizeof op));
+    if (!own) return CreateStatus(api, kInvalidArgument, kOutOfMemory);
+    *own = op, own->threads = greater(1, atoi(threads));
+    TRY(CustomOpDomain_Add(api, domain, own));
+  }
   return AddCustomOpDomain(api, options, domain);
 }
 

@@ -65,6 +65,7 @@ constexpr Function<91, Status, Handle, size_t, const int64_t*, size_t, Handle*>
     KernelContext_GetOutput;
 constexpr Function<93, void, Status> ReleaseStatus;
 constexpr Function<99, void, Handle> ReleaseTensorTypeAndShapeInfo;
+constexpr Function<238, Status, Handle, const char*, char*, size_t*> GetSessionConfigEntry;
 constexpr Function<274, Status, Handle, void (*)(void*, size_t), size_t, size_t, void*>
     KernelContext_ParallelFor;
 

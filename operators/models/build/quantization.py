@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from operators.kernels import layout
-from operators.kernels.layout import BLOCK_WIDTH, GROUP_WIDTH, INT4_PART_WIDTH, PANEL_COLUMNS
+from operators.kernels.layout import BLOCK_WIDTH, GROUP_WIDTH, INT4_RUN_WIDTH, PANEL_COLUMNS
 from operators.machine.cpus import available_cpus
 from operators.models.build.eager import matmul
 from operators.models.build.feedback import covariance, feedback_matrix
@@ -27,7 +27,7 @@ _SPAN_WIDTH = 1024
 _DAMPING = 0.5
 _VITAL_WEIGHT = 8  # A vital row counts as this many typical ones, whatever its length.
 # A group's scale is fixed before feedback moves its weights, so its parts' scales leave room.
-_USUAL_PART_SCALE = 100
+_USUAL_RUN_SCALE = 100
 _INT16_LENGTH = 32700  # Of a group's levels; see Int16 in linear_formats.h.
 _LEVELS_OF_PEAK = (-9, -8.5, -8, -7.5, -7)
 
@@ -185,7 +185,8 @@ def _round_to_int16(group: Floats) -> _Rounded:
 
 
 def _round_to_int8(group: Floats) -> _Rounded:
-    scales = _scale_for(group, 127)
+    longest = layout.longest_halves(group)
+    scales = np.maximum(_scale_for(group, 127), longest / layout.INT8_HALF_LENGTH)
     return layout.pack_int8(np.rint(group / scales).astype(np.int8)), scales
 
 
@@ -195,7 +196,7 @@ def _round_to_int4(groups: list[Floats], feedback: Floats) -> list[_Rounded]:
     for first, group in zip(range(0, len(feedback), GROUP_WIDTH), groups, strict=True):
         shares = feedback[first : first + len(group)]
         wanted = group + matmul(shares[:, :first], errors[:first]) if first else group
-        scales = _scale_for(wanted, 8 * _USUAL_PART_SCALE)
+        scales = _scale_for(wanted, 8 * _USUAL_RUN_SCALE)
         blocks = []
         for start in range(0, len(group), BLOCK_WIDTH):
             block, earlier = slice(start, start + BLOCK_WIDTH), slice(first, first + start)
@@ -211,7 +212,7 @@ def _round_to_int4(groups: list[Floats], feedback: Floats) -> list[_Rounded]:
 
 def _round_block(block: Floats) -> tuple[NDArray[np.uint8], Floats]:
     """Its packed form, and the values that this stands for."""
-    parts = block.reshape(-1, INT4_PART_WIDTH, block.shape[1])
+    parts = block.reshape(-1, INT4_RUN_WIDTH, block.shape[1])
     scales = np.rint(_best_int4_scales(parts)).clip(-127, 127)
     scales[scales == 0] = 1
     levels = np.rint(parts / scales[:, None]).clip(-8, 7)

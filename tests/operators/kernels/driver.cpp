@@ -2,12 +2,15 @@
 // under the sanitizers. Each tensor is an allocation of its exact size. conftest.py is the other
 // end.
 
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "isa.h"
 
 namespace {
+
+constexpr size_t kStackBytes = 8 << 20;  // Code that is not optimized takes much of it.
 
 void receive(void* to, size_t bytes) {
   if (fread(to, 1, bytes, stdin) != bytes) abort();
@@ -19,9 +22,33 @@ float* make_output(void* host, int64_t rows, int64_t columns) {
   return static_cast<float*>(output.data);
 }
 
-// Backwards, since no task may rely on the order.
+int64_t threads, most_tasks;
+
+// Neighbouring tasks go to different threads, so that ThreadSanitizer sees any that overlap. Each
+// thread goes backwards, since no task may rely on the order.
 void run_tasks(void*, void (*task)(void*, size_t), size_t count, void* state) {
-  while (count--) task(state, count);
+  struct Worker {
+    pthread_t thread;
+    void (*task)(void*, size_t);
+    void* state;
+    int64_t last;
+  };
+  auto work = [](void* own) -> void* {
+    const Worker& worker = *static_cast<Worker*>(own);
+    for (int64_t at = worker.last; at >= 0; at -= threads) worker.task(worker.state, at);
+    return nullptr;
+  };
+  most_tasks = greater(most_tasks, count);
+  pthread_attr_t options;
+  pthread_attr_init(&options);
+  pthread_attr_setstacksize(&options, kStackBytes);
+  const int64_t started = lesser(threads, count);
+  Scratch<Worker> workers(started);
+  for (int64_t n = 0; n < started; ++n) {
+    workers[n] = {{}, task, state, int64_t(count) - 1 - n};
+    if (pthread_create(&workers[n].thread, &options, work, &workers[n])) abort();
+  }
+  for (int64_t n = 0; n < started; ++n) pthread_join(workers[n].thread, nullptr);
 }
 
 Kernel kernel_named(const char* name) {
@@ -37,7 +64,8 @@ Kernel kernel_named(const char* name) {
 
 int main(int, char** argv) {
   Tensor output;
-  Call call = {{}, {}, &output, make_output, run_tasks};
+  threads = atoi(argv[2]);
+  Call call = {{}, {}, &output, make_output, run_tasks, threads};
   int64_t bytes[Call::kMaxInputs];
   receive(&call.attributes, sizeof call.attributes);
   for (int n = 0; n < Call::kMaxInputs; ++n) {
@@ -51,6 +79,7 @@ int main(int, char** argv) {
   if (error) {
     fputs(error, stdout);
   } else {
+    fwrite(&most_tasks, sizeof most_tasks, 1, stdout);
     fwrite(output.shape, sizeof(int64_t), 2, stdout);
     fwrite(call.inputs[1].data, 1, bytes[1], stdout);
     fwrite(output.data, sizeof(float), output.shape[0] * output.shape[1], stdout);

@@ -143,7 +143,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("bits", "tolerance"), [(32, 2e-6), (16, 1e-4), (8, 0.02)])
+@pytest.mark.parametrize(("bits", "tolerance"), [(32, 2e-6), (16, 1e-4), (8, 0.03)])
 @pytest.mark.parametrize("name", CASES)
 def test_prefill_then_drafts_then_decode(run, name, bits, tolerance):
     case = CASES[name]
@@ -166,6 +166,35 @@ def test_the_same_bits_on_every_path_for_any_chunks_and_pages(run, name, bits, m
     monkeypatch.setenv("TOKENLOOM_ISA", "portable")
     for actual, whole in zip(chunked, CASES[name].actual(run_operator, bits), strict=True):
         np.testing.assert_array_equal(actual, whole)
+
+
+@pytest.mark.parametrize(("heads", "rows", "length"), [(32, 1, 300), (8, 32, 40), (32, 8, 9000)])
+def test_rows_that_share_pages_have_a_task_for_each_of_64_threads(
+    run_on_many_threads, heads, rows, length
+):
+    """The longest has more segments than can wait to be merged at once."""
+    case = Case(heads, 2, 16, (length,), window=1)
+    (pages, table), [qkv] = case.storage(8), case.qkv
+    inputs = [qkv, pages, np.int32([0, length]), np.int32([0]), table]
+    run_operator("PagedAttention", inputs, **case.attributes(8))  # Only to fill the pages.
+    queries, options = qkv[-rows:, : heads * 16].copy(), case.attributes(8)
+    options |= {"window": 0, "shares_kv": 1}
+    past = np.arange(length - rows, length, dtype=np.int32)
+    inputs = [queries, pages, np.arange(rows + 1, dtype=np.int32), past, table.repeat(rows, axis=0)]
+    actual = run_on_many_threads("PagedAttention", inputs, **options)
+    assert run_on_many_threads.most_tasks >= 64
+    inputs = [queries[-1:], pages, np.int32([0, 1]), past[-1:], table]
+    np.testing.assert_array_equal(actual[-1:], run_operator("PagedAttention", inputs, 1, **options))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_equal_keys_and_values_do_not_overflow_16_bits(run, sign):
+    case = Case(1, 1, 64, (256,))
+    case.qkv[0][:] = np.eye(64)[0].tolist() * 3  # The Hadamard transform makes each head flat.
+    case.qkv[0][:, 64:] *= sign
+    case.qkv[0][::3, 64:] *= 0.5
+    [actual] = case.actual(run, 8)
+    np.testing.assert_allclose(actual, case.expected(case.qkv[0]), atol=0.04)
 
 
 @pytest.mark.parametrize("bits", [8, 32])

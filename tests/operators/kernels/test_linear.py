@@ -14,6 +14,7 @@ from operators.models.weights.mxfp4 import Mxfp4Linear
 
 # Rows, inputs and outputs: short tiles, blocks, groups and panels, and several bands of rows.
 SHAPES = [(1, 1, 1), (2, 37, 33), (3, 576, 64), (13, 449, 47), (15, 128, 95), (134, 260, 31)]
+INPUT_LENGTH = 158.5  # As in byte_products.h.
 ACTIVATIONS = {
     "silu": lambda x: x / (1 + np.exp(-x)),
     "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)),
@@ -26,34 +27,36 @@ def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
-def rounded_as_the_kernel_does(group):
+def rounded_as_the_kernel_does(group, bits):
     """[inputs, rows], after the Hadamard transform."""
     group = hadamard(group)
     peaks = np.maximum(np.abs(group).max(axis=0), np.abs(group[::2] + group[1::2]).max(axis=0))
+    if bits == 8:
+        peaks = np.maximum(peaks, layout.longest_halves(group) * (127 / INPUT_LENGTH))
     step = np.maximum(peaks, 1e-20) / 127
     return np.rint(group * (1 / step)) * step.astype(np.float64)
 
 
 def integer_case(x, outputs, bits, levels=None):
-    """The operator's inputs for random integer weights, and the product that they must give."""
+    """The operator's inputs for integer weights, and the product that they must give."""
     rng, wide = np.random.default_rng(0), layout.padded(x, 1, 64)
     shape, half = (wide.shape[1], outputs + -outputs % 32), 2 ** (bits - 1)
     levels = (
-        rng.integers(-half, half, shape, np.int8)
-        if levels is None
-        else np.full(shape, levels, np.int8)
+        rng.integers(-half, half, shape) if levels is None else np.resize(levels, shape[::-1]).T
     )
+    shrinking = np.minimum(1, layout.INT8_HALF_LENGTH / layout.longest_halves(levels))
+    levels = np.rint(levels * shrinking).astype(np.int8)
     scales = normal(-(-shape[0] // 256), shape[1])
     weights = levels * scales.repeat(256, axis=0)[: shape[0]].astype(np.float64)
     if bits == 4:
-        part_scales = rng.integers(-128, 128, (shape[0] // 32, shape[1]), np.int8)
-        packed = layout.pack_int4(levels, part_scales)
-        weights *= part_scales.repeat(32, axis=0)
+        run_scales = rng.integers(-128, 128, (shape[0] // 32, shape[1]), np.int8)
+        packed = layout.pack_int4(levels, run_scales)
+        weights *= run_scales.repeat(32, axis=0)
     else:
         packed = layout.pack_int8(levels)
     transform = np.stack([np.zeros(shape[0]), np.ones(shape[0])], dtype=np.float32)
     groups = np.split(wide.T, range(256, shape[0], 256))
-    product = np.concatenate([rounded_as_the_kernel_does(group) for group in groups]).T @ weights
+    product = np.concatenate([rounded_as_the_kernel_does(g, bits) for g in groups]).T @ weights
     bias = layout.pack_bias(np.zeros(outputs, np.float32))
     return [x, packed, bias, layout.pack_scales(scales), transform], product[:, :outputs]
 
@@ -74,12 +77,23 @@ def test_integer_products_are_exact(run, bits):
         assert_close(run("Linear", inputs, bits=bits, out_features=outputs), expected, 1e-6)
 
 
-@pytest.mark.parametrize(("bits", "level"), [(8, 127), (8, -128), (4, 7), (4, -8)])
-def test_the_largest_sums_do_not_overflow_16_bits(run, bits, level):
-    x = np.zeros((5, 256), np.float32)  # These become constant rows, and alternating ones.
-    x[0, 0], x[1, 0], x[2, 1], x[3, :2] = 1, -1, 1, 1
-    inputs, expected = integer_case(x, 32, bits, level)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_largest_sums_do_not_overflow_16_bits(run, bits):
+    # The sums are largest where a row, after its Hadamard transform, is parallel to a column.
+    patterns = [[1], [1, -1], [1, 0], [1, 1, *[0] * 14], [1, -1, 0, 0, 1, *[0] * 11]]
+    patterns = np.float32([np.resize(pattern, 256) for pattern in patterns])
+    patterns = np.concatenate([patterns, -patterns])
+    half = 2 ** (bits - 1)
+    levels = (patterns * half).clip(-half, half - 1)
+    inputs, expected = integer_case(hadamard(patterns.T).T.copy(), 32, bits, levels)
     assert_close(run("Linear", inputs, bits=bits, out_features=32), expected, 1e-6)
+
+
+def test_the_builder_keeps_a_column_of_equal_weights_from_overflowing(run):
+    quantizer = Quantizer(np.zeros((1, 256), "f"), np.ones(256, "f"), 8)
+    rows = np.float32([[1], [-1]]) * np.eye(256, dtype="f")[0]  # The transform makes them flat.
+    matrix = quantizer.pack(Linear(rows))
+    assert_close(run("Linear", [rows, *matrix], bits=8, out_features=2), rows @ rows.T, 0.01)
 
 
 def test_the_largest_int16_levels_and_sums_do_not_overflow(run):
@@ -130,6 +144,17 @@ def test_a_row_has_the_same_bits_on_every_path_and_among_any_rows(run, bits, mon
         [alone] = run_operator("Linear", [x[row : row + 1], *matrix], 1, **options)
         assert np.isfinite(alone).all()
         np.testing.assert_array_equal(together[row], alone)
+
+
+@pytest.mark.parametrize(("rows", "width", "outputs"), [(1, 1024, 1024), (64, 256, 256)])
+def test_a_small_matrix_has_a_task_for_each_of_64_threads(
+    run_on_many_threads, rows, width, outputs
+):
+    inputs, _ = integer_case(normal(rows, width), outputs, 8)
+    actual = run_on_many_threads("Linear", inputs, bits=8, out_features=outputs)
+    assert run_on_many_threads.most_tasks >= 64
+    on_one_thread = run_operator("Linear", inputs, 1, bits=8, out_features=outputs)
+    np.testing.assert_array_equal(actual, on_one_thread)
 
 
 def test_no_rows_give_no_rows(run):

@@ -1,0 +1,150 @@
+// The softmax of a tile of queries over one segment, and the sum of the values that it weighs.
+#pragma once
+
+#include "attention_inputs.h"
+#include "key_means.h"
+
+namespace {
+
+// Most of a query's attention goes to the first page and to this many before its own. For those,
+// what 8 bits have left of the query is multiplied too.
+constexpr int64_t kRefinedPages = 7;
+
+// Neighbouring queries of one sequence and one KV head, which share one read of its KV.
+// Queries are numbered by KV head, then token, then place in the head's group.
+struct Tile {
+  int64_t sequence, kv_head, first_query, rows;
+  int64_t positions[kTileRows];
+
+  int64_t last_position() const { return positions[rows - 1]; }
+};
+
+template <class Format>
+struct TileAttention : AttentionInputs<Format> {
+  using Base = AttentionInputs<Format>;
+  using Base::channels, Base::first_visible;
+  using Pages = Span<typename Format::Value>;
+  using Scores = Floats[kTileRows][kSegmentPages];
+
+  const int64_t vectors = channels / kLanes, queries = Base::tokens * Base::heads;
+  const int64_t query_bytes = Format::query_bytes(channels);
+  // All queries, and then for 8 bits what their rounding has left of them.
+  static constexpr int kCopies = sizeof(typename Format::Value) == 1 ? 2 : 1;
+  Scratch<char> encoded{kCopies * queries * query_bytes};
+  Scratch<float> query_scales{kCopies * queries};
+  KeyMeans<Format> means{*this};
+
+  bool has_memory() const { return encoded.data && query_scales.data && means.has_memory(); }
+
+  // It overwrites `head`.
+  void encode_query(int64_t query, Floats* head) const {
+    means.keep_query(query, head);
+    Base::spread(head);
+    for (int64_t at = query; at < kCopies * queries; at += queries) {
+      float step = Format::encode_query(head, vectors, &encoded[at * query_bytes]);
+      query_scales[at] = Base::options.scale * Base::hadamard_scale() * step;
+    }
+  }
+
+  // It has no pages if the tile sees none of the segment.
+  void find_span(const Tile& tile, int64_t segment, Pages& span) const {
+    span.start = greater(segment * kSegmentTokens,
+                         first_visible(tile.positions[0]) / kPageTokens * kPageTokens);
+    span.end = lesser((segment + 1) * kSegmentTokens, tile.last_position() + 1);
+    span.count = greater(0, ceil_div(span.end - span.start, kPageTokens));
+    for (int64_t i = 0; i < span.count; ++i) {
+      span.pages[i] = Base::page(tile.sequence, span.start / kPageTokens + i, tile.kv_head);
+    }
+  }
+
+  // Writes a softmax and `vectors` sums for each of the tile's rows.
+  void attend(const Tile& tile, const Pages& span, const Pages& ahead, Softmax* softmaxes,
+              Floats* sums) const {
+    Scores scores;
+    score(tile, tile.first_query, span, 0, span.count, ahead, scores);
+    if constexpr (kCopies > 1) refine(tile, span, scores);
+    means.add_scores(tile.kv_head, tile.first_query, tile.rows, query_scales.data, span.start,
+                     span.count, scores);
+    alignas(64) typename Format::Weights weights[kTileRows];
+    for (int r = 0; r < tile.rows; ++r) {
+      float scale = query_scales[tile.first_query + r];
+      softmaxes[r] = softmax(scores[r], scale, span, tile.positions[r]);
+    }
+    for (int r = 0; r < tile.rows; ++r) Format::encode_weights(scores[r], span.count, weights[r]);
+    with_constant(tile.rows, [&]<int Rows>() {
+      in_vectors(0, vectors, [&]<int Vectors>(int64_t first) {
+        Floats found[Rows][Vectors];
+        Format::weigh(found, weights, span, first, ahead);
+        for_tile(found, [&](int r, int v) { sums[r * vectors + first + v] = found[r][v]; });
+      });
+    });
+  }
+
+  // For the span's pages from `first` up to `end`.
+  void score(const Tile& tile, int64_t query, const Pages& span, int64_t first, int64_t end,
+             const Pages& ahead, Scores& scores) const {
+    with_constant(tile.rows, [&]<int Rows>() {
+      in_vectors(first, end, [&]<int Vectors>(int64_t i) {
+        Floats found[Rows][Vectors];
+        Format::score(found, &encoded[query * query_bytes], span, i, ahead);
+        for_tile(found, [&](int r, int v) {
+          scores[r][i + v] = found[r][v] * load<Floats>(span.pages[i + v].key_scales());
+        });
+      });
+    });
+  }
+
+  void refine(const Tile& tile, const Pages& span, Scores& scores) const {
+    const int64_t first_page = span.start / kPageTokens;
+    auto first_near = [&](int r) {
+      return tile.positions[r] / kPageTokens - kRefinedPages - first_page;
+    };
+    auto add_rests = [&](int64_t first, int64_t end) {
+      if (first >= end) return;
+      Scores rests;
+      score(tile, queries + tile.first_query, span, first, end, Pages(), rests);
+      for (int64_t r = 0, query = tile.first_query; r < tile.rows; ++r, ++query) {
+        float share = query_scales[queries + query] / query_scales[query];
+        for (int64_t i = first; i < end; ++i) {
+          if (i >= first_near(r) || first_page + i == 0) scores[r][i] += rests[r][i] * share;
+        }
+      }
+    };
+    if (first_page == 0 && first_near(0) > 0) add_rests(0, 1);
+    add_rests(greater(0, first_near(0)), span.count);
+  }
+
+  // Turns one query's scores into the factors of the stored values. What it cannot see may be left
+  // from another sequence, even NaN, so it is replaced, not multiplied.
+  Softmax softmax(Floats* scores, float scale, const Pages& span, int64_t position) const {
+    const int32_t low = first_visible(position) - span.start, high = position - span.start;
+    const int64_t count = span.count;
+    auto compute = [&](auto masked) {
+      Floats peaks = splat(-__builtin_inff()), sums = {};
+      for (int64_t i = 0; i < count; ++i) {
+        peaks = maximum(peaks, masked(i, scores[i], -__builtin_inff()));
+      }
+      float peak = lane_maximum(peaks);
+      // One page's operations wait for each other, so two pages are interleaved.
+      in_vectors<2>(0, count, [&]<int Count>(int64_t first) {
+        Floats odds[Count];
+        UNROLL for (int n = 0; n < Count; ++n) odds[n] = scores[first + n];
+        Format::odds(odds, peak, scale);
+        UNROLL for (int64_t n = 0, i = first; n < Count; ++n, ++i) {
+          sums += masked(i, odds[n], 0);
+          scores[i] = masked(i, odds[n] * load<Floats>(span.pages[i].value_scales()), 0);
+        }
+      });
+      return Softmax{peak * scale, lane_sum(sums)};
+    };
+    if (low <= 0 && count * kPageTokens <= high + 1) {  // It sees the whole span.
+      return compute([](int64_t, Floats x, float) { return x; });
+    }
+    return compute([&](int32_t i, Floats x, float otherwise) {
+      Bits distance = Bits(kLaneIndex + (i * kPageTokens - low));
+      return distance <= uint32_t(high - low) ? x : splat(otherwise);
+    });
+  }
+};
+
+}  // namespace

@@ -1,0 +1,117 @@
+// Products of rows of int8 inputs with columns of stored bytes, for Linear and for attention.
+//
+// x86 without VNNI is much quicker if it can add products in 16 bits. So the rounding keeps two
+// bounds on every CPU, and the sums are then exact on all of them:
+//   - Two neighbouring inputs sum to at most 128, so two products never saturate.
+//   - A half of a part has a bounded Euclidean length, in the inputs and in the stored levels. By
+//     the Cauchy-Schwarz inequality, the sum of its products fits in 16 bits.
+// A part is 16 neighbours. One half has the first two of each four, and the other has the rest.
+#pragma once
+
+#include "functions.h"
+#include "partial_sums.h"
+
+namespace {
+
+constexpr int kPartWidth = kLanes;
+// Rounding adds at most 1.5 to each, and the product must stay below 2^15. After a Hadamard
+// transform, few halves are longer than this anyway. layout.py has the same bound for weights.
+constexpr float kInputLength = 158.5f, kLevelLength = 202.5f;
+
+INLINE Floats pair_peaks(Floats x) { return maximum(magnitude(x), magnitude(x + swapped<1>(x))); }
+
+// The smallest step with which no peak is over 127 levels, and no half is longer than `length`.
+template <class Peaks>
+INLINE float bounded_step(const Floats* x, int64_t count, Peaks peaks_of, float length) {
+  Floats peaks = {}, squares = {};
+  UNROLL for (int64_t i = 0; i < count; ++i) {
+    Floats sums = x[i] * x[i];
+    sums += swapped<8>(sums), sums += swapped<4>(sums), sums += swapped<1>(sums);
+    peaks = maximum(peaks, peaks_of(x[i])), squares = maximum(squares, sums);
+  }
+  float longest = __builtin_sqrtf(lane_maximum(squares));
+  return step_size(maximum(peaks, splat(longest * (127 / length))), 127);
+}
+
+INLINE void store_rounded(const Floats* x, int64_t count, float step, int8_t* to) {
+  float inverse = 1 / step;
+  UNROLL for (int64_t i = 0; i < count; ++i) store(to + i * kLanes, to_bytes(x[i] * inverse));
+}
+
+// These round `count` parts of inputs, and return their step.
+INLINE float round_inputs(const Floats* x, int64_t count, int8_t* levels) {
+  float step = bounded_step(x, count, pair_peaks, kInputLength);
+  store_rounded(x, count, step, levels);
+  return step;
+}
+
+// Products with 4-bit weights are small, so they need only the bound on pairs.
+INLINE float round_pairs(const Floats* x, int64_t count, int8_t* levels) {
+  Floats peaks = {};
+  UNROLL for (int64_t i = 0; i < count; ++i) peaks = maximum(peaks, pair_peaks(x[i]));
+  float step = step_size(peaks, 127);
+  store_rounded(x, count, step, levels);
+  return step;
+}
+
+// The partial sums that cancel a zero point, for each part of 64 inputs. They are in lanes 0, 4, 8
+// and 12. `products` has the inputs' products with that zero point.
+INLINE Bits part_offsets(Bits products) {
+  products = add_partials(products, swapped<1>(products));
+  return negate_partial(add_partials(products, swapped<2>(products)));
+}
+
+// Finds what `multiply_levels` starts from: one offset for each part, or one for all of them if the
+// partial sums have 32 bits. `levels` is padded with zeros to a multiple of 64.
+INLINE void find_offsets(const int8_t* levels, int64_t width, uint32_t* offsets) {
+  Bits zero_points = 0x80808080 + Bits{}, total = {};
+  UNROLL for (int64_t at = 0; at < width; at += 64) {
+    if constexpr (kHasHalves) {
+      Bits found = part_offsets(dot_levels(Bits{}, zero_points, load<Bits>(levels + at)));
+      store(offsets + at / kPartWidth, __builtin_shufflevector(found, found, 0, 4, 8, 12));
+    } else {
+      total = dot_levels(total, zero_points, load<Bits>(levels + at));
+    }
+  }
+  if constexpr (!kHasHalves) offsets[0] = -lane_sum(total);
+}
+
+// Rows of rounded inputs and their offsets, which lie `stride` bytes apart.
+struct InputRows {
+  const int8_t* levels;
+  const uint32_t* offsets;
+  int64_t stride;
+
+  INLINE Bits offset(int row, int64_t index) const {
+    return splat_bits(reinterpret_cast<const char*>(offsets + index) + row * stride);
+  }
+};
+
+// Sets `sums` to the rows' products with stored levels, whose zero point is 128. `levels(k, v)` is
+// the vector v of the four inputs from k on. `on_part(k)` may prefetch.
+template <int Rows, int Vectors, class Levels, class OnPart>
+INLINE void multiply_levels(Bits (&sums)[Rows][Vectors], InputRows rows, int64_t width,
+                            Levels levels, OnPart on_part) {
+  using Sums = PartialSums<Rows, Vectors>;
+  auto add_part = [&](Sums& partials, int64_t start) {
+    on_part(start);
+    UNROLL for (int64_t k = start; k < start + kPartWidth; k += Sums::kWidth) {
+      auto from_k = [&](int step, int v) { return levels(k + 4 * step, v); };
+      partials.template add<dot_levels>(from_k, rows.levels + k, rows.stride);
+    }
+  };
+  if constexpr (kHasHalves) {
+    for_tile(sums, [&](int r, int v) { sums[r][v] = Bits{}; });
+    for (int64_t start = 0; start < width; start += kPartWidth) {
+      Sums partials([&](int r) { return rows.offset(r, uint64_t(start) / kPartWidth); });
+      add_part(partials, start);
+      for_tile(sums, [&](int r, int v) { sums[r][v] = add_partial(sums[r][v], partials(r, v)); });
+    }
+  } else {
+    Sums partials([&](int r) { return rows.offset(r, 0); });
+    for (int64_t start = 0; start < width; start += kPartWidth) add_part(partials, start);
+    for_tile(sums, [&](int r, int v) { sums[r][v] = partials(r, v); });
+  }
+}
+
+}  // namespace

@@ -7,7 +7,7 @@ from pathlib import Path
 from operators.generation.engine.loading import load_models
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.tokenizer import PromptTokenizer
-from operators.machine.cpus import Threads, available_cpus
+from operators.machine.cpus import Threads, available_cores
 from operators.models.direct import DirectModel
 from operators.models.info import PreparedModel
 from tokenloom._benchmark.cases import limits_of
@@ -39,7 +39,7 @@ def default_chunk(model: PreparedModel) -> int:
 
 def open_model(model: PreparedModel) -> DirectModel:
     # The KV cache takes memory only where it is written, so its capacity can be generous.
-    return DirectModel(load_models(model, 2**35, Threads(available_cpus()))(), model.cache_layout)
+    return DirectModel(load_models(model, 2**35, Threads(available_cores()))(), model.cache_layout)
 
 
 def open_timer(model: PreparedModel, adapters: Sequence[str] = ()) -> StepTimer:

@@ -25,7 +25,7 @@ from benchmarks.common import (
 )
 from benchmarks.machine import IntegerPeak, products_per_token
 from operators.kernels.library import chosen_isa
-from operators.machine.cpus import available_cpus
+from operators.machine.cpus import available_cores
 from operators.models.prepare import prepare_model
 from tokenloom._benchmark.bandwidth import memory_bandwidth
 from tokenloom._benchmark.steps import decode_tokens
@@ -41,7 +41,7 @@ def peer_rates(peer: str, prompt: list[int], batch_sizes: Sequence[int], steps: 
     command, rows = shlex.split(peer), max(batch_sizes)
     copies = 1 if {"-kvu", "--kv-unified"} & set(command) else rows
     sizes = {"-npp": len(prompt), "-ntg": steps, "-npl": ",".join(map(str, batch_sizes))}
-    sizes |= {"-c": copies * (len(prompt) + 256) + rows * steps, "-t": available_cpus()}
+    sizes |= {"-c": copies * (len(prompt) + 256) + rows * steps, "-t": available_cores()}
     command += [*map(str, itertools.chain(*sizes.items())), "-pps", "--output-format", "jsonl"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     results = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
@@ -114,7 +114,7 @@ def main() -> None:
 
         runs, bandwidth, peak = defaultdict(list), 0.0, dict.fromkeys(peaks, 0.0)
         for number in range(args.rounds):
-            bandwidth = max(bandwidth, memory_bandwidth(available_cpus()))
+            bandwidth = max(bandwidth, memory_bandwidth(available_cores()))
             peak = {isa: max(peak[isa], peaks[isa].measure()) for isa in peaks}
             for name, side in list(sides.items())[:: -1 if number % 2 else 1]:
                 runs[name].append(rates := side(prompt, sizes, args.steps))

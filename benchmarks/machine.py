@@ -8,7 +8,7 @@ import onnx
 
 from operators.kernels.build import FOLDER, ISA_FLAGS, MACHINE, ZIG, target
 from operators.kernels.layout import BLOCK_WIDTH, PANEL_COLUMNS
-from operators.machine.cpus import available_cpus
+from operators.machine.cpus import available_cores
 from tokenloom._benchmark.traffic import Traffic
 
 
@@ -22,7 +22,7 @@ class IntegerPeak:
         )
 
     def measure(self) -> float:
-        return float(subprocess.check_output([self._program, str(available_cpus())]))
+        return float(subprocess.check_output([self._program, str(available_cores())]))
 
 
 def products_per_token(traffic: Traffic, has_logits: bool) -> float:

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import DEFAULT_MODEL, HELD_OUT, held_out_tokens, open_model, print_table
-from operators.machine.cpus import available_cpus
+from operators.machine.cpus import available_cores
 from operators.models.info import PreparedModel
 from operators.models.model import Segment
 from operators.models.prepare import prepare_model
@@ -56,7 +56,7 @@ def write_base(path: Path, contexts: np.ndarray, logits: Floats) -> None:
 
 
 def peer_kl(program: Path, gguf: Path, base: Path) -> float:
-    command = [program, "-m", gguf, "-c", CONTEXT, "-b", CONTEXT, "-t", available_cpus()]
+    command = [program, "-m", gguf, "-c", CONTEXT, "-b", CONTEXT, "-t", available_cores()]
     command += ["--kl-divergence-base", base, "--kl-divergence"]
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if not (found := re.search(r"Mean\s+KLD:\s+(\S+)", result.stdout)):

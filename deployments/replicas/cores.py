@@ -1,96 +1,81 @@
-"""How the engines on one node share its cores."""
+"""Which of a node's cores an engine runs on, and with whom it shares them."""
 
-import fcntl
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from enum import Enum, auto
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any
 
+from deployments.replicas.core_lock import CoreLock
+from operators.machine.cpus import Threads, available_cores
+from operators.machine.topology import find_cores
 from scheduler.messages import Stage
 
-# Below this, half of the cores would lie idle too often for a stage to own them.
-_CORES_TO_SPLIT = 8
-# With more prompt tokens waiting, prefill needs more than half of the cores' time.
+# With this many threads, half are enough for any prompt, and the threads are worth pinning.
+_MANY_THREADS = 8
+# With fewer threads and more prompt tokens waiting, prefill needs over half of the cores' time.
 _SHORT_BACKLOG = 256
 
 
-@dataclass(frozen=True)
-class CoreShare:
-    threads: int
-    # Engines with the same one on a node share the cores. None means that they are its own.
-    lock_name: str | None
+class EngineCores:
+    def __init__(
+        self,
+        stage: Stage,
+        locks: Path,
+        *,
+        num_cores: int | None,
+        reserved: float,
+        is_exact: bool,
+        root: Path = Path("/"),
+    ) -> None:
+        """`locks` starts the names of the node's lock files. `reserved` is the replica's
+        `num_cpus`, which is 0 unless the config sets it."""
+        self._stage, self._node_lock = stage, CoreLock(locks, stage)
+        count, cores = available_cores(num_cores, root), find_cores(root)
+        self._lock: CoreLock | None = self._node_lock
+        if reserved >= 1:
+            count, self._lock = min(count, int(reserved)), None
+        elif 2 * count <= available_cores(root=root):
+            # It fits beside the node's larger engines, and so takes turns only with its own kind.
+            self._lock = CoreLock(Path(f"{locks}-of-{count}"), stage)
+        # In a user's graph, the logits may depend on the number of threads.
+        can_halve = bool(self._lock) and count > 1 and is_exact
+        # An engine that uses only some of the cores cannot know which of them others leave free.
+        is_pinned = can_halve and count == len(cores) >= _MANY_THREADS and bool(cores[0].cpus)
+        self.threads = Threads(count, can_halve, tuple(cores) if is_pinned else ())
 
-
-def core_share(stage: Stage, available: int, reserved: float) -> CoreShare:
-    """`reserved` is the replica's `num_cpus`, which is 0 unless the config sets it."""
-    if reserved >= 1:
-        return CoreShare(min(int(reserved), available), None)
-    if available >= _CORES_TO_SPLIT:
-        return CoreShare(available // 2, stage)
-    return CoreShare(available, "shared")
-
-
-class Split(Enum):
-    """Whether an engine runs on half of the cores while another has work, or waits for all."""
-
-    NEVER = auto()
-    IF_OFFERED = auto()  # When the other runs on half already.
-    ALWAYS = auto()
-
-
-def split_for(stage: Stage, backlog_tokens: int) -> Split:
-    """Decode waits for memory and prefill for arithmetic, so side by side each is little slower,
-    and no stream waits for a chunk."""
-    if stage == "decode":
-        return Split.IF_OFFERED
-    return Split.ALWAYS if backlog_tokens <= _SHORT_BACKLOG else Split.NEVER
-
-
-class Turn(NamedTuple):
-    is_half: bool = False
-    others_seconds: float = 0.0  # The steps of others that it waited for, and now holds up.
-
-
-class CoreLock:
-    """A lock between processes on each half of the cores. The kernel frees a dead holder's."""
-
-    def __init__(self, path: Path) -> None:
-        files = (path.with_suffix(kind).open("a") for kind in (".gate", ".half0", ".half1"))
-        self._gate, *self._halves = files
+    def __str__(self) -> str:
+        pinned = ", pinned to their cores" if self.threads.cores else ""
+        shared = ", shared with other engines" if self._lock else ""
+        return f"{self.threads.most} threads{pinned}{shared}"
 
     @contextmanager
-    def turn(self, split: Split) -> Iterator[Turn]:
-        """For one step."""
-        try:
-            yield self._acquire(split)
-        finally:
-            for half in self._halves:
-                fcntl.flock(half, fcntl.LOCK_UN)
+    def turn(self, backlog_tokens: int, prefers_half: bool) -> Iterator[float]:
+        """Takes cores for a step. Gives the seconds of other engines' steps that it holds up."""
+        if self._lock is not self._node_lock:
+            self._node_lock.claim()  # Engines that would take every core then leave it room.
+        if not self._lock:
+            yield 0.0
+            return
+        with self._lock.turn(
+            splits=self._splits(backlog_tokens), prefers_half=prefers_half
+        ) as turn:
+            self.threads.half = turn.half
+            yield turn.others_seconds
 
-    def _acquire(self, split: Split) -> Turn:
-        start = time.perf_counter()
-        # Whoever waits holds the gate, so the last holder cannot take two turns in a row.
-        fcntl.flock(self._gate, fcntl.LOCK_EX)
-        try:
-            busy = [half for half in self._halves if not _try_to_lock(half)]
-            if len(busy) == 1 and split is not Split.NEVER:
-                return Turn(is_half=True)
-            if busy and split is Split.ALWAYS:
-                fcntl.flock(busy[0], fcntl.LOCK_EX)
-                return Turn(is_half=True)
-            for half in busy:
-                fcntl.flock(half, fcntl.LOCK_EX)
-            return Turn(others_seconds=time.perf_counter() - start if busy else 0.0)
-        finally:
-            fcntl.flock(self._gate, fcntl.LOCK_UN)
+    def lend(self) -> None:
+        """Lets other engines have its cores until its next turn."""
+        for lock in filter(None, (self._node_lock, self._lock)):
+            lock.withdraw_claim()
+
+    def _splits(self, backlog_tokens: int) -> bool:
+        """Decode waits for memory and prefill for arithmetic, so side by side each is little
+        slower, and no stream waits for a chunk."""
+        is_swamped = self._stage == "prefill" and backlog_tokens > _SHORT_BACKLOG
+        return self.threads.can_halve and (self.threads.most >= _MANY_THREADS or not is_swamped)
 
 
-def _try_to_lock(file: TextIO) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def within_reservation(arguments: dict[str, Any], reserved: float) -> dict[str, Any]:
+    """A task's arguments, for a replica with this `num_cpus`. Ray does not confine it to those."""
+    asked = arguments.get("num_cores", 0)  # A task without a model has no such argument.
+    is_more = asked is None or (isinstance(asked, int) and asked > reserved)
+    return arguments | {"num_cores": int(reserved)} if reserved >= 1 and is_more else arguments

@@ -17,14 +17,13 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments.monitoring.logs import show_logs
 from deployments.ray_internals.run_folder import run_file
-from deployments.replicas.cores import CoreLock, Split, core_share, split_for
+from deployments.replicas.cores import EngineCores
 from deployments.replicas.versioned import VersionedReplica
 from deployments.transport.kv_transfer import fetched, ship
 from deployments.transport.own_version import OwnRouter
 from deployments.transport.router_connection import RouterConnection, background
 from operators.generation.engine.loading import load_engines
 from operators.generation.settings import GenerationSettings
-from operators.machine.cpus import Threads, available_cpus
 from operators.models.pins import Pins, pinning
 from scheduler.engine.outbox import FrameOutbox
 from scheduler.messages import Frame, Parcel, Plan, Stage
@@ -45,27 +44,22 @@ class EngineReplica(VersionedReplica):
         show_logs()
         context = ray.get_runtime_context()
         node = context.get_node_id()
-        share = core_share(
-            stage,
-            available_cpus(settings.num_cores),
-            context.get_assigned_resources().get("CPU", 0),
-        )
         with pinning(pins) as self._pins:
             prepared = settings.prepare(model)
-        self._core_lock = None
-        if share.lock_name:
-            self._core_lock = CoreLock(run_file(f"{node}-{share.lock_name}"))
-        # In a user's graph, the logits may depend on the number of threads.
-        can_halve = bool(self._core_lock) and share.threads > 1 and prepared.is_exact
-        self._stage, self._threads = stage, Threads(share.threads, can_halve)
+        self._cores = EngineCores(
+            stage,
+            run_file(f"{node}-cores"),
+            num_cores=settings.num_cores,
+            reserved=context.get_assigned_resources().get("CPU", 0),
+            is_exact=prepared.is_exact,
+        )
         # The engine's thread does these in order. None only wakes it.
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         with pinning(pins):  # For the draft model.
-            new_engine = load_engines(prepared, settings, self._threads)
+            new_engine = load_engines(prepared, settings, self._cores.threads)
         self._engine = new_engine(stage, wake=partial(self._inbox.put, None), ship=ship)
         self._engine.load_grammars()
-        shared = ", shared with other engines" if share.lock_name else ""
-        logger.info("%s runs %s on %d threads%s", stage, prepared.graph.form, share.threads, shared)
+        logger.info("%s runs %s on %s", stage, prepared.graph.form, self._cores)
 
         self._loop = asyncio.get_running_loop()
         # Each connection has its own outbox, so frames from an earlier one are never sent.
@@ -129,12 +123,15 @@ class EngineReplica(VersionedReplica):
 
     def _run(self) -> None:
         while True:
+            if not self._engine.can_step:
+                self._cores.lend()
             if not self._engine.is_busy:
                 with suppress(queue.Empty):
                     self._do(self._inbox.get(timeout=self._engine.longest_sleep))
             self._take_news()
             if self._engine.can_step:
-                with self._turn() as others_seconds:
+                prefers_half = self._engine.prefers_half_of_the_cores()
+                with self._cores.turn(self._engine.backlog_tokens, prefers_half) as others_seconds:
                     if not self._inbox.empty():  # Some came while it waited for the cores.
                         self._take_news()
                     with self._watched():
@@ -160,17 +157,6 @@ class EngineReplica(VersionedReplica):
         # Waking the loop takes a core from the next step, so only do it to send sooner.
         if frame and self._stepping_for.add(frame, time.monotonic()):
             self._loop.call_soon_threadsafe(self._connection.notify)
-
-    @contextmanager
-    def _turn(self) -> Iterator[float]:
-        """Takes cores for a step. Gives the seconds of other engines' steps that it holds up."""
-        if not self._core_lock:
-            yield 0.0
-            return
-        split = split_for(self._stage, self._engine.backlog_tokens)
-        with self._core_lock.turn(split if self._threads.can_halve else Split.NEVER) as turn:
-            self._threads.is_halved = turn.is_half or self._engine.prefers_half_of_the_cores()
-            yield turn.others_seconds
 
     @contextmanager
     def _watched(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ import ray
 
 from deployments.bodies.json_bodies import Unparsed, parse_json
 from deployments.monitoring.logs import show_logs
+from deployments.replicas.cores import within_reservation
 from deployments.replicas.versioned import VersionedReplica
 from operators.generation.request.deepsparse import parse_remote
 from operators.generation.request.schemas import TextGenerationInput
@@ -29,6 +30,8 @@ class TaskReplica(VersionedReplica):
     ) -> None:
         show_logs()
         adopt_tasks(registered)
+        reserved = ray.get_runtime_context().get_assigned_resources().get("CPU", 0)
+        arguments = within_reservation(arguments, reserved)
         with pinning(pins) as self._pins:
             self._pipeline = await asyncio.to_thread(Pipeline.create, task, **arguments)
         self._requests = 0

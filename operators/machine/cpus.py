@@ -1,55 +1,100 @@
-"""How many CPUs this process can use."""
+"""How many threads this process should run, and on which cores."""
 
 import math
 import os
-import platform
-import re
-import subprocess
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from operators.machine.cgroups import cgroup_folders, read_or_empty
+from operators.machine.topology import Core, allowed_cpus, find_cores
+
+
+class Share(NamedTuple):
+    """The threads that run one step."""
+
+    threads: int
+    cores: tuple[
+        Core, ...
+    ] = ()  # One for each thread if they are pinned. The first is the caller's.
+
+    @contextmanager
+    def pinning_the_caller(self) -> Iterator[None]:
+        """Only for the block, since any thread that the caller starts inherits its affinity."""
+        if not self.cores:
+            yield
+            return
+        before = allowed_cpus()
+        _move_this_thread(self.cores[0].cpus)
+        try:
+            yield
+        finally:
+            _move_this_thread(tuple(before))
 
 
 @dataclass
 class Threads:
-    """How many threads a model runs on. An engine's host may halve them between steps."""
+    """The threads that a model runs on. An engine's host may choose a half of them for a step."""
 
     most: int
     can_halve: bool = False
-    is_halved: bool = False
+    cores: tuple[Core, ...] = ()  # One for each thread, if they are pinned.
+    half: int | None = None  # 0 or 1, or None for all threads.
+
+    @cached_property
+    def shares(self) -> list[Share]:
+        """All threads, and then each half."""
+        whole = Share(self.most, self.cores)
+        if not self.can_halve:
+            return [whole]
+        if not self.cores:
+            return [whole, *[Share(self.most // 2)] * 2]
+        middle = _middle(self.cores)
+        return [whole, *(Share(len(c), c) for c in (self.cores[:middle], self.cores[middle:]))]
+
+    @property
+    def share(self) -> Share:
+        return self.shares[0 if self.half is None else 1 + self.half]
 
     @property
     def count(self) -> int:
-        return self.most // 2 if self.is_halved else self.most
+        return self.share.threads
 
     @property
-    def possible_counts(self) -> list[int]:
-        return [self.most, self.most // 2] if self.can_halve else [self.most]
+    def spans_nodes(self) -> bool:
+        return len({core.node for core in self.cores}) > 1
 
 
 def available_cpus(at_most: int | None = None, root: Path = Path("/")) -> int:
-    """The size of the affinity mask, capped by the lowest cgroup quota.
+    """The size of the affinity mask, with its SMT siblings, capped by the lowest cgroup quota.
 
     A fractional quota rounds down: one throttled thread stalls all the others.
     """
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, math.floor(min([cpus or 1, at_most or math.inf, *_cgroup_quotas(root)])))
+    limits = [len(allowed_cpus()), at_most or math.inf, *_cgroup_quotas(root)]
+    return max(1, math.floor(min(limits)))
 
 
-def cpu_name(root: Path = Path("/")) -> str:
-    if sys.platform == "darwin":
-        return _sysctl("machdep.cpu.brand_string")
-    found = re.search(r"^model name\s*: (.+)", read_or_empty(root / "proc/cpuinfo"), re.MULTILINE)
-    return found[1] if found else platform.machine()  # Linux names no model on Arm.
+def available_cores(at_most: int | None = None, root: Path = Path("/")) -> int:
+    """How many threads a model should run on. Siblings would share one core's arithmetic."""
+    return min(len(find_cores(root)), available_cpus(at_most, root))
 
 
-def _sysctl(name: str) -> str:
-    """What macOS says about its hardware. It is empty for a name that this Mac does not have."""
-    command = ["/usr/sbin/sysctl", "-n", name]
-    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+def _middle(cores: Sequence[Core]) -> int:
+    """Where the second half starts: between two NUMA nodes, if that leaves each a third or more."""
+    count = len(cores)
+    edges = [n for n in range(1, count) if cores[n - 1].node != cores[n].node]
+    even = [n for n in edges if 3 * min(n, count - n) >= count]
+    return min(even, key=lambda n: abs(2 * n - count), default=count // 2)
+
+
+def _move_this_thread(cpus: Sequence[int]) -> None:
+    # A container may lose CPUs while it runs. The step is then right on any of the others.
+    with suppress(OSError):
+        if hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, cpus)
 
 
 def _cgroup_quotas(root: Path) -> Iterator[float]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from operators.interface.errors import ModelLoadError
 from operators.kernels.library import chosen_isa, library_path
-from operators.machine.cpus import Threads
+from operators.machine.cpus import Share, Threads
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when the library loads.
 # For users' graphs. With more threads than heads, flash decoding splits a lone row's sum between
@@ -25,7 +25,7 @@ def open_session(
     graph: Path, threads: int, *, content: bytes | None = None, data_folder: Path | None = None
 ) -> Any:
     """`content` is run in place of the file, with its external data in `data_folder`."""
-    options = _options(threads)
+    options = _options(Share(threads))
     if content:
         options.log_severity_level = 4  # Probes fail on purpose, and errors are raised anyway.
         options.add_session_config_entry(_DATA_FOLDER_OPTION, str(data_folder or graph.parent))
@@ -34,13 +34,16 @@ def open_session(
     return session
 
 
-def open_built_session(graph: Path | bytes, threads: int, data_folder: Path | None = None) -> Any:
+def open_built_session(
+    graph: Path | bytes, threads: int | Share, data_folder: Path | None = None
+) -> Any:
     """For a graph of tokenloom's own operators. Its weights stay mapped from their file, so all
     processes on a node share them. `data_folder` has that file, for a graph given as bytes."""
     chosen_isa()  # Its error names the choices.
-    options = _options(threads)
+    share = threads if isinstance(threads, Share) else Share(threads)
+    options = _options(share)
     # The kernels cut their work into enough tasks for this many threads.
-    options.add_session_config_entry("tokenloom.threads", str(threads))
+    options.add_session_config_entry("tokenloom.threads", str(share.threads))
     options.register_custom_ops_library(str(library_path()))
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_pattern = False  # It would keep a plan for each shape of step ever seen.
@@ -50,19 +53,24 @@ def open_built_session(graph: Path | bytes, threads: int, data_folder: Path | No
 
 
 class ResizableSession:
-    """A session's thread pool is fixed, so this opens one for each number of threads."""
+    """A session's thread pool is fixed, so this opens one for each share of the cores."""
 
-    def __init__(self, open_with: Callable[[int], Any], threads: Threads) -> None:
-        self._sessions = {count: open_with(count) for count in threads.possible_counts}
+    def __init__(self, open_with: Callable[[Share], Any], threads: Threads) -> None:
+        self._sessions = {share: open_with(share) for share in dict.fromkeys(threads.shares)}
         self._threads = threads
 
     def run(self, outputs: list[str] | None, feeds: dict[str, Any]) -> Any:
-        return self._sessions[self._threads.count].run(outputs, feeds)
+        share = self._threads.share
+        with share.pinning_the_caller():
+            return self._sessions[share].run(outputs, feeds)
 
 
-def _options(threads: int) -> Any:
+def _options(share: Share) -> Any:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = share.threads
+    if pool := share.cores[1:]:  # ONNX Runtime does not pin the caller, and counts CPUs from 1.
+        affinities = ";".join(",".join(str(cpu + 1) for cpu in core.cpus) for core in pool)
+        options.add_session_config_entry("session.intra_op_thread_affinities", affinities)
     options.inter_op_num_threads = 1
     options.log_severity_level = 3
     # Threads spin between the nodes of a run, but give their cores back when it ends.

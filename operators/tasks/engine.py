@@ -14,7 +14,7 @@ from operators.graph.remote import is_remote
 from operators.interface.arrays import Array
 from operators.interface.errors import FieldError
 from operators.interface.validation import Schema, parse
-from operators.machine.cpus import available_cpus
+from operators.machine.cpus import available_cores
 from operators.models.source import pin
 from operators.tasks.loading.model import find_files
 from operators.tasks.runtime.batcher import Batcher, Row
@@ -41,7 +41,7 @@ class BatchedModel(Operator):
     def __init__(self, graph: Path, settings: EngineSettings) -> None:
         streams = settings.num_streams
         # Each stream's thread computes too, in addition to ONNX Runtime's shared thread pool.
-        self.model = OnnxModel(graph, max(1, available_cpus(settings.num_cores) - streams + 1))
+        self.model = OnnxModel(graph, max(1, available_cores(settings.num_cores) - streams + 1))
         self.max_batch_size = self.model.fixed_batch_size or max(
             settings.max_batch_size, settings.batch_size
         )

@@ -19,7 +19,7 @@ class EngineSettings(Schema):
     revision: Revision = None
     onnx_model_name: str | None = Field(None, description="The ONNX file. Default: `model.onnx`.")
     max_batch_size: int = Field(16, ge=1, le=1024, description="The most rows in a batch.")
-    num_cores: PositiveInt | None = Field(None, description="Threads for the model. Default: all.")
+    num_cores: PositiveInt | None = Field(None, description="The most cores to use. Default: all.")
     num_streams: int = Field(1, ge=1, le=256, description="Batches that run at once.")
     batch_size: PositiveInt = Field(1, description="Raises `max_batch_size` if it is larger.")
     engine_type: Literal["deepsparse", "onnxruntime"] = Field(

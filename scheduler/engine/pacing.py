@@ -56,18 +56,20 @@ def paced_budget(cost: StepCost, rows: int, others_seconds: float, most: int) ->
 
 
 class ThreadChoice:
-    """Whether short steps are quicker on half of the cores.
+    """Whether an engine's steps are quicker on half of the cores, even while the rest are idle.
 
-    The processes that send their tokens on need a core too. On all cores, each time that one of
-    them wakes, every thread waits for the one that it displaced.
+    Short steps may be, since the processes that send their tokens on need a core too. On all cores,
+    each time that one of them wakes, every thread waits for the one that it displaced. Across NUMA
+    nodes, steps of any length may be, since the weights may all lie on one node.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, spans_nodes: bool = False) -> None:
+        self._longest_step = math.inf if spans_nodes else _SHORT_STEP_SECONDS
         self._steps_since_trial = 0
 
     def takes_half(self, on_all: float, on_half: float) -> bool:
         """Call it before each step, with the expected seconds, or 0 for what is not measured."""
-        if not 0 < on_all < _SHORT_STEP_SECONDS:
+        if not 0 < on_all < self._longest_step:
             return False
         if not on_half:
             return True

@@ -12,7 +12,8 @@ from typing import Literal
 from operators.generation.engine.loading import load_models
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.tokenizer import PromptTokenizer
-from operators.machine.cpus import Threads, available_cpus, cpu_name
+from operators.machine.cpus import Threads, available_cores
+from operators.machine.topology import cpu_name
 from operators.models.direct import DirectModel
 from operators.models.info import PreparedModel
 from tokenloom._benchmark.bandwidth import memory_bandwidth
@@ -57,7 +58,7 @@ def run_benchmark(
     on_progress: Callable[[float], None],
 ) -> Report:
     """`on_progress` is given the share of the measurement that is done."""
-    threads, chunk_tokens = Threads(available_cpus(settings.num_cores)), cases.limits.chunk_tokens
+    threads, chunk_tokens = Threads(available_cores(settings.num_cores)), cases.limits.chunk_tokens
     bandwidth = memory_bandwidth(threads.count)
     direct = DirectModel(load_models(model, cases.kv_bytes, threads)(), model.cache_layout)
     adapters = list(model.adapters.digests.values())[:1] if model.adapters else []

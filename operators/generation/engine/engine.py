@@ -45,7 +45,7 @@ class Engine:
         self._kv, self._cache = kv, kv.cache
         self._rows: dict[SequenceId, Row] = {}
         self._batches: tuple[Batch, ...] = ()
-        self._thread_choice = ThreadChoice()
+        self._thread_choice = ThreadChoice(threads.spans_nodes)
         self._steps = self._prefill_steps = self._last_step_tokens = 0
 
     @property
@@ -76,7 +76,7 @@ class Engine:
         """For the next step, which is taken to be like the last."""
         if not self._threads.can_halve or self.backlog_tokens:
             return False
-        costs = (self._costs[count] for count in self._threads.possible_counts)
+        costs = (self._costs[share.threads] for share in self._threads.shares[:2])
         return self._thread_choice.takes_half(*(c.seconds(self._last_step_tokens) for c in costs))
 
     def load_grammars(self) -> None:

@@ -21,7 +21,7 @@ from operators.graph.remote import NO_KEY, OWNER
 from operators.graph.waiting import drive, next_of
 from operators.interface.errors import FieldError, GenerationError
 from operators.interface.validation import parse
-from operators.machine.cpus import Threads, available_cpus
+from operators.machine.cpus import Threads, available_cores
 from operators.models.tokenizer import load_tokenizer
 from operators.stores.sqlite import SqliteBackend
 from operators.stores.store import Store
@@ -52,7 +52,7 @@ class TextGenerationPipeline(Pipeline):
             self._model, self._settings, MAX_SCORE_VALUES, one_token=one_token
         )
         self._tokenizer = PromptTokenizer(self._model)
-        threads = Threads(available_cpus(self._settings.num_cores))
+        threads = Threads(available_cores(self._settings.num_cores))
         new_engine = load_engines(self._model, self._settings, threads)
         scheduler = Scheduler(self._validator.limits)
         self._host = LocalHost(scheduler, self._open_store(), new_engine, self._model.isa())

@@ -1,87 +1,107 @@
-import threading
-import time
-
 import pytest
 
-from deployments.replicas.cores import CoreLock, CoreShare, Split, Turn, core_share, split_for
+from deployments.replicas.cores import EngineCores, within_reservation
+from tests.support.topologies import invent_machine
+
+LARGE = {"nodes": [0] * 32 + [1] * 32, "smt": 2}
+SMALL = {"nodes": [0], "smt": 2}
+
+
+@pytest.fixture
+def node(tmp_path, monkeypatch):
+    """Given a machine, it returns a maker of engines on it."""
+
+    def with_machine(machine):
+        root = invent_machine(tmp_path, monkeypatch, **machine)
+        defaults = {"num_cores": None, "reserved": 0, "is_exact": True, "root": root}
+        return lambda stage, **options: EngineCores(stage, root / "cores", **defaults | options)
+
+    return with_machine
+
+
+def step(engine, backlog=0, prefers_half=False):
+    """The threads of its next step, and the NUMA nodes to which they are pinned."""
+    with engine.turn(backlog, prefers_half):
+        return engine.threads.count, {core.node for core in engine.threads.share.cores}
 
 
 @pytest.mark.parametrize(
-    ("available", "reserved", "expected"),
+    ("machine", "options", "expected"),
     [
-        (2, 0, CoreShare(2, "shared")),
-        (2, 0.5, CoreShare(2, "shared")),
-        (16, 0, CoreShare(8, "decode")),
-        (16, 6, CoreShare(6, None)),
-        (4, 6, CoreShare(4, None)),
+        (LARGE, {}, "64 threads, pinned to their cores, shared with other engines"),
+        (LARGE, {"reserved": 0.5}, "64 threads, pinned to their cores, shared with other engines"),
+        (LARGE, {"num_cores": 40}, "40 threads, shared with other engines"),
+        (LARGE | {"quota": 16}, {}, "16 threads, shared with other engines"),
+        (LARGE, {"is_exact": False}, "64 threads, shared with other engines"),
+        (LARGE, {"reserved": 6}, "6 threads"),
+        (LARGE, {"reserved": 6, "num_cores": 4}, "4 threads"),
+        (LARGE, {"reserved": 128}, "64 threads"),
+        (SMALL, {}, "2 threads, shared with other engines"),
+        ({"nodes": [0] * 6}, {}, "6 threads, shared with other engines"),
     ],
 )
-def test_threads_follow_the_cores(available, reserved, expected):
-    assert core_share("decode", available, reserved) == expected
+def test_threads_are_pinned_only_if_they_have_every_core(node, machine, options, expected):
+    assert str(node(machine)("decode", **options)) == expected
 
 
-def test_only_prefill_with_a_short_backlog_asks_to_split_the_cores():
-    assert split_for("prefill", 256) is Split.ALWAYS
-    assert split_for("prefill", 257) is Split.NEVER
-    assert split_for("decode", 0) is Split.IF_OFFERED
+def test_an_idle_stage_lends_its_node_and_gets_it_back_at_the_next_step(node):
+    engine = node(LARGE)
+    prefill, decode = engine("prefill"), engine("decode")
+    assert step(decode) == (64, {0, 1})
+    for _ in range(2):
+        assert step(prefill, backlog=100_000) == (32, {1})
+        assert step(decode) == (32, {0})
+    decode.lend()
+    assert step(prefill, backlog=100_000) == (64, {0, 1})
+    prefill.lend()
+    assert step(decode) == (64, {0, 1})
+    assert step(decode, prefers_half=True) == (32, {0})
 
 
-def turn_beside(lock, other_turn, split):
-    """The turn that `lock` gets while another's lasts for a moment, and whether they overlap."""
-    ended = threading.Event()
-
-    def end():
-        ended.set()
-        other_turn.__exit__(None, None, None)
-
-    timer = threading.Timer(0.3, end)
-    timer.start()
-    turn = lock.turn(split)
-    taken, overlapped = turn.__enter__(), not ended.is_set()
-    timer.join()
-    return turn, taken, overlapped
+def test_on_few_cores_a_long_backlog_takes_all_of_them_in_turn(node):
+    engine = node(SMALL)
+    prefill, decode = engine("prefill"), engine("decode")
+    step(decode)
+    for backlog, threads in [(256, 1), (257, 2), (10, 1)]:
+        assert step(prefill, backlog)[0] == step(decode, backlog=1000)[0] == threads
 
 
-@pytest.mark.parametrize("split", Split)
-def test_an_engine_alone_has_all_cores(tmp_path, split):
-    with CoreLock(tmp_path / "cores").turn(split) as turn:
-        assert turn == Turn(is_half=False, others_seconds=0)
+def test_a_users_graph_keeps_its_number_of_threads(node):
+    engine = node(LARGE)
+    built, users = engine("decode"), engine("prefill", is_exact=False)
+    assert [step(each)[0] for each in (built, users, built, users)] == [64] * 4
 
 
-def test_engines_move_from_turns_to_halves_and_back(tmp_path):
-    prefill, decode = CoreLock(tmp_path / "cores"), CoreLock(tmp_path / "cores")
-    running = prefill.turn(Split.NEVER)
-    running.__enter__()
-    for lock, split, is_half, overlaps in [
-        (decode, Split.IF_OFFERED, False, False),
-        (prefill, Split.ALWAYS, True, False),
-        (decode, Split.IF_OFFERED, True, True),
-        (prefill, Split.ALWAYS, True, True),
-        (decode, Split.IF_OFFERED, True, True),
-        (prefill, Split.NEVER, False, False),
-    ]:
-        running, turn, overlapped = turn_beside(lock, running, split)
-        assert (turn.is_half, overlapped) == (is_half, overlaps)
-        assert (turn.others_seconds > 0) == (not is_half)
-    running.__exit__(None, None, None)
+def test_two_replicas_of_a_stage_have_a_node_each_while_the_other_stage_is_idle(node):
+    engine = node(LARGE)
+    first, second, prefill = engine("decode"), engine("decode"), engine("prefill")
+    step(second)
+    with first.turn(0, False):
+        assert (first.threads.half, step(second)) == (0, (32, {1}))
+    assert (step(second), step(first)) == ((32, {1}), (32, {0}))
+    assert (step(prefill), step(second)) == ((32, {1}), (32, {0}))
 
 
-def test_two_busy_engines_never_overlap_and_both_progress(tmp_path):
-    log, start = [], threading.Barrier(2)
+@pytest.mark.parametrize("options", [{"reserved": 8}, {"num_cores": 8}])
+def test_a_small_engine_never_waits_for_a_large_one_which_leaves_it_room(node, options):
+    engine = node(LARGE)
+    large, small = engine("prefill"), engine("decode", **options)
+    with large.turn(0, False):
+        assert (large.threads.count, step(small)) == (64, (8, set()))
+    assert step(large) == (32, {1})
+    small.lend()
+    assert step(large) == (64, {0, 1})
 
-    def work(who):
-        lock = CoreLock(tmp_path / "cores")
-        start.wait()
-        for _ in range(20):
-            with lock.turn(Split.NEVER):
-                log.append(who)
-                time.sleep(0.01)
-                log.append(who)
 
-    threads = [threading.Thread(target=work, args=(who,)) for who in "ab"]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert log[::2] == log[1::2]
-    assert "".join(log[::2]).count("ab") >= 10
+def test_the_stages_of_an_endpoint_share_its_num_cores(node):
+    engine = node(LARGE)
+    prefill, decode = engine("prefill", num_cores=8), engine("decode", num_cores=8)
+    assert [step(each)[0] for each in (decode, prefill, decode)] == [8, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("asked", "reserved", "expected"), [(None, 4, 4), (8, 4.5, 4), (2, 4, 2), (None, 0.5, None)]
+)
+def test_a_task_keeps_to_its_reserved_cpus(asked, reserved, expected):
+    assert within_reservation({"num_cores": asked}, reserved) == {"num_cores": expected}
+    assert within_reservation({}, reserved) == {}

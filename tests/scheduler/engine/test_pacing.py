@@ -51,9 +51,10 @@ def test_a_fast_model_is_not_cut_finer_than_a_reader_notices_or_memory_allows():
     assert paced_budget(LARGE, 0, 0.001, 5) == 5
 
 
-def halved_steps(seconds_of_step):
+def halved_steps(seconds_of_step, spans_nodes=False):
     """Whether each step took half of the cores, given pairs of its seconds on all and on half."""
-    choice, costs, rng, taken = ThreadChoice(), [StepCost(), StepCost()], random.Random(0), []
+    choice, costs = ThreadChoice(spans_nodes), [StepCost(), StepCost()]
+    rng, taken = random.Random(0), []
     for seconds in seconds_of_step:
         half = choice.takes_half(*(cost.seconds(1) for cost in costs))
         costs[half].observe(1, seconds[half] * rng.uniform(0.8, 1.2))
@@ -69,6 +70,11 @@ def test_short_steps_take_the_quicker_share_of_the_cores_and_follow_a_change():
 
 def test_long_steps_never_try_half_of_the_cores():
     assert not any(halved_steps([(0.06, 0.08)] * 300))
+
+
+def test_across_numa_nodes_long_steps_take_the_quicker_share_too():
+    assert sum(halved_steps([(0.09, 0.06)] * 500, spans_nodes=True)) > 470
+    assert sum(halved_steps([(0.06, 0.11)] * 500, spans_nodes=True)) < 15
 
 
 def test_drafts_are_as_long_as_pays():

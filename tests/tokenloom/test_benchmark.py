@@ -78,6 +78,20 @@ def test_deepsparses_flags_work_or_are_named_in_a_warning(benchmark, tiny_llama,
     assert "effect: scenario, num_streams, thread_pinning, no_internal_kv_cache\n" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("lfm2", {"layer_types": ["conv", "full_attention"]}), ("mistral", {"sliding_window": 20})],
+)
+def test_states_and_windows_fit_the_memory_that_is_set_aside(
+    benchmark, tmp_path, monkeypatch, family, options
+):
+    rates = StepTimer.rates  # Without time, decode would stop after its first step.
+    monkeypatch.setattr(StepTimer, "rates", lambda *args, **kwargs: rates(*args[:4], **kwargs))
+    flags = "--precision", "float32", "--context", 207, "-b", 9, "--json"
+    report = json.loads(benchmark(save_tiny_model(tmp_path, family, **options), *flags).stdout)
+    assert measured(report) == [(207, "prefill", 1), (207, "decode", 9)]
+
+
 def test_an_adapter_is_applied(benchmark, tiny_llama, tiny_adapters, passes):
     for model in ([tiny_adapters["one"]], [tiny_llama, "--adapter", tiny_adapters["one"]]):
         assert benchmark(*model, "--context", 8).exit_code == 0

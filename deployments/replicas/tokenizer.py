@@ -28,7 +28,7 @@ class TokenizerReplica(VersionedReplica):
         self._vocab_size = prepared.graph.vocab_size
         self._tokenizer = PromptTokenizer(prepared)
         self._tokenizer.grammars.load()
-        if describe_tokenizer(prepared)["chat_template"]:  # The first chat would wait for seconds.
+        if describe_tokenizer(prepared)["chat_template"]:  # Or the first chat would wait for it.
             self._tokenizer.chat.load_template()
         self._tokens = 0
         self._open_calls: set[str] = set()

@@ -69,6 +69,23 @@ def _name_special_tokens(tokenizer: Any, config_file: Path) -> None:
             setattr(tokenizer, name, tokenizer.convert_ids_to_tokens(declared))
 
 
+def load_chat_renderer(folder: Path, chat_template: str | None = None) -> Any:
+    """A tokenizer that transformers saved, without its vocabulary: it renders chats as text.
+
+    Loading the whole tokenizer takes seconds, and imports PyTorch if that is installed.
+    """
+    from transformers import PreTrainedTokenizerBase
+
+    settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+    special_tokens = {
+        name: token
+        for name, token in settings.items()
+        if name.endswith("_token") and isinstance(token, str)
+    }
+    templates = chat_template or saved_templates(folder) or None
+    return PreTrainedTokenizerBase(chat_template=templates, **special_tokens)
+
+
 def saved_templates(folder: Path) -> dict[str, str]:
     """The chat templates of a tokenizer that transformers saved, by name."""
     named = {path.stem: path for path in sorted(folder.glob(f"{TEMPLATES_FOLDER}/*.jinja"))}

@@ -25,7 +25,7 @@ from operators.generation.text.template_fit import (
 )
 from operators.generation.text.whole_prompt import WholePrompt
 from operators.interface.errors import FieldError
-from operators.models.tokenizer import load_tokenizer, saved_templates
+from operators.models.tokenizer import load_chat_renderer, saved_templates
 
 # The arguments of transformers' `apply_chat_template` that a caller may give beside variables.
 _SWITCHES = ("add_generation_prompt", "continue_final_message", "add_special_tokens")
@@ -65,10 +65,10 @@ class ChatEncoder:
         self._traits: dict[bool, TemplateTraits] = {}
 
     def load_template(self) -> Any:
-        """Takes seconds the first time, so a server calls it at its start."""
+        """The first call imports transformers, so a server makes it at its start."""
         with self._lock:  # Two threads that import transformers at once trip over each other.
             if self._templated is None:
-                self._templated = load_tokenizer(self._folder, self._template)
+                self._templated = load_chat_renderer(self._folder, self._template)
         return self._templated
 
     def traits(self, *, with_tools: bool) -> TemplateTraits:

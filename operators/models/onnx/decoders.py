@@ -8,7 +8,6 @@ import numpy as np
 
 from operators.models.onnx.caches import SharedKv, TokenHistory, joined
 from operators.models.onnx.facts import Abilities, UserGraph
-from operators.models.onnx.graph_file import GraphFile
 from operators.models.onnx.runner import Runner
 from operators.models.transformer import Floats
 
@@ -89,5 +88,8 @@ def make_decoder(runner: Runner, abilities: Abilities, fingerprint: str = "") ->
 
 
 def load_decoder(graph: UserGraph, threads: int) -> Decoder[Any]:
+    # The onnx package takes a second to import, and the engine of a built graph does not need it.
+    from operators.models.onnx.graph_file import GraphFile
+
     runner = Runner(GraphFile(graph.path).open(graph.layout, threads), graph.layout)
     return make_decoder(runner, graph.abilities, graph.fingerprint)

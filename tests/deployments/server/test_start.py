@@ -80,7 +80,6 @@ def test_the_config_that_is_shown_has_no_secrets():
 
 def test_no_replica_imports_what_only_a_build_needs():
     slow = "{'ml_dtypes', 'onnx', 'torch', 'transformers'}"
-    script = (
-        f"import sys, deployments.server.app, tokenloom._cli; print({slow} & sys.modules.keys())"
-    )
+    modules = "deployments.server.app, operators.models.onnx.paged, tokenloom._cli"
+    script = f"import sys, {modules}; print({slow} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

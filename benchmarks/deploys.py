@@ -16,7 +16,7 @@ import httpx
 from benchmarks.common import DEFAULT_MODEL, EMBEDDER, print_table
 from benchmarks.operating import deploy, wait_for_status
 from tests.support.faulty import IS_SLOW
-from tests.support.server import Server, config_for_model, serve_run
+from tests.support.server import CONFINED_RUN, Server, config_for_model, serve_run
 from tests.support.serving import Endpoint, streamed_ids
 from tests.support.waiting import wait_until
 
@@ -89,7 +89,7 @@ def main() -> None:
         ("Every endpoint's name", deploy, renamed, "RUNNING"),
     ]
     rows, faults = [], []
-    with serve_run(config) as server, ThreadPoolExecutor() as pool:
+    with serve_run(config, command=CONFINED_RUN) as server, ThreadPoolExecutor() as pool:
         for name, start, new, outcome in cases:
             traffic, began = Traffic(server), time.monotonic()
             client = pool.submit(traffic.run)

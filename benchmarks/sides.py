@@ -9,14 +9,14 @@ import signal
 import subprocess
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from benchmarks.load import Case, Run, completions, drive, http_session
-from tests.support.server import config_for_model, free_port, memory_gb, serve_run
+from tests.support.server import CONFINED_RUN, config_for_model, free_port, memory_gb, serve_run
 from tokenloom import Pipeline
 
 
@@ -50,13 +50,15 @@ def frozen(side: Side) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def served(model: str, file: str, **kwargs: object) -> Iterator[Side]:
+def served(
+    model: str, file: str, command: Sequence[str] = CONFINED_RUN, **kwargs: object
+) -> Iterator[Side]:
     config = config_for_model(model, file, speculation=False, **kwargs)
     # Otherwise Serve would replace a proxy that has been frozen.
     config["controller_options"]["runtime_env"]["env_vars"] |= {
         "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "3600"
     }
-    with serve_run(config) as server:
+    with serve_run(config, command=command) as server:
         yield _over_http(server.url, server.process.pid)
 
 

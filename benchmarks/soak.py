@@ -17,7 +17,14 @@ from benchmarks.common import DEFAULT_MODEL
 from benchmarks.load import Prompts, http_session
 from benchmarks.operating import deploy, wait_for_status
 from operators.models.prepare import prepare_model
-from tests.support.server import Server, config_for_model, find_processes, memory_gb, serve_run
+from tests.support.server import (
+    CONFINED_RUN,
+    Server,
+    config_for_model,
+    find_processes,
+    memory_gb,
+    serve_run,
+)
 from tokenloom import Pipeline
 
 BASE = "/v2/models/soak"
@@ -166,7 +173,7 @@ def main() -> None:
     parser.add_argument("--scripts", type=int, default=30)
     args = parser.parse_args()
     scripts = write_scripts(args.model, args.scripts)
-    with serve_run(soak_config(args.model, 0)) as server:
+    with serve_run(soak_config(args.model, 0), command=CONFINED_RUN) as server:
         passed = asyncio.run(run(server, scripts, args))
     sys.exit(0 if passed else "The soak failed.")
 

@@ -16,7 +16,7 @@ from deployments.endpoints.stored_responses import StoredResponses
 from deployments.endpoints.tokenizer_client import TokenizerClient
 from deployments.monitoring.metrics import IngressMetrics
 from deployments.monitoring.records import current_record
-from deployments.ray_internals.grpc import direct
+from deployments.ray_internals.grpc_calls import direct
 from deployments.replicas.engine import EngineReplica
 from deployments.replicas.router import Router
 from deployments.replicas.tokenizer import TokenizerReplica

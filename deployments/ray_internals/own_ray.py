@@ -1,38 +1,66 @@
-"""Changes to a Ray that this process starts: it contacts no other host, and ends with the process.
+"""Changes to a Ray that this process starts, for which Ray has no settings.
 
-Ray has no settings for either, so this replaces private parts of it.
+That Ray contacts no other host, ends with this process, and forks its Python processes.
 """
 
 import os
 import site
 import subprocess
-from functools import partial
+import sys
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from ray._private import node, ray_constants, services
 
+from deployments.ray_internals.fork_server import ForkServer
 
-def confine_own_ray() -> None:
+# The user's own environment takes precedence over these.
+_SETTINGS = {
+    # No other node will join, so Ray's own ports can stay on loopback. Otherwise Ray looks for
+    # its address with a socket that it connects to a public DNS server.
+    ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
+    # With this on, each worker would leave the reaper's process group for one of its own.
+    "RAY_process_group_cleanup_enabled": "0",
+    # Ray would start a worker for each core, and no replica can use one of those.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    # The log monitor would list Ray's log folder ten times a second. With this, it does so twice.
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    # The node's statistics are then gathered as often as Ray's other metrics.
+    "REPORTER_UPDATE_INTERVAL_MS": "10000",
+}
+_RAYS_AGENT = str(Path(services.RAY_PATH, "dashboard", "agent.py"))
+_AGENT_WITHOUT_DASHBOARD = str(Path(__file__).with_name("node_agent.py"))
+
+
+def confine_own_ray(*, has_dashboard: bool = True) -> None:
     """Call it before `ray.init`. It changes nothing if that joins a Ray that is running."""
+    _ConfinedNode.has_dashboard = has_dashboard
     node.Node = _ConfinedNode  # type: ignore[misc, assignment]
 
 
+@cache
+def start_helpers() -> tuple["subprocess.Popen[bytes]", ForkServer | None]:
+    """Starts the reaper and the fork server. An early call lets the latter import meanwhile."""
+    os.environ.update(_SETTINGS | dict(os.environ))
+    if os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] == "0":
+        ray_constants.ENABLE_RAY_CLUSTER = False
+    reaper = _start_reaper()
+    # The system libraries of macOS are not safe to use after a fork.
+    return reaper, ForkServer(reaper.pid) if sys.platform == "linux" else None
+
+
 class _ConfinedNode(node.Node):
+    has_dashboard = True
+
     def __init__(self, ray_params: Any, head: bool = False, **options: Any) -> None:
         if not head:
             super().__init__(ray_params, head, **options)
             return
-        # No other node will join, so Ray's own ports can stay on loopback. Otherwise Ray looks
-        # for its address with a socket that it connects to a public DNS server.
-        if os.environ.setdefault(ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, "0") == "0":
-            ray_constants.ENABLE_RAY_CLUSTER = False
-        # With this on, each worker would leave the reaper's process group for one of its own.
-        os.environ.setdefault("RAY_process_group_cleanup_enabled", "0")
-        self._reaper = _start_reaper()
-        in_its_group = partial(subprocess.Popen, process_group=self._reaper.pid)
-        with patch.object(services, "ConsolePopen", in_its_group):
+        start_helpers()
+        with patch.object(services, "ConsolePopen", self._start_process):
             super().__init__(ray_params, head, **options)
 
     def start_gcs_server(self) -> None:
@@ -44,6 +72,9 @@ class _ConfinedNode(node.Node):
     def start_api_server(self, **options: Any) -> None:
         """Ray's API server asks the metadata addresses of three clouds where it runs, even with
         usage statistics off, unless its home has this file. So it gets a home of its own."""
+        if not self.has_dashboard:  # Its only other job is to report usage statistics.
+            self._webui_url = ""
+            return
         home = Path(self.get_session_dir_path(), "api-home")  # type: ignore[no-untyped-call]
         home.mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("{}")
@@ -51,6 +82,15 @@ class _ConfinedNode(node.Node):
             (home / ".ray").symlink_to(real)
         with patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
             super().start_api_server(**options)
+
+    def _start_process(self, command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
+        reaper, fork_server = start_helpers()
+        if not self.has_dashboard:
+            agents = [subprocess.list2cmdline([a]) for a in (_RAYS_AGENT, _AGENT_WITHOUT_DASHBOARD)]
+            command = [argument.replace(*agents) for argument in command]
+        if fork_server:
+            command = fork_server.reroute(command)
+        return subprocess.Popen(command, process_group=reaper.pid, **options)
 
 
 def _start_reaper() -> "subprocess.Popen[bytes]":

@@ -34,10 +34,12 @@ def run_standalone(
     _check_port(host, port)
     os.environ.update(SERVE_SWITCHES | dict(os.environ))
     # Ray reads those when it is imported.
+    from deployments.ray_internals.own_ray import confine_own_ray, start_helpers
+
+    start_helpers()
     import ray
     from ray import serve
 
-    from deployments.ray_internals.own_ray import confine_own_ray
     from deployments.server.app import StartError, build_app
     from deployments.server.draining import drain
 
@@ -48,15 +50,10 @@ def run_standalone(
     # At "info", Serve's own messages would bury tokenloom's.
     level = logging.WARNING if log_level == "INFO" else logging.getLevelNamesMapping()[log_level]
     logs = {"log_level": logging.getLevelName(level), "enable_access_log": False}
-    confine_own_ray()
+    confine_own_ray(has_dashboard=False)
     try:
         with contextlib.suppress(KeyboardInterrupt):
-            ray.init(
-                address="local",
-                include_dashboard=False,
-                logging_level=level,
-                _metrics_export_port=metrics_port,
-            )
+            ray.init(address="local", logging_level=level, _metrics_export_port=metrics_port)
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             serve.start(http_options={"host": host, "port": port}, logging_config=logs)
             serve.run(app, name=APP_NAME, logging_config=logs)

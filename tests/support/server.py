@@ -21,6 +21,8 @@ from tests.support.isolation import isolated_environment
 
 ROOT = Path(__file__).parents[2]
 READY = "tokenloom is ready"
+CONFINED_RUN = "python", "-m", "tokenloom.serve", "run"  # As in `make serve`.
+RAYS_RUN = "serve", "run"  # It forks no worker, so it takes three times as long to start.
 
 
 @dataclass
@@ -47,7 +49,7 @@ class Server:
                 return
             if exited or "failed with exception" in log or time.monotonic() > deadline:
                 raise RuntimeError(f"the server never printed {text!r}:\n{log}")
-            time.sleep(0.2)
+            time.sleep(0.1)
 
     def replica_pid(self, deployment: str) -> int:
         """The process of one of the deployment's replicas in this server."""
@@ -67,7 +69,7 @@ class Server:
         self.process.send_signal(how)
         deadline = time.monotonic() + 60
         while (alive := [p for p in family if _is_running(p)]) and time.monotonic() < deadline:
-            time.sleep(0.2)
+            time.sleep(0.1)
         for process in alive:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -135,13 +137,17 @@ def launch(command: Sequence[str], port: int) -> Iterator[Server]:
 
 @contextlib.contextmanager
 def serve_run(
-    config: dict[str, Any], wait_for: str = READY, flags: Sequence[str] = (), port: int = 0
+    config: dict[str, Any],
+    wait_for: str = READY,
+    flags: Sequence[str] = (),
+    port: int = 0,
+    command: Sequence[str] = (*CONFINED_RUN, "--no-dashboard"),
 ) -> Iterator[Server]:
     port = port or free_port()
     config = config | {"http_options": config["http_options"] | {"port": port}}
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         yaml.safe_dump(config, file)
-        with launch(["serve", "run", file.name, *flags], port) as server:
+        with launch([*command, file.name, *flags], port) as server:
             server.url += config["applications"][0].get("route_prefix", "").rstrip("/")
             server.wait_for(wait_for)
             yield server

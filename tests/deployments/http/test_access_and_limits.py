@@ -19,7 +19,7 @@ from deployments.config.keys import digest_of
 from tests.support.browser import chat, chromium, needs_browser, try_out, watched_page
 from tests.support.faulty import IS_SLOW
 from tests.support.monitoring import logged, samples, total
-from tests.support.server import serve_run, shipped_config
+from tests.support.server import RAYS_RUN, serve_run, shipped_config
 from tests.support.serving import Endpoint
 from tests.support.waiting import wait_until
 
@@ -29,6 +29,7 @@ ENDLESS = {"prompt": "a", "seed": IS_SLOW, "max_new_tokens": 4000}
 
 @pytest.fixture(scope="module")
 def server(tiny_llama):
+    """Under Ray's own command, the settings reach the proxy and replicas by the config alone."""
     config = shipped_config()
     kwargs = {"force_max_tokens": True, "max_active_sequences": 2, "speculation": False}
     config["applications"][0]["import_path"] = "tests.support.faulty:build_app"
@@ -43,7 +44,7 @@ def server(tiny_llama):
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOKENLOOM_API_KEYS", f"another, {digest_of(BOB.encode())}")
-        with serve_run(config) as running:
+        with serve_run(config, command=RAYS_RUN) as running:
             yield running
 
 

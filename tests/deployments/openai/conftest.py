@@ -59,7 +59,9 @@ def server(tmp_path_factory, metrics_port, collector):
         {"task": "text_generation", "name": "parrot", "model": parrot, "kwargs": small},
     ]
     tracing = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector[0], "OTEL_BSP_SCHEDULE_DELAY": "500"}
-    config["applications"][0]["runtime_env"] = {"env_vars": tracing}
+    # A replica with variables of its own is not forked, so only the one that needs them has them.
+    options = {"num_cpus": 0, "runtime_env": {"env_vars": tracing}}
+    config["applications"][0]["deployments"] = [{"name": "ingress", "ray_actor_options": options}]
     with serve_run(config, flags=["--metrics-export-port", str(metrics_port)]) as running:
         yield running
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.support.server import ROOT, Server, shipped_config
+from tests.support.server import ROOT, Server, find_processes, shipped_config
 
 TRACED_WITHOUT_NETWORK = [
     *("unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"),
@@ -49,6 +49,8 @@ def test_make_serve_contacts_no_other_host_and_leaves_no_process_when_killed(fol
         Server("", tracer, folder, environment).wait_for("tokenloom cannot start")
     finally:
         family = psutil.Process(tracer.pid).children(recursive=True)
+        controllers = find_processes(tracer.pid, "ray::ServeController")
+        parents = [" ".join(controller.parent().cmdline()) for controller in controllers]
         groups = set()
         for process in family[1:]:
             with contextlib.suppress(ProcessLookupError):
@@ -61,6 +63,7 @@ def test_make_serve_contacts_no_other_host_and_leaves_no_process_when_killed(fol
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
     assert is_all_gone
+    assert ["fork_server" in parent for parent in parents] == [True]
     assert len(groups) == 1  # A worker outside it would stay under an init that reaps nothing.
 
     pattern = r'port=htons\((\d+)\),[^}]*?"([^"]+)"'

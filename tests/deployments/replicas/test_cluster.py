@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import signal
+import subprocess
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,8 @@ from functools import partial
 import pytest
 from ray.cluster_utils import Cluster
 
+from deployments.ray_internals.fork_server import ForkServer
+from deployments.server.standalone import SERVE_SWITCHES
 from tests.operators.models.test_families import save_variant
 from tests.support.deploys import deploy, deployments_that_are, status, versions
 from tests.support.docs import run_example
@@ -54,7 +57,23 @@ def add_node(cluster):
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+def forked_workers():
+    """These tests start dozens of replicas, each of which would take seconds to import."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (SERVE_SWITCHES | GIVE_UP_SOON).items():
+            patch.setenv(name, value)
+        forks = ForkServer()
+        patch.setattr(
+            "ray._private.services.ConsolePopen",
+            lambda command, **options: subprocess.Popen(forks.reroute(command), **options),
+        )
+        yield
+        forks.process.kill()
+        forks.process.wait()
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, forked_workers):
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(prefix="tl") as folder:
         patch.setenv("RAY_TMPDIR", folder)
         cluster = Cluster()

@@ -12,6 +12,7 @@ import httpx
 from benchmarks.common import DEFAULT_MODEL, HELD_OUT, print_table, spread
 from benchmarks.sides import peer_process
 from tests.support.server import config_for_model, serve_run
+from tokenloom import Pipeline
 
 _TEXT = HELD_OUT.read_text(encoding="utf-8")
 PASSAGES = [" ".join(p.split()[:110]) for p in _TEXT.split("\n\n") if len(p.split()) > 80][:3]
@@ -19,6 +20,8 @@ QUESTIONS = [
     "Write a short story about a lighthouse keeper.",
     "Explain how vaccines work.",
     "What should I think about before buying a bicycle?",
+    "How do I make a good cup of coffee at home?",
+    "Why did the Roman Empire fall?",
 ]
 PROGRAMS = [
     "checks whether a number is prime",
@@ -48,7 +51,7 @@ WORK = {
     ],
     "Chat": [_chat(q) for q in QUESTIONS],
     "Code": [_chat(f"Write a Python function that {task}.") for task in PROGRAMS],
-    "Sampled": [_chat(q) | {"do_sample": True, "seed": 0} for q in QUESTIONS],
+    "Sampled": [_chat(q) | {"do_sample": True, "seed": 0, "temperature": 0.7} for q in QUESTIONS],
     # Nearly random tokens, which nothing can guess.
     "Noise": [
         _chat(q)
@@ -88,6 +91,26 @@ def ours(model: str, draft_model: str | None) -> Iterator[list[Timer]]:
 
 
 @contextmanager
+def in_process(model: str, draft_model: str | None, clients: int) -> Iterator[list[Timer]]:
+    """Two pipelines. Each body becomes so many prompts, which are told apart by a number."""
+
+    def timer(pipeline: Any, body: dict[str, Any]) -> tuple[float, object]:
+        if clients > 1 and "messages" in body:
+            question = body["messages"][0]["content"]
+            chats = [_chat(f"{n}. {question}")["messages"] for n in range(clients)]
+            body = body | {"messages": chats}
+        elif clients > 1:
+            body = body | {"prompt": [f"{n}. {body['prompt']}" for n in range(clients)]}
+        start = time.perf_counter()
+        generations = pipeline(**body).generations
+        return time.perf_counter() - start, [each.token_ids for each in generations]
+
+    create = partial(Pipeline.create, "text_generation", model, prefix_cache_memory=0)
+    with create(speculation=False) as plain, create(draft_model=draft_model) as drafting:
+        yield [partial(timer, plain), partial(timer, drafting)]
+
+
+@contextmanager
 def peers(commands: list[str]) -> Iterator[list[Timer]]:
     def timer(url: str, body: dict[str, Any]) -> tuple[float, object]:
         route = "chat/completions" if "messages" in body else "completions"
@@ -111,18 +134,25 @@ def main() -> None:
         metavar=("WITHOUT", "WITH"),
         help="measure the servers that these commands start on {port} instead",
     )
+    parser.add_argument(
+        "--in-process", type=int, metavar="CLIENTS", help="measure pipelines, with so many prompts"
+    )
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     rows = []
-    with peers(args.peer) if args.peer else ours(args.model, args.draft_model) as timers:
+    sides = peers(args.peer) if args.peer else ours(args.model, args.draft_model)
+    if args.in_process:
+        sides = in_process(args.model, args.draft_model, args.in_process)
+    with sides as timers:
         for timer in timers:
             timer({"prompt": "Warming up", "max_new_tokens": 16})
         for name in args.work:
             gains, bodies = [], [body | {"max_new_tokens": args.tokens} for body in WORK[name]]
-            for body in bodies * args.rounds:
-                (slow, expected), (fast, tokens) = (timer(body) for timer in timers)
+            for number, body in enumerate(bodies * args.rounds):
+                way = -1 if number % 2 else 1  # The two sides take turns to go first.
+                (slow, expected), (fast, tokens) = [timer(body) for timer in timers[::way]][::way]
                 if tokens != expected:
                     raise RuntimeError(f"speculation changed the reply to {body}")
                 gains.append(slow / fast)

@@ -11,6 +11,11 @@ from scheduler.cache.prefixes import pages_for
 _TOKENS_AHEAD = 256
 # Further prompts wait in the router, where requests take turns and a new replica can get them.
 PREFILL_JOBS = 16
+CHUNK_TOKENS = 128
+# Each expert gets only a share of a chunk's tokens, and with few it waits for its weights.
+EXPERTS_CHUNK_TOKENS = 512
+# With this many rows, arithmetic bounds a step on any CPU. More would only enlarge its logits.
+SHARED_ROWS = 64
 
 
 class KvNeed(NamedTuple):
@@ -33,7 +38,10 @@ class Limits:
     # How much of the budget may hold KV that only a later prompt could use. If it is None, no KV
     # is shared except between the copies of one prompt and between the turns of one session.
     prefix_bytes: int | None = None
-    chunk_tokens: int = 128  # The most prompt and draft tokens in one step.
+    chunk_tokens: int = CHUNK_TOKENS  # The most prompt and draft tokens in one step.
+    # Replaces that while a prompt is scored, since each of its tokens then has a row of logits.
+    scored_chunk_tokens: int | None = None
+    shared_rows: int = SHARED_ROWS  # Batches go through one step together, up to so many rows.
 
     @property
     def group_size(self) -> int:

@@ -33,7 +33,7 @@ from operators.models.prepare import DEFAULT_PRECISION, prepare_model
 from operators.models.source import pin
 from operators.stores.address import is_url
 from scheduler.cache.prefixes import PAGE_TOKENS
-from scheduler.limits import Limits
+from scheduler.limits import CHUNK_TOKENS, EXPERTS_CHUNK_TOKENS, SHARED_ROWS, Limits
 from scheduler.router.sessions import SessionLimits
 
 BatchSize = Annotated[int, Field(ge=1, le=1024)]
@@ -87,13 +87,14 @@ class GenerationSettings(Schema):
     max_active_sequences: PositiveInt | None = Field(
         None, description="For each decode replica. Default: 4 × the largest batch, at least 64."
     )
-    speculation: bool = Field(True, description="Speculative decoding by prompt lookup.")
+    speculation: bool = Field(True, description="Speculative decoding, wherever it saves time.")
     draft_model: ModelName | None = Field(
         None, description="A smaller model with the same tokenizer, which drafts tokens too."
     )
     step_timeout: PositiveFloat = Field(300, description="Seconds until a hung engine is replaced.")
-    prefill_chunk_size: PositiveInt = Field(
-        128, description="The most prompt and draft tokens in a step."
+    prefill_chunk_size: PositiveInt | None = Field(
+        None,
+        description="The most prompt and draft tokens in a step. Default: 128; with experts, 512.",
     )
     max_score_values: PositiveInt | None = Field(
         None, description="The most raw logits in a reply. Default: 2^24 served, 2^28 in-process."
@@ -161,14 +162,20 @@ class GenerationSettings(Schema):
                 "graph; leave it out"
             )
         kv_bytes = self.kv_cache_memory + -self.kv_cache_memory % (layout.token_bytes * PAGE_TOKENS)
-        needs = partial(layout.most_bytes, chunk_tokens=self.prefill_chunk_size)
-        fitting = layout.longest_within(kv_bytes, longest, self.prefill_chunk_size)
+        chunk = self.prefill_chunk_size or CHUNK_TOKENS
+        needs = partial(layout.most_bytes, chunk_tokens=chunk)
+        fitting = layout.longest_within(kv_bytes, longest, chunk)
         window = self.sequence_length or max(2, fitting)
         if needs(window) > kv_bytes:
             raise ModelLoadError(
                 f"kv_cache_memory is {self.kv_cache_memory:d} bytes, but a sequence_length of "
                 f"{window} needs {needs(window)}; raise the one or lower the other"
             )
+        scored_chunk = chunk = window if model.needs_whole_prompts else chunk
+        # A sliding window holds a chunk's KV too, and a larger chunk must not cut the context.
+        has_room = layout.most_bytes(window, EXPERTS_CHUNK_TOKENS) <= kv_bytes
+        if model.has_experts and has_room and not self.prefill_chunk_size:
+            chunk = EXPERTS_CHUNK_TOKENS
         memory = kv_bytes if self.prefix_cache_memory is None else self.prefix_cache_memory
         shares_prefixes = model.can_reuse_prefixes and (memory or self.prefix_cache_disk)
         sizes = tuple(sorted({1, *self.continuous_batch_sizes}))
@@ -179,5 +186,8 @@ class GenerationSettings(Schema):
             int(kv_bytes),
             sequences=self.max_active_sequences or max(64, 4 * sizes[-1]),
             prefix_bytes=int(memory) if shares_prefixes else None,
-            chunk_tokens=window if model.needs_whole_prompts else self.prefill_chunk_size,
+            chunk_tokens=chunk,
+            scored_chunk_tokens=scored_chunk,
+            # A user's graph pads all rows to the longest, and copies their KV when they change.
+            shared_rows=SHARED_ROWS if model.is_exact else 0,
         )

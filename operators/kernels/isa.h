@@ -11,6 +11,7 @@
   Error linear_attention(const Call&); \
   Error experts(const Call&);          \
   Error add_normed(const Call&);       \
+  Error sample(const Call&);           \
   }
 
 DECLARE_KERNELS(avx512_vnni)
@@ -23,7 +24,7 @@ DECLARE_KERNELS(portable)
 
 struct Isa {
   const char* name;
-  Kernel linear, attention, convolution, linear_attention, experts, add_normed;
+  Kernel linear, attention, convolution, linear_attention, experts, add_normed, sample;
 };
 
 // Those that this CPU can run, fastest first. Null after the last.

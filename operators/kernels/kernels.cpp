@@ -6,3 +6,4 @@
 #include "experts.cpp"
 #include "linear.cpp"
 #include "linear_attention.cpp"
+#include "sample.cpp"

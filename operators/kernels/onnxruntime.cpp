@@ -134,6 +134,7 @@ constexpr Operator kOperators[] = {
      {kFloat, kFloat, kFloat, kUint8, kFloat, kFloat, kFloat, kUint8, kFloat, kFloat, kFloat,
       kFloat}},
     {callbacks(), "AddNormed", &Isa::add_normed, 2, 3, {kFloat, kFloat, kFloat}},
+    {callbacks(), "Sample", &Isa::sample, 5, 5, {kFloat, kInt32, kFloat, kFloat, kUint8}},
 };
 // clang-format on
 

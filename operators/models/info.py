@@ -53,6 +53,7 @@ class BuiltGraph:
     long_positions: int | None = None  # With longrope: max_positions under its long factors.
     # The parts that needed more bits than the form gives them to pass the check, with their bits.
     promoted: Mapping[str, int] = field(default_factory=dict)
+    has_experts: bool = False
 
     @property
     def cache_layout(self) -> CacheLayout:
@@ -109,6 +110,10 @@ class PreparedModel:
     def is_exact(self) -> bool:
         """Whether a token's logits are the same however the tokens before it were chunked."""
         return isinstance(self.graph, BuiltGraph)
+
+    @property
+    def has_experts(self) -> bool:
+        return isinstance(self.graph, BuiltGraph) and self.graph.has_experts
 
     @property
     def can_reuse_prefixes(self) -> bool:

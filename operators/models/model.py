@@ -25,4 +25,7 @@ class LanguageModel(Protocol):
         """One for each group of its cache layout."""
 
     def forward(self, segments: Sequence[Segment]) -> list[Floats]:
-        """Write the tokens' KV to their blocks. Returns each segment's [num_logits, vocabulary]."""
+        """Write the tokens' KV to their blocks. Returns each segment's [num_logits, vocabulary].
+
+        If those are slices of one matrix, they lie in it in this order.
+        """

@@ -11,6 +11,7 @@ from scheduler.engine.branch_points import ChatMarkers
 from scheduler.engine.kv_cache import KvCache
 from scheduler.limits import Limits
 from scheduler.messages import Prompt
+from tests.support.drafts import make_drafts_free
 from tests.support.world import END, LAYOUTS, START, World
 
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
@@ -19,9 +20,7 @@ ROOMY = {"kv_bytes": 10**6, "prefix_bytes": 10**6, "window": 4096}
 
 @pytest.fixture(autouse=True)
 def drafts_of_three(monkeypatch):
-    """A draft model's real length depends on the measured time of steps."""
-    target = "operators.generation.engine.draft_model.draft_length"
-    monkeypatch.setattr(target, lambda cost, draft_cost, rates, most: min(3, most))
+    make_drafts_free(monkeypatch)
 
 
 def text(seed, length):
@@ -109,7 +108,7 @@ def test_no_token_is_computed_while_any_replica_holds_it(layout, seed):
         needed += len(tokens) - world.cached_tokens[name] + copies * (new - 1)
     assert world.computed() == needed  # So a handoff has cost nothing either.
     steps = [run for node in world.engines.values() for run in node.model.runs]
-    assert max(map(sum, steps)) <= world.limits.chunk_tokens + max(world.limits.batch_sizes)
+    assert max(map(sum, steps)) <= world.limits.chunk_tokens + world.limits.shared_rows
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -22,6 +22,10 @@ from scheduler.messages import Options
 _EOS = 2
 
 
+def allowed_by(mask):
+    return np.flatnonzero(np.unpackbits(mask.allowed, bitorder="little")).tolist()
+
+
 class Message(NamedTuple):
     reasoning: str = ""
     text: str = ""
@@ -64,7 +68,6 @@ class Replies:
         self._grammars = Grammars(tokenizer, tokenizer.get_vocab_size(), [_EOS])
         self._vocabulary = Vocabulary(tokenizer)
         self._formats = ReplyFormats(tokenizer, self._encoder, self._grammars, [_EOS])
-        self._logits = np.zeros(tokenizer.get_vocab_size(), np.float32)
 
     @property
     def traits(self):
@@ -99,7 +102,9 @@ class Replies:
         for count, token in enumerate(tokens):
             if reply.is_whole:
                 break
-            if reply.mask(self._logits)[token] < 0 or not reply.allows(token):
+            if ((mask := reply.mask()) and token not in allowed_by(mask)) or not reply.allows(
+                token
+            ):
                 rest = self.tokenizer.decode(tokens[count:], skip_special_tokens=False)
                 raise ValueError(f"the grammar forbids {rest}")
             parts += reply.push(token)
@@ -120,7 +125,8 @@ class Replies:
         return Message.of(parts)
 
     def allowed(self, reply):
-        return [int(token) for token in np.flatnonzero(reply.mask(self._logits) == 0)]
+        mask = reply.mask()
+        return allowed_by(mask) if mask else list(range(self.tokenizer.get_vocab_size()))
 
     def reply(self, form, grammar=None, **options):
         given = Options(max_new_tokens=1, grammar=grammar, reply_format=form)

@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from operators.generation.engine.sampling import Sampler
 from operators.generation.engine.sequence import SequenceContext
 from operators.generation.text.detokenizer import Vocabulary
 from operators.generation.text.grammar import Grammars
+from operators.machine.cpus import Threads
 from operators.models.block_stores import ObjectBlocks
 from scheduler.cache.prefixes import PAGE_TOKENS
 from tests.support.models import EOS, VOCAB_SIZE, byte_level_tokenizer
@@ -14,7 +16,8 @@ TOKENIZER = byte_level_tokenizer().backend_tokenizer
 
 def scripted_context():
     grammars = Grammars(TOKENIZER, VOCAB_SIZE, [EOS])
-    return SequenceContext(Vocabulary(TOKENIZER), grammars, window=4096)
+    sampler = Sampler(Threads(1))
+    return SequenceContext(Vocabulary(TOKENIZER), grammars, sampler, VOCAB_SIZE, window=4096)
 
 
 class ScriptedModel:

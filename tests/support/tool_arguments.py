@@ -2,17 +2,15 @@
 
 import json
 
-import numpy as np
-
 from operators.generation.text.arguments.tool_schemas import ArgumentRules
 from operators.generation.text.formats.known import HERMES
 from operators.generation.text.grammar import NO_FORCING, Rule
-from tests.support.models import EOS, VOCAB_SIZE
+from tests.support.models import EOS
+from tests.support.replies import allowed_by
 from tests.support.scripted import TOKENIZER, scripted_context
 
 _GRAMMARS = scripted_context().grammars
 _RULES = ArgumentRules(_GRAMMARS)
-_LOGITS = np.zeros(VOCAB_SIZE, np.float32)
 _ENDINGS = [TOKENIZER.encode(ending).ids[0] for ending in '}]"']
 
 
@@ -27,7 +25,7 @@ def allows(parameters, arguments, **fields):
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     matcher = _matcher(parameters, **fields)
     for token in TOKENIZER.encode(text).ids:
-        if matcher.finished or matcher.mask(_LOGITS)[token] < 0:
+        if matcher.finished or token not in allowed_by(matcher.mask()):
             return False
         matcher.accept(token)
     return matcher.finished
@@ -37,7 +35,7 @@ def random_arguments(parameters, rng, **fields):
     """The text of a model that takes any allowed token, and likes to end strings and lists."""
     matcher, tokens = _matcher(parameters, **fields), []
     while not matcher.finished:
-        allowed = [int(t) for t in np.flatnonzero(matcher.mask(_LOGITS) == 0) if t != EOS]
+        allowed = [token for token in allowed_by(matcher.mask()) if token != EOS]
         endings = [token for token in _ENDINGS if token in allowed]
         tokens.append(rng.choice(endings if endings and rng.random() < 0.5 else allowed))
         matcher.accept(tokens[-1])

@@ -1,6 +1,7 @@
 """The real router and the real engines, with an invented model and messages that can be late."""
 
 from collections import defaultdict, deque
+from dataclasses import replace
 
 import numpy as np
 
@@ -93,8 +94,10 @@ class Node:
 
     def __init__(self, stage, limits, speculates):
         self.stage, self.model = stage, ChecksumModel(limits)
-        self.kv = KvManager(limits, self.model.stores, ChatMarkers({END}, {START, END}))
-        draft = DraftModel(PoorDrafter(limits), limits, (VOCAB_SIZE,) * 2, 120)
+        markers, own = ChatMarkers({END}, {START, END}), replace(limits, window=120)
+        self.kv = KvManager(limits, self.model.stores, markers)
+        draft = DraftModel(PoorDrafter(limits), VOCAB_SIZE, own, CONTEXT, markers)
+        self.draft_pool = draft._cache.pool
         speculator = Speculator(draft) if speculates and stage == "decode" else None
         self.engine = Engine(
             self.model, self.kv, CONTEXT, limits, Threads(1), speculator=speculator
@@ -211,5 +214,6 @@ class World:
             assert (
                 node.pool.held_bytes == replica.held_bytes == node.kv._sender.bytes_under_way == 0
             )
+            assert node.draft_pool.held_bytes == 0
             assert replica.index._names == node.pool.index._names
             assert node.pool.index.num_bytes <= min(self.limits.prefix_bytes or 0, node.pool.budget)

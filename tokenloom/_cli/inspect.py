@@ -20,6 +20,7 @@ from operators.models.tokenizer import require_vocabulary
 from operators.models.weights.files import no_weights
 from operators.tasks.loading.detect import task_from_config
 from operators.tasks.loading.model import config_folder
+from scheduler.limits import CHUNK_TOKENS
 from tokenloom._cli.tables import table
 
 _SIZES = {
@@ -85,8 +86,7 @@ def _facts(model: str) -> dict[str, Any]:
     if graph or task not in (None, "text_generation"):
         return facts
     defaults, memory = GenerationSettings(), available_memory()
-    budget, chunk_tokens = int(defaults.kv_cache_memory), defaults.prefill_chunk_size
-    inspection = inspect_checkpoint(folder, memory, budget, chunk_tokens)
+    inspection = inspect_checkpoint(folder, memory, int(defaults.kv_cache_memory), CHUNK_TOKENS)
     require_vocabulary(folder)
     disk = shutil.disk_usage(next(p for p in (cache_root() / "any").parents if p.exists())).free
     machine = {"available_memory_bytes": memory, "free_disk_bytes": disk}

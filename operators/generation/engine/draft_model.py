@@ -1,100 +1,207 @@
 """A small model with the same tokenizer drafts the next tokens, for the large one to check."""
 
 import time
-from collections.abc import Sequence
+from bisect import bisect_right
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from operators.generation.engine.sequence import RunningSequence
+from operators.generation.engine.draft_context import DraftContext
+from operators.generation.engine.sampling import Draw, packed
+from operators.generation.engine.sequence import RunningSequence, SequenceContext
 from operators.models.model import LanguageModel, Segment
-from operators.models.transformer import Floats
-from scheduler.engine.pacing import Acceptance, DraftTrials, StepCost, draft_length
-from scheduler.engine.pool import BlockPool
-from scheduler.engine.step_planner import MEMORY_BOUND_TOKENS
+from scheduler.engine.branch_points import ChatMarkers
+from scheduler.engine.drafting import LONGEST_DRAFT, Draft, DraftPrices, Trials
+from scheduler.engine.hit_rates import HitRates, SequenceHitRates
+from scheduler.engine.kv_cache import KvCache
+from scheduler.engine.step_cost import StepCost
 from scheduler.engine.tables import BlockTable
 from scheduler.limits import Limits
 from scheduler.messages import SequenceId
 
+# Each grade of a guess but the first starts at one of these confidences.
+_CONFIDENCES = (0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 0.95)
+# How often SmolLM2-135M is right about the 1.7B model at each grade. It learns other pairs' own.
+_FIRST_CHANCES = (0.17, 0.26, 0.33, 0.52, 0.7, 0.85, 0.93, 0.99)
+# It starts only for this much gain in a step. The estimates are rough, and starts that barely
+# promise to pay would on average cost.
+_LEAST_GAIN = 0.06
+_FADING = 0.002  # For each step in which the draft model is not worth running.
+_FIRST_REPLY_TOKENS = 100  # How long a reply is taken to be until some have ended.
+_LEAST_CHUNK = 64
 
-@dataclass
-class _State:
-    table: BlockTable
-    acceptance: Acceptance = field(default_factory=Acceptance)
-    draft_start: int = 0  # From here on, its KV is that of its own guesses.
+
+@dataclass(eq=False)
+class _Row:
+    sequence: RunningSequence
+    rates: SequenceHitRates
+    context: DraftContext | None = None  # Opened when a draft first seems worth it.
+    # Its last draft: where it starts, and each token with its grade and its chance.
+    start: int = 0
+    guesses: list[int] = field(default_factory=list)
+    guess_grades: list[int] = field(default_factory=list)
+    chances: list[float] = field(default_factory=list)
+
+    def learn(self) -> None:
+        """Compares its last draft with the tokens that came, whether or not a step checked it."""
+        came = self.sequence.tokens[self.start : self.start + len(self.guesses)]
+        for token, guess, grade in zip(came, self.guesses, self.guess_grades, strict=False):
+            self.rates.observe(grade, token == guess)
+            if token != guess:
+                break
+        self.start = len(self.sequence.tokens)
+        self.guesses, self.guess_grades, self.chances = [], [], []
+
+    def add(self, token: int, confidence: float) -> None:
+        grade = bisect_right(_CONFIDENCES, confidence)
+        self.chances.append(self.chance_so_far * self.rates.chance(grade))
+        self.guesses.append(token)
+        self.guess_grades.append(grade)
+
+    @property
+    def chance_so_far(self) -> float:
+        return self.chances[-1] if self.chances else 1.0
+
+    def gain_of_a_guess(self, price: float) -> float:
+        """What one more guess should gain, given that it is checked only if it turns out to pay."""
+        so_far = self.chance_so_far
+        return sum(share * max(0.0, so_far * own - price) for share, own in self.rates.outlook())
 
 
 class DraftModel:
     def __init__(
-        self, model: LanguageModel, limits: Limits, vocab_sizes: tuple[int, int], positions: int
+        self,
+        model: LanguageModel,
+        vocab_size: int,
+        limits: Limits,
+        context: SequenceContext,
+        markers: ChatMarkers,
     ) -> None:
-        """`limits` has its own layout and budget.
+        """`vocab_size` and `limits` are its own. `context` is that of the large model."""
+        self._model, self._vocab_size, self._limits = model, vocab_size, limits
+        self._sampler, self._choosable = context.sampler, context.vocab_size
+        self._cache = KvCache(limits, model.stores, markers)
+        self._cost, self._trials, self._rates = StepCost(), Trials(), HitRates(_FIRST_CHANCES)
+        self._reply_tokens: float = _FIRST_REPLY_TOKENS
+        self._rows: dict[SequenceId, _Row] = {}
 
-        `vocab_sizes` are its own and the large model's, which may be padded differently.
-        """
-        self._model, self._chunk, self._positions = model, limits.chunk_tokens, positions
-        self._own_vocab, self._vocab = vocab_sizes
-        self._pool = BlockPool(limits.layout, model.stores, budget=limits.kv_bytes)
-        self._cost, self._trials = StepCost(), DraftTrials()
-        self._states: dict[SequenceId, _State] = {}
-
-    def propose(self, batch: Sequence[RunningSequence], cost: StepCost) -> list[list[int]]:
-        """`cost` is the large model's. The drafts are empty where they would not pay."""
-        for sequence in batch:
-            if sequence.id not in self._states:
-                self._states[sequence.id] = _State(BlockTable(self._pool))
-        rates = [self._states[sequence.id].acceptance.rate for sequence in batch]
-        most = max(0, MEMORY_BOUND_TOKENS // len(batch) - 1)
-        length = self._trials.length(draft_length(cost, self._cost, rates, most), most)
-        drafts: dict[RunningSequence, list[int]] = {sequence: [] for sequence in batch}
-        wanted = {
-            s: min(length, s.tokens_to_go - 1, self._positions - len(s.tokens)) for s in batch
-        }
-        new = self._catch_up([s for s in batch if wanted[s] > 0])
-        while new:
-            for sequence, logits in zip(new, self._forward(new), strict=True):
-                if self._states[sequence.id].table.length >= len(sequence.tokens):
-                    try:
-                        drafts[sequence].append(sequence.choose(logits, drafts[sequence]))
-                    except Exception:  # If it is the sequence's fault, its own step will say so.
-                        wanted[sequence] = 0
-            new = {s: drafts[s][-1:] for s in new if 0 < len(drafts[s]) < wanted[s]}
-        return list(drafts.values())
-
-    def learn(self, sequence_id: SequenceId, proposed: int, accepted: int) -> None:
-        state = self._states[sequence_id]
-        state.acceptance.observe(proposed, accepted)
-        state.table.commit(min(state.table.length, state.draft_start + accepted))
-        state.draft_start = state.table.length
+    def improve(self, drafts: dict[RunningSequence, Draft], prices: DraftPrices) -> float:
+        """Replaces the drafts for which its own should pay better. Returns the seconds of its
+        guessing, which stops when a further token is unlikely to be worth its time."""
+        rows = [self._row(sequence) for sequence in drafts]
+        for row in rows:
+            row.learn()
+        seconds, guessing = 0.0, self._worth_starting(rows, drafts, prices)
+        if not guessing:
+            self._rest(rows)
+        while guessing:
+            seconds += self._guess(guessing, prices)
+            for row in guessing:
+                if row.guesses:
+                    drafts[row.sequence] = Draft(row.guesses, row.chances)
+            drafted = sum(len(draft.tokens) for draft in drafts.values())
+            guessing = self._worth_going_on(guessing, drafted, prices)
+        self._cache.pool.take_changes()  # No router follows this cache.
+        return seconds
 
     def forget(self, sequence_id: SequenceId) -> None:
-        if state := self._states.pop(sequence_id, None):
-            state.table.release()
+        if row := self._rows.pop(sequence_id, None):
+            self._reply_tokens += (row.sequence.num_generated - self._reply_tokens) / 4
+            if row.context:
+                row.context.close()
 
-    def _catch_up(self, batch: list[RunningSequence]) -> dict[RunningSequence, list[int]]:
-        """The tokens that it has not seen. Of a long prompt, it reads a chunk in each step."""
-        new, room = {}, max(self._chunk, 2 * len(batch))
-        for sequence in batch:
-            state = self._states[sequence.id]
-            table = state.table
-            tokens = sequence.tokens[table.length : table.length + room]
-            if tokens and self._pool.held_bytes < self._pool.budget:
-                new[sequence], state.draft_start = tokens, table.length + len(tokens)
-                room -= len(tokens)
-        return new
+    def _row(self, sequence: RunningSequence) -> _Row:
+        if sequence.id not in self._rows:
+            self._rows[sequence.id] = _Row(sequence, SequenceHitRates(self._rates))
+        return self._rows[sequence.id]
 
-    def _forward(self, new: dict[RunningSequence, list[int]]) -> list[Floats]:
-        segments = [
-            Segment(self._states[sequence.id].table, [min(t, self._own_vocab - 1) for t in tokens])
-            for sequence, tokens in new.items()
-        ]
-        for segment in segments:
-            segment.table.extend(len(segment.tokens))
+    def _worth_starting(
+        self, rows: list[_Row], drafts: dict[RunningSequence, Draft], prices: DraftPrices
+    ) -> list[_Row]:
+        price, gains = prices.of_token(0, len(rows)), {}
+        for row in rows[: prices.room]:
+            if row.sequence.tokens_to_go > 1:
+                looked_up = drafts[row.sequence].chances
+                to_beat = max(_LEAST_GAIN, looked_up[0] - price if looked_up else 0)
+                gains[row] = row.gain_of_a_guess(price) - to_beat
+        # Most steps of a large batch end here, before any KV is looked up.
+        rows = self._paying(gains, prices)
+        for row in rows:
+            gains[row] -= self._price_of_reading(row, prices)
+        return self._paying({row: gains[row] for row in rows}, prices)
+
+    def _worth_going_on(self, rows: list[_Row], drafted: int, prices: DraftPrices) -> list[_Row]:
+        rows = [row for row in rows if 0 < len(row.guesses) < self._longest(row)]
+        rows = rows[: max(0, prices.room - drafted)]
+        price = prices.of_token(drafted, len(rows) or 1)
+        return self._paying({row: row.gain_of_a_guess(price) for row in rows}, prices)
+
+    def _longest(self, row: _Row) -> int:
+        room = row.context.room if row.context else 0
+        return min(LONGEST_DRAFT, row.sequence.tokens_to_go - 1, room)
+
+    def _paying(self, gains: dict[_Row, float], prices: DraftPrices) -> list[_Row]:
+        """The rows whose gains together are furthest above the price of a run for them."""
+        ranked, best, best_net, total = sorted(gains, key=gains.__getitem__)[::-1], 0, 0.0, 0.0
+        for count, row in enumerate(ranked if self._cost.seconds(1) else (), 1):
+            total += gains[row]
+            if (net := total - prices.of_seconds(self._cost.seconds(count))) > best_net:
+                best, best_net = count, net
+        return ranked[:best]
+
+    def _price_of_reading(self, row: _Row, prices: DraftPrices) -> float:
+        """Of the tokens that it has not read, spread over the steps that the reply should last."""
+        sequence, pool = row.sequence, self._cache.pool
+        if row.context:
+            row.context.follow()
+        else:
+            row.context = DraftContext(sequence, self._cache, self._vocab_size, self._limits.window)
+        if self._longest(row) < 1 or not row.context.unread or pool.held_bytes >= pool.budget:
+            return float("inf")
+        usual = max(self._reply_tokens - sequence.num_generated, sequence.num_generated)
+        steps = max(1.0, min(usual, sequence.tokens_to_go) / 2)  # Drafts make them fewer.
+        seconds = self._cost.seconds(row.context.unread) - self._cost.seconds(1)
+        return prices.of_seconds(seconds) / steps
+
+    def _guess(self, rows: list[_Row], prices: DraftPrices) -> float:
+        """One run: a guess for each row that has read its sequence by then."""
         start = time.perf_counter()
-        logits = [rows[0, : self._vocab] for rows in self._model.forward(segments)]
-        self._cost.observe(sum(map(len, new.values())), time.perf_counter() - start)
-        for segment in segments:  # `learn` commits the table, once it is known how far to keep it.
-            segment.table.length += len(segment.tokens)
-        if (extra := self._vocab - self._own_vocab) > 0:
-            return [np.pad(row, (0, extra), constant_values=-np.inf) for row in logits]
-        return logits
+        # It reads a prompt in chunks that take about as long as a step, so that no stream stalls.
+        chunk = max(_LEAST_CHUNK, self._cost.tokens_in(prices.plain_seconds))
+        spare, segments = int(min(chunk, self._limits.chunk_tokens)), {}
+        for row in rows:
+            assert row.context
+            segments[row] = row.context.segment(max(2, spare), row.guesses)
+            spare -= len(segments[row].tokens)
+        logits = self._model.forward(list(segments.values()))
+        asking, draws = [], []
+        for number, row in enumerate(row for row in rows if segments[row].num_logits):
+            if draw := _next_draw(row):
+                asking.append(row)
+                draws.append((number, draw))
+        for row, segment in segments.items():
+            assert row.context
+            row.context.advance(segment)
+        choosable = packed(logits)[:, : self._choosable]
+        choices = self._sampler.choose(choosable, draws, with_confidence=True) if draws else ()
+        for row, (token, confidence) in zip(asking, choices, strict=True):
+            # After broken logits, any token will do. Its grade makes it the draft's last.
+            row.add(token or 0, confidence)
+        tokens = sum(len(segment.tokens) for segment in segments.values())
+        self._cost.observe(tokens, time.perf_counter() - start)
+        return self._cost.seconds(len(rows))
+
+    def _rest(self, rows: list[_Row]) -> None:
+        """While it is not used, it learns nothing, so it must be given further chances."""
+        rows[0].rates.fade(_FADING)
+        if self._trials.is_due():
+            table, start = BlockTable(self._cache.pool), time.perf_counter()
+            table.extend(1)
+            self._model.forward([Segment(table, [0])])
+            self._cost.observe(1, time.perf_counter() - start)
+            table.release()
+
+
+def _next_draw(row: _Row) -> Draw | None:
+    try:
+        return row.sequence.draw_after(row.guesses)
+    except Exception:  # Its grammar has failed, and its own step will say so.
+        return None

@@ -8,14 +8,16 @@ from dataclasses import replace
 
 from operators.generation.cache.manager import KvManager
 from operators.generation.engine.row import Row
-from operators.generation.engine.scores import Scores
+from operators.generation.engine.sampling import packed
 from operators.generation.engine.sequence import RunningSequence, SequenceContext
 from operators.generation.engine.speculation import Speculator
+from operators.generation.engine.turns import Turn, failure, take_turns
 from operators.machine.cpus import Threads
 from operators.models.model import LanguageModel, Segment
 from operators.models.transformer import Floats
-from scheduler.engine.pacing import StepCost, ThreadChoice, paced_budget
-from scheduler.engine.step_planner import WaitingPrompt, plan_step
+from scheduler.engine.pacing import ThreadChoice, paced_budget
+from scheduler.engine.step_cost import StepCost
+from scheduler.engine.step_planner import WaitingPrompt, choose_chunks, draft_room, due_batches
 from scheduler.limits import Limits
 from scheduler.messages import Batch, Frame, Parcel, Plan, SequenceId, Update
 
@@ -38,8 +40,7 @@ class Engine:
     ) -> None:
         """`paces_chunks` sizes chunks by time, so the logits must not depend on the chunks."""
         self._model, self._context = model, context
-        self._budget, self._paces_chunks = limits.chunk_tokens, paces_chunks
-        self._most_drafts = limits.draft_tokens
+        self._limits, self._paces_chunks = limits, paces_chunks
         self._speculator, self._threads = speculator, threads
         self._costs: defaultdict[int, StepCost] = defaultdict(StepCost)  # By number of threads.
         self._kv, self._cache = kv, kv.cache
@@ -111,16 +112,17 @@ class Engine:
         return self._kv.exchange()
 
     def step(self, others_seconds: float = 0.0) -> Frame:
-        """One forward pass: over a decode batch, its rows' drafts, and chunks of prompts.
+        """One forward pass: over the decode batches, their rows' drafts, and chunks of prompts.
 
         `others_seconds` is how long other engines have had its cores since its last step.
         """
         frame = Frame()
         prompts = self._ready_prompts()
-        size, batch = self._next_batch()
-        if segments := self._plan(batch, prompts, others_seconds):
+        batches = self._next_batches()
+        rows = [row for _, batch in batches for row in batch]
+        if segments := self._plan(rows, prompts, others_seconds):
             self._run(segments, frame)
-        if batch:
+        for size, batch in batches:
             frame.steps_by_batch_size[size] += 1
             frame.rows_by_batch_size[size] += len(batch)
         self._kv.report(frame)
@@ -135,33 +137,39 @@ class Engine:
             self._cache.catch_up(row.kv)
         return [row for row in rows if row.needs_prefill]
 
-    def _next_batch(self) -> tuple[int, list[Row]]:
-        """The planned batch that has waited longest, without its ended and unready rows."""
+    def _next_batches(self) -> list[tuple[int, list[Row]]]:
+        """The size of each planned batch that is due, and its rows that are ready."""
         ready = []
         for batch in self._batches:
             planned = (self._rows.get(sequence_id) for sequence_id in batch.sequences)
             if rows := [row for row in planned if row and not row.needs_prefill and row.is_ready]:
                 ready.append((batch.size, rows))
-        return min(ready, key=lambda batch: min(r.last_turn for r in batch[1]), default=(0, []))
+        ready.sort(key=lambda batch: min(row.last_turn for row in batch[1]))
+        return ready[: due_batches([len(rows) for _, rows in ready], self._limits.shared_rows)]
 
-    def _plan(self, batch: list[Row], prompts: list[Row], others: float) -> dict[Row, Segment]:
-        drafts: Sequence[Sequence[int]] = [()] * len(batch)
-        if self._speculator:
-            sequences = [row.sequences[0] for row in batch]
-            drafts = self._speculator.propose(sequences, self._cost, with_prefill=bool(prompts))
-        budget = self._budget
+    def _plan(self, rows: list[Row], prompts: list[Row], others: float) -> dict[Row, Segment]:
+        budget = self._limits.chunk_tokens
+        if any(row.prompt_scores is not None for row in prompts):
+            budget = self._limits.scored_chunk_tokens or budget
         if prompts and self._paces_chunks:
-            budget = paced_budget(self._cost, len(batch), others, budget)
+            budget = paced_budget(self._cost, len(rows), others, budget)
         waiting = [WaitingPrompt(row.behind, row.kv.next_page) for row in prompts]
-        lengths = list(map(len, drafts))
-        step = plan_step(lengths, waiting, budget, self._prefill_steps, self._most_drafts)
+        drafts: Sequence[Sequence[int]] = [()] * len(rows)
+        if self._speculator and rows:
+            drafts = self._speculator.propose(
+                [row.sequences[0] for row in rows],
+                self._cost,
+                room=draft_room(waiting, budget, self._limits.draft_tokens),
+                prompt_tokens=min(budget, sum(prompt.tokens for prompt in waiting)),
+            )
+        chunks = choose_chunks(waiting, budget - sum(map(len, drafts)), self._prefill_steps)
         self._steps += 1
         self._prefill_steps += bool(prompts)
         segments = {}
-        for row, draft, count in zip(batch, drafts, step.drafts, strict=True):
-            tokens = [row.tokens[-1], *draft[:count]]
-            segments[row] = Segment(row.kv.table, tokens, 1 + count, row.job.prompt.adapter)
-        for index, count in step.chunks.items():
+        for row, draft in zip(rows, drafts, strict=True):
+            tokens = [row.tokens[-1], *draft]
+            segments[row] = Segment(row.kv.table, tokens, len(tokens), row.job.prompt.adapter)
+        for index, count in chunks.items():
             row = prompts[index]
             chunk = row.tokens[row.kv.table.length : row.kv.table.length + count]
             num_logits = int(count == row.behind) if row.prompt_scores is None else count
@@ -178,16 +186,27 @@ class Engine:
                 for row, segment in segments.items():
                     self._run({row: segment}, frame)
             return
+        turns, first_row = dict[Row, list[Turn]](), 0
+        chunks = {row for row in segments if row.needs_prefill}
         for (row, segment), own in zip(segments.items(), logits, strict=True):
-            finish = self._finish_chunk if row.needs_prefill else self._finish_decode
+            if row in chunks:
+                turns[row] = self._finish_chunk(row, len(segment.tokens), own, first_row, frame)
+            else:
+                turns[row] = [Turn(row.sequences[0], first_row, segment.tokens[1:])]
+            first_row += len(own)
+        if every_turn := [turn for own_turns in turns.values() for turn in own_turns]:
+            take_turns(every_turn, packed(logits), self._context.sampler)
+        for row, own_turns in turns.items():
             try:
-                finish(row, segment.tokens, own, frame)
+                if own_turns:
+                    finish = self._finish_prompt if row in chunks else self._finish_decode
+                    finish(row, own_turns, frame)
             except Exception as error:
                 self._fail(row, error, frame)
 
     def _fail(self, row: Row, error: Exception, frame: Frame) -> None:
         logger.exception("A step of the model failed")
-        self._report(row, [_failure(sequence, error) for sequence in row.sequences], frame)
+        self._report(row, [failure(sequence, error) for sequence in row.sequences], frame)
 
     def _forward(self, segments: dict[Row, Segment]) -> list[Floats]:
         for row, segment in segments.items():
@@ -200,36 +219,29 @@ class Engine:
         self._cost.observe(self._last_step_tokens, time.perf_counter() - start)
         return logits
 
-    def _finish_decode(self, row: Row, tokens: Sequence[int], logits: Floats, frame: Frame) -> None:
-        """Tokens are sampled as ever. While they equal the draft, the next logits are ready."""
-        [sequence], draft = row.sequences, tokens[1:]
-        updates = [_next_update(sequence, logits[0], ())]
-        for guess, next_logits in zip(draft, logits[1:], strict=True):
-            if updates[-1].is_last or updates[-1].token != guess or not sequence.is_ready:
-                break
-            updates.append(_next_update(sequence, next_logits, ()))
-        if self._speculator:
-            self._speculator.learn(sequence.id, len(draft), len(updates) - 1)
-        if draft:
-            frame.drafts.update(proposed=len(draft), accepted=len(updates) - 1)
-        self._cache.commit(row.kv, len(updates))
-        frame.tokens_processed += len(updates)
-        self._report(row, updates, frame)
+    def _finish_decode(self, row: Row, turns: list[Turn], frame: Frame) -> None:
+        [turn] = turns
+        if turn.draft:
+            frame.drafts.update(proposed=len(turn.draft), accepted=len(turn.updates) - 1)
+        self._cache.commit(row.kv, len(turn.updates))
+        frame.tokens_processed += len(turn.updates)
+        self._report(row, turn.updates, frame)
 
-    def _finish_chunk(self, row: Row, tokens: Sequence[int], logits: Floats, frame: Frame) -> None:
-        start = row.kv.table.length
-        self._cache.commit(row.kv, len(tokens))
-        frame.tokens_processed += len(tokens)
-        if row.prompt_scores is not None and row.job.prompt.score_from:
-            skipped = max(0, row.job.prompt.score_from - 1 - start)
-            targets = row.tokens[start + 1 + skipped : row.kv.table.length + 1]
-            scores = Scores.of(logits[skipped:][: len(targets)], targets, row.job.options)
-            row.prompt_scores.append(scores)
-        if row.behind:
-            return
-        prompt_scores, row.prompt_scores = row.prompt_scores or (), None
-        updates = [_next_update(s, logits[-1], prompt_scores) for s in row.sequences]
-        self._report(row, updates, frame)
+    def _finish_chunk(
+        self, row: Row, tokens: int, logits: Floats, first_row: int, frame: Frame
+    ) -> list[Turn]:
+        """If the chunk ends its prompt, the sequences get their turns for a first token."""
+        try:
+            self._cache.commit(row.kv, tokens)
+            frame.tokens_processed += tokens
+            row.score_chunk(logits)
+        except Exception as error:
+            self._fail(row, error, frame)
+            return []
+        return [] if row.behind else row.first_turns(first_row + len(logits) - 1)
+
+    def _finish_prompt(self, row: Row, turns: list[Turn], frame: Frame) -> None:
+        self._report(row, [update for turn in turns for update in turn.updates], frame)
         if row.sequences and row.job.handoffs:
             self._hand_off(row, frame)
         elif row.sequences and row.is_for_prompt:
@@ -271,14 +283,3 @@ class Engine:
             row.sequences = [sequence for sequence in row.sequences if sequence.id != sequence_id]
             if not row.sequences:
                 self._kv.close(row.kv, row.job.prompt.session)
-
-
-def _next_update(sequence: RunningSequence, logits: Floats, scores: Sequence[Scores]) -> Update:
-    try:
-        return sequence.advance(logits, scores)
-    except Exception as error:  # Such as a caller's callback; its neighbours can go on.
-        return _failure(sequence, error)
-
-
-def _failure(sequence: RunningSequence, error: Exception) -> Update:
-    return Update(sequence.id, None, error=f"{type(error).__name__}: {error}")

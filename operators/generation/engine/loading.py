@@ -9,12 +9,13 @@ from operators.generation.cache.disk_store import DiskStore
 from operators.generation.cache.manager import KvManager
 from operators.generation.engine.draft_model import DraftModel
 from operators.generation.engine.engine import Engine
+from operators.generation.engine.sampling import Sampler
 from operators.generation.engine.sequence import SequenceContext
 from operators.generation.engine.speculation import Speculator
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.detokenizer import Vocabulary
 from operators.generation.text.grammar import Grammars
-from operators.generation.text.tokenizer import open_tokenizer, vocabulary_digest
+from operators.generation.text.tokenizer import open_tokenizer
 from operators.interface.errors import ModelLoadError
 from operators.machine.cpus import Threads
 from operators.models.built_model import BuiltModel
@@ -26,6 +27,9 @@ from operators.models.prepare import prepare_model
 from scheduler.engine.branch_points import ChatMarkers
 from scheduler.limits import Limits
 from scheduler.messages import Stage
+
+# The models of a family often differ in a few control tokens, which only makes some drafts wrong.
+_LEAST_SHARED_VOCABULARY = 0.95
 
 
 class EngineMaker(Protocol):
@@ -44,7 +48,12 @@ def load_engines(
     tokenizer = open_tokenizer(prepared)
     grammars = Grammars(tokenizer, prepared.graph.vocab_size, prepared.end_ids)
     context = SequenceContext(
-        Vocabulary(tokenizer), grammars, limits.window, prepared.suppressed_ids
+        Vocabulary(tokenizer),
+        grammars,
+        Sampler(threads),
+        prepared.graph.vocab_size,
+        limits.window,
+        prepared.suppressed_ids,
     )
     special_ids = (
         id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special
@@ -56,7 +65,7 @@ def load_engines(
         speculator = None
         # In a user's graph, logits depend on how the tokens are cut, so those are fixed.
         if stage == "decode" and settings.speculation and prepared.is_exact:
-            small = _load_draft_model(draft, prepared, limits, threads) if draft else None
+            small = _load_draft_model(draft, limits, threads, context, markers) if draft else None
             speculator = Speculator(small)
         model, paces = new_model(), prepared.is_exact
         kv = KvManager(limits, model.stores, markers, disk=disk, **hooks)
@@ -84,7 +93,8 @@ def prepare_draft_model(model: PreparedModel, settings: GenerationSettings) -> P
         raise ModelLoadError(
             "draft_model needs both models as safetensors checkpoints, not as ONNX graphs"
         )
-    if vocabulary_digest(draft) != vocabulary_digest(model):
+    wanted, known = (open_tokenizer(each).get_vocab().items() for each in (model, draft))
+    if len(wanted & known) < _LEAST_SHARED_VOCABULARY * len(wanted):
         raise ModelLoadError(
             f"draft_model {settings.draft_model!r} has another tokenizer than the model; "
             "choose a smaller model of the same family"
@@ -94,15 +104,22 @@ def prepare_draft_model(model: PreparedModel, settings: GenerationSettings) -> P
 
 
 def _load_draft_model(
-    draft: PreparedModel, model: PreparedModel, limits: Limits, threads: Threads
+    draft: PreparedModel,
+    limits: Limits,
+    threads: Threads,
+    context: SequenceContext,
+    markers: ChatMarkers,
 ) -> DraftModel:
     layout = draft.cache_layout  # Its budget holds as many tokens and sequences as the model's.
     kv_bytes = limits.as_tokens(limits.kv_bytes) * layout.token_bytes
     kv_bytes += 2 * limits.sequences * layout.state_bytes
-    limits = replace(limits, layout=layout, kv_bytes=kv_bytes)
+    prefix_bytes = limits.prefix_bytes and limits.prefix_bytes * kv_bytes // limits.kv_bytes
+    window = min(limits.window, draft.graph.max_positions)
+    limits = replace(
+        limits, layout=layout, window=window, kv_bytes=kv_bytes, prefix_bytes=prefix_bytes
+    )
     small = load_models(draft, limits.capacity_bytes, threads)()
-    vocab_sizes = draft.graph.vocab_size, model.graph.vocab_size
-    return DraftModel(small, limits, vocab_sizes, draft.graph.max_positions)
+    return DraftModel(small, draft.graph.vocab_size, limits, context, markers)
 
 
 def load_models(

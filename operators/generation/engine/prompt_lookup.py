@@ -1,44 +1,65 @@
 """Drafts a sequence's next tokens by finding its last ones earlier in the same sequence."""
 
+import sys
+from bisect import bisect_right
 from collections.abc import Sequence
 
-_KEY_TOKENS = 3
-_LONGEST_DRAFT = 15
-_LONGEST_MATCH = 32
+from scheduler.engine.drafting import Draft
+from scheduler.engine.hit_rates import HitRates, SequenceHitRates
+
+# The longer a match is, the likelier it goes on. Each grade starts at one of these lengths.
+_MATCH_LENGTHS = (2, 3, 4, 6, 9, 14, 24)
+_FIRST_CHANCES = (0.33, 0.44, 0.52, 0.62, 0.78, 0.9, 0.95)
+
+
+def lookup_hit_rates() -> HitRates:
+    return HitRates(_FIRST_CHANCES)
 
 
 class PromptLookup:
-    def __init__(self) -> None:
-        self._follower: dict[tuple[int, ...], int] = {}  # Where each run of tokens last ended.
-        self._indexed = _KEY_TOKENS
-        # How many tokens must match before a guess is worth a run. Misses raise it.
-        self._needed = _KEY_TOKENS + 1
-        self._source = 0  # Where the last draft was copied from.
-        self._copying = 0  # The position after that, if the draft was right throughout.
+    """It learns from every token that it could have guessed, so no step is spent on trying."""
 
-    def propose(self, tokens: Sequence[int], at_most: int) -> Sequence[int]:
-        for end in range(self._indexed, len(tokens)):
-            self._follower[tuple(tokens[end - _KEY_TOKENS : end])] = end
-        self._indexed = max(self._indexed, len(tokens))
-        latest = self._follower.get(tuple(tokens[-_KEY_TOKENS:]), 0)
-        matched, source = max((_matched(tokens, at), at) for at in (latest, self._copying))
-        if matched < self._needed:
-            return ()
-        # The longer a copy has gone on, the longer it is likely to go on.
-        self._source = source
-        return tokens[source : source + min(at_most, matched - 1, _LONGEST_DRAFT)]
+    def __init__(self, tokens: Sequence[int], rates: HitRates) -> None:
+        """`tokens` is the sequence's growing list."""
+        self._tokens, self._rates = tokens, SequenceHitRates(rates)
+        # A character for each token. Searching a string is so quick that it needs no index.
+        self._text = "".join([chr(token % sys.maxunicode) for token in tokens])
+        self._source = self._matched = 0  # So many tokens before the source equal the last ones.
+        self._search()
 
-    def learn(self, proposed: int, accepted: int) -> None:
-        self._copying = self._source + proposed + 1 if accepted == proposed else 0
-        if accepted * 4 < proposed:
-            self._needed = min(self._needed + 2, _LONGEST_MATCH)
-        else:
-            self._needed = max(self._needed - 1, _KEY_TOKENS)
+    def follow(self) -> bool:
+        """Reads the sequence's new tokens. Returns whether it has a guess for the next one."""
+        for token in self._tokens[len(self._text) :]:
+            self._text += chr(token % sys.maxunicode)
+            if self._matched:
+                is_right = self._tokens[self._source] == token
+                self._rates.observe(_grade(self._matched), is_right)
+                if is_right:
+                    self._source, self._matched = self._source + 1, self._matched + 1
+                    continue
+            self._search()
+        return bool(self._matched)
+
+    def propose(self, at_most: int, least_chance: float) -> Draft:
+        tokens, chances, chance = list[int](), list[float](), 1.0
+        period = len(self._tokens) - self._source
+        for count in range(at_most):
+            chance *= self._rates.chance(_grade(self._matched + count))
+            if chance < least_chance:
+                break
+            # A copy that reaches the sequence's end goes on with its own tokens.
+            tokens.append(self._tokens[self._source + count % period])
+            chances.append(chance)
+        return Draft(tokens, chances)
+
+    def _search(self) -> None:
+        """Finds the longest earlier match of the last tokens, and of equal ones the latest."""
+        text, end = self._text, len(self._text) - 1
+        self._matched, length = 0, _MATCH_LENGTHS[0]
+        while length <= _MATCH_LENGTHS[-1] and (start := text.rfind(text[-length:], 0, end)) >= 0:
+            self._source, self._matched = start + length, length
+            end, length = self._source, length + 1
 
 
-def _matched(tokens: Sequence[int], end: int) -> int:
-    """How many tokens before `end` equal the sequence's last ones."""
-    if end >= len(tokens):
-        return 0
-    most = min(end, _LONGEST_MATCH)
-    return next((n for n in range(most) if tokens[end - 1 - n] != tokens[-1 - n]), most)
+def _grade(matched: int) -> int:
+    return bisect_right(_MATCH_LENGTHS, matched) - 1

@@ -7,7 +7,7 @@ from operators.generation.text.detokenizer import IncrementalDetokenizer, Vocabu
 from operators.generation.text.grammar import GrammarMatcher, Grammars
 from operators.generation.text.replies.parser import ReplyParser
 from operators.generation.text.replies.reply_format import Parts, ReplyFormat
-from operators.models.transformer import Floats
+from operators.generation.text.token_masks import GrammarMask
 from scheduler.messages import Options
 
 
@@ -32,6 +32,7 @@ class RunningReply:
         self._unwritten = () if sampling.include_stop_str_in_output else options.stop_token_ids
         self._vocabulary, self._grammars, self._tags = vocabulary, grammars, form.tags
         self._matcher: Future[GrammarMatcher] | None = None  # Of the parser's rule.
+        self._mask: GrammarMask | None = None
         self._unmatched: list[int] = []  # The tokens under that rule, while there is no matcher.
         self._thinking_budget, self._thinking_tokens = sampling.thinking_token_budget, 0
         self._keep_thinking_budget()
@@ -47,9 +48,12 @@ class RunningReply:
             self._matcher = self._grammars.start(rule, self._unmatched)
         return not self._matcher or self._matcher.done()
 
-    def mask(self, logits: Floats) -> Floats:
+    def mask(self) -> GrammarMask | None:
+        """None if no grammar holds. It is kept, since a draft model may ask for it too."""
         self.prepare()
-        return self._matcher.result().mask(logits) if self._matcher else logits
+        if self._matcher and not self._mask:
+            self._mask = self._matcher.result().mask()
+        return self._mask
 
     def allows(self, token: int) -> bool:
         """False for a token that `mask` let through, but that begins a call and breaks its grammar.
@@ -61,7 +65,7 @@ class RunningReply:
         return not rule or not self._grammars.start(rule).exception()
 
     def push(self, token: int) -> Parts:
-        rule = self.parser.rule
+        rule, self._mask = self.parser.rule, None
         self._thinking_tokens += self.parser.is_thinking
         parts = self.parser.feed("" if token in self._unwritten else self.text.decode(token))
         self._keep_thinking_budget()

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from operators.generation.engine.scores import Scores
 from operators.generation.engine.sequence import RunningSequence
+from operators.generation.engine.turns import Turn
+from operators.models.transformer import Floats
 from scheduler.engine.kv_cache import SequenceKv
 from scheduler.messages import Job
 
@@ -43,3 +45,17 @@ class Row:
     @property
     def needs_prefill(self) -> bool:
         return self.behind > 1 or self.is_for_prompt or self.prompt_scores is not None
+
+    def score_chunk(self, logits: Floats) -> None:
+        """If its prompt is scored, `logits` has a row for each token that was just computed."""
+        if self.prompt_scores is not None and self.job.prompt.score_from:
+            start = self.kv.table.length - len(logits)
+            skipped = max(0, self.job.prompt.score_from - 1 - start)
+            targets = self.tokens[start + 1 + skipped : self.kv.table.length + 1]
+            scores = Scores.of(logits[skipped:][: len(targets)], targets, self.job.options)
+            self.prompt_scores.append(scores)
+
+    def first_turns(self, logits_row: int) -> list[Turn]:
+        """Its sequences all draw from the same logits, and each reports the prompt's scores."""
+        scores, self.prompt_scores = self.prompt_scores or (), None
+        return [Turn(sequence, logits_row, prompt_scores=scores) for sequence in self.sequences]

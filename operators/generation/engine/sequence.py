@@ -1,11 +1,11 @@
-"""One sequence inside an engine: from logits to its next update."""
+"""One sequence inside an engine: its next draws, and the update for each token."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from operators.generation.engine.draws import Draws
 from operators.generation.engine.reply import RunningReply
-from operators.generation.engine.sampling import adjusted, choose_token, draw, masked
+from operators.generation.engine.sampling import Draw, Sampler
 from operators.generation.engine.scores import Scores
 from operators.generation.options import ResolvedOptions, resolve_options
 from operators.generation.text.detokenizer import Vocabulary
@@ -20,6 +20,8 @@ class SequenceContext:
 
     vocabulary: Vocabulary
     grammars: Grammars
+    sampler: Sampler
+    vocab_size: int
     window: int
     suppressed_ids: Sequence[int] = ()  # The model's own list of tokens never to generate.
 
@@ -31,12 +33,20 @@ class RunningSequence:
         self.id = id
         self.tokens = [*job.prompt.tokens, *job.generated]
         self.num_generated = len(job.generated)
-        self._prompt = job.prompt
+        self.prompt = job.prompt
         self._options = job.options
-        self._sampling: ResolvedOptions = job.options.sampling or resolve_options()
+        sampling: ResolvedOptions = job.options.sampling or resolve_options()
         self._context = context
-        self._reply = RunningReply(
-            job.options, self._sampling, context.vocabulary, context.grammars
+        self._reply = RunningReply(job.options, sampling, context.vocabulary, context.grammars)
+        self._draws = Draws(
+            sampling,
+            self.tokens,
+            len(job.prompt.tokens),
+            seed=job.prompt.seed,
+            copy=id.copy,
+            vocab_size=context.vocab_size,
+            end_ids=job.options.stop_token_ids,
+            suppressed_ids=context.suppressed_ids,
         )
         for token in job.generated:
             self._reply.push(token)
@@ -51,16 +61,42 @@ class RunningSequence:
         allowed = self._options.max_new_tokens - self.num_generated
         return min(allowed, self._context.window - len(self.tokens))
 
-    def advance(self, logits: Floats, prompt_scores: Sequence[Scores] = ()) -> Update:
-        options = self._options
-        if options.max_new_tokens == 0:
-            return Update(
-                self.id, None, "", options.limit_reason, self._scores(prompt_scores, logits)
-            )
+    @property
+    def only_scores(self) -> bool:
+        return self._options.max_new_tokens == 0
 
-        token = self.choose(logits)
+    @property
+    def constraints(self) -> tuple[bool, bool]:
+        """When a token changes this, the draws that were made for later tokens no longer hold."""
+        return bool(self._reply.parser.rule), self._reply.parser.owes_answer
+
+    def draws(self, draft: Sequence[int] = (), refused: Collection[int] = ()) -> list[Draw]:
+        """For its next token, which is none of the `refused`. Unless a grammar holds, also for the
+        token after each of the draft's."""
+        mask, must_go_on = self._reply.mask(), self._reply.parser.owes_answer
+        draws = self._draws.along(() if mask else draft, must_go_on=must_go_on)
+        if mask or refused:
+            draws[0] = self._draws.narrowed(draws[0], mask, refused)
+        return draws
+
+    def draw_after(self, guesses: Sequence[int]) -> Draw:
+        """For a draft model, which so gets the same noise. Its grammar holds only for one token."""
+        if not guesses:
+            return self.draws()[0]
+        return self._draws.along(guesses, must_go_on=self._reply.parser.owes_answer)[-1]
+
+    def allows(self, token: int) -> bool:
+        return self._reply.allows(token)
+
+    def end_with_scores(self, logits: Floats, prompt_scores: Sequence[Scores]) -> Update:
+        scores = self._scores(prompt_scores, logits)
+        return Update(self.id, None, "", self._options.limit_reason, scores)
+
+    def advance(self, token: int, logits: Floats, prompt_scores: Sequence[Scores] = ()) -> Update:
+        """`logits` are those that the token was drawn from."""
         parts, reply = self._reply.push(token), self._reply
         self.tokens.append(token)
+        self._draws.push(token)
         self.num_generated += 1
         if reason := self._finish_reason(token):
             parts += reply.flush()
@@ -77,31 +113,6 @@ class RunningSequence:
             called_tools=bool(reason) and reply.parser.made_whole_calls and not reply.text.stopped,
             stop_string=reply.text.stop_string,
         )
-
-    def choose(self, logits: Floats, draft: Sequence[int] = ()) -> int:
-        """The token after its own and the draft's. It changes nothing, so a draft model can use it,
-        and gets the same random draw. The grammar applies only to the first token of a draft."""
-        tokens = [*self.tokens, *draft] if draft else self.tokens
-        allowed = adjusted(logits, tokens, len(self._prompt.tokens), self._sampling)
-        too_early = len(tokens) - len(self._prompt.tokens) < self._sampling.min_tokens
-        must_go_on = too_early or self._reply.parser.owes_answer
-        banned = list(self._options.stop_token_ids) if must_go_on else []
-        if not self._sampling.allowed_token_ids:
-            banned += self._context.suppressed_ids
-        allowed = masked(allowed, self._sampling.allowed_token_ids, banned)
-        if not draft:
-            allowed = self._reply.mask(allowed)
-        sampling = self._sampling
-        if sampling.first_top_p is not None and len(tokens) == len(self._prompt.tokens):
-            sampling = sampling.model_copy(update={"top_p": sampling.first_top_p})
-        chance = draw(self._prompt.seed, self.id.copy, len(tokens))
-        token = choose_token(allowed, sampling, chance)
-        while not draft and not self._reply.allows(token):
-            allowed = masked(allowed, (), [token])
-            if allowed.max() == -math.inf:
-                raise ValueError("no token that is allowed can continue the tool call")
-            token = choose_token(allowed, sampling, chance)
-        return token
 
     def _scores(self, earlier: Sequence[Scores], logits: Floats, *token: int) -> Scores | None:
         if not self._options.output_scores and self._options.logprobs is None:

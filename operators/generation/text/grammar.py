@@ -1,4 +1,4 @@
-"""Keeps a sequence inside its grammar, by masking its own row of logits."""
+"""Keeps a sequence inside its grammar, with a mask of the tokens that may come next."""
 
 import contextlib
 import json
@@ -10,12 +10,11 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
+from operators.generation.text.token_masks import GrammarMask, TokenBits
 from operators.interface.errors import FieldError
-from operators.models.transformer import Floats
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 # The matcher reads ahead through text that the grammar forces, to tokenize it as the model would.
@@ -68,7 +67,7 @@ class Grammars:
     def _start(self, rule: Rule, tokens: Sequence[int]) -> "GrammarMatcher":
         matchers = [self._compiled(grammar).deep_copy() for grammar in rule.grammars]
         tags = {id: self._tokenizer.greedy_tokenize(tag) for id, tag in rule.tags.items()}
-        matcher = GrammarMatcher(matchers, tags, needs_all=rule.needs_all)
+        matcher = GrammarMatcher(matchers, tags, self._vocab_size, needs_all=rule.needs_all)
         for token in (*self._tokenizer.greedy_tokenize(rule.text), *tokens):
             matcher.accept(token)
         return matcher
@@ -88,29 +87,34 @@ class GrammarMatcher:
     """
 
     def __init__(
-        self, matchers: list[LLMatcher], tags: Mapping[int, list[int]], *, needs_all: bool
+        self,
+        matchers: list[LLMatcher],
+        tags: Mapping[int, list[int]],
+        vocab_size: int,
+        *,
+        needs_all: bool,
     ) -> None:
         """`tags` has the plain tokens that spell each of the rule's tags."""
         self._matchers, self._tags, self._needs_all = matchers, tags, needs_all
+        self._vocab_size = vocab_size
 
     @property
     def finished(self) -> bool:
         """Nothing more can follow."""
         return all(matcher.is_stopped() for matcher in self._matchers)
 
-    def mask(self, logits: Floats) -> Floats:
+    def mask(self) -> GrammarMask:
         """The first grammar stands in for all that is forbidden. Otherwise a model that wanted to
         answer in prose, where JSON is asked for, would often be left with a tool call."""
-        first, *others = (self._allowed(matcher)[: len(logits)] for matcher in self._matchers)
-        # Layers can disagree on which object of an `anyOf` is meant. The first one then decides.
-        if self._needs_all and others and (in_all := np.all([first, *others], axis=0)).any():
-            first = in_all
-        masked = np.where(first, logits, -np.inf)
-        if self._needs_all or not others:
-            return masked
-        elsewhere = np.any(others, axis=0) & ~first
-        masked += logits[~elsewhere].max() - masked.max()
-        return np.where(elsewhere, logits, masked)
+        first, *others = map(self._allowed, self._matchers)
+        if not others:
+            return GrammarMask(first)
+        if self._needs_all:
+            in_all = np.bitwise_and.reduce([first, *others])
+            # Layers can disagree on which object of an `anyOf` is meant. The first then decides.
+            return GrammarMask(in_all if in_all.any() else first)
+        elsewhere = np.bitwise_or.reduce(others) & ~first
+        return GrammarMask(first | elsewhere, raised=(first, ~elsewhere))
 
     def accept(self, token: int) -> None:
         tokens = self._tags.get(token, [token])
@@ -118,11 +122,15 @@ class GrammarMatcher:
         self._matchers = alive or self._matchers
         _raise_if_failed(self._matchers[0])
 
-    def _allowed(self, matcher: LLMatcher) -> NDArray[np.bool_]:
-        allowed = _allowed(matcher) > 0
+    def _allowed(self, matcher: LLMatcher) -> TokenBits:
+        bits = _allowed(matcher).copy()
         for tag, tokens in self._tags.items():
-            allowed[tag] = matcher.validate_tokens(tokens) == len(tokens)
-        return allowed
+            is_valid, (byte, bit) = matcher.validate_tokens(tokens) == len(tokens), divmod(tag, 8)
+            bits[byte] = int(bits[byte]) & ~(1 << bit) | is_valid << bit
+        # The tokenizer may have more tokens than the model.
+        bits = bits[: -(-self._vocab_size // 8)]
+        bits[-1] &= 0xFF >> -self._vocab_size % 8
+        return bits
 
 
 def _with_html_as_text(tokenizer: Tokenizer, end_ids: Sequence[int]) -> str:
@@ -144,8 +152,8 @@ def _with_html_as_text(tokenizer: Tokenizer, end_ids: Sequence[int]) -> str:
     return json.dumps(saved)
 
 
-def _allowed(matcher: LLMatcher) -> NDArray[np.uint8]:
-    allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)
+def _allowed(matcher: LLMatcher) -> TokenBits:
+    allowed = np.frombuffer(matcher.compute_bitmask(), np.uint8)
     _raise_if_failed(matcher)
     return allowed
 

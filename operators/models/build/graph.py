@@ -70,5 +70,6 @@ def write_graph(
         cache_groups=groups.groups,
         long_positions=model.long_positions,
         promoted=plan.promoted,
+        has_experts=graph.has_operator("Experts"),
     )
     return facts, logits.samples

@@ -96,6 +96,9 @@ class GraphWriter:
         self._nodes.append(helper.make_node(kind, inputs, [output], **attributes))
         return output
 
+    def has_operator(self, kind: str) -> bool:
+        return any(node.op_type == kind for node in self._nodes)
+
     def save(self, path: Path) -> str:
         """Write the graph. Returns a fingerprint that covers every node and weight."""
         self._graph.node.extend(self._nodes)

@@ -77,7 +77,10 @@ def test_the_endpoint_does_not_change_the_shape_of_an_openai_reply(configured, a
 
 
 DECLARATION = '    only_token: int | None = option(None, "Always this token.", ge=0)\n'
-SAMPLER = "    if options.only_token is not None:\n        return options.only_token\n"
+SAMPLER = """\
+        if options.only_token is not None:
+            self._allowed = bits_of([options.only_token], vocab_size)
+"""
 CHECK = """
 import sys
 from tests.support.in_process import APIS, PATHS, in_process
@@ -99,12 +102,14 @@ def test_a_new_sampling_option_needs_only_its_declaration_and_the_sampler(parrot
         shutil.copytree(ROOT / package, tmp_path / package)
     for name, before, added in [
         ("options.py", "    temperature: ", DECLARATION),
-        ("engine/sampling.py", "    best = ", SAMPLER),
+        ("engine/draws.py", "\n    def push(", SAMPLER),
     ]:
         file = tmp_path / "operators/generation" / name
         assert file.read_text().count(before) == 1
         file.write_text(file.read_text().replace(before, added + before))
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [tmp_path, ROOT]))}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, [tmp_path, ROOT, *sys.path]))
+    }
     command = [sys.executable, "-c", CHECK, parrot]
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -4,8 +4,10 @@ import random
 
 import pytest
 
+from operators.generation.engine.prompt_lookup import PromptLookup
 from operators.generation.settings import GenerationSettings
 from tests.operators.models.test_families import VARIANTS
+from tests.support.drafts import make_drafts_free
 from tests.support.models import byte_level_tokenizer, save_tiny_model
 from tokenloom import Pipeline
 
@@ -60,8 +62,8 @@ def test_cached_batched_and_copied_sequences_have_the_bits_of_cold_ones(model, c
 
 
 def test_rejected_drafts_leave_no_trace(model, cold, tmp_path, monkeypatch):
-    target = "operators.generation.engine.draft_model.draft_length"
-    monkeypatch.setattr(target, lambda cost, draft_cost, rates, most: min(3, most))
+    make_drafts_free(monkeypatch)
+    monkeypatch.setattr(PromptLookup, "follow", lambda self: False)
     prompts = [TEXT[:100], TEXT[100:130]]
     poor = save_tiny_model(tmp_path, "lfm2", layer_types=["full_attention", "conv"])
     for draft, is_always_right in {model: True, poor: False}.items():
@@ -83,8 +85,7 @@ def test_a_preempted_sequence_goes_on_with_the_same_tokens(model, cold, monkeypa
 
 
 def test_the_states_of_drafts_take_at_most_an_eighth_of_the_budget(tmp_path, monkeypatch):
-    target = "operators.generation.engine.draft_model.draft_length"
-    monkeypatch.setattr(target, lambda cost, draft_cost, rates, most: most)
+    make_drafts_free(monkeypatch, longest=15)
     folder = save_tiny_model(tmp_path, "qwen3_5_text", **VARIANTS["qwen3_5"])
     memory = 8 * 2 * GenerationSettings().prepare(str(folder)).cache_layout.state_bytes
     settings = {"kv_cache_memory": memory, "draft_model": folder}
@@ -114,3 +115,18 @@ def test_a_chats_next_turn_computes_only_what_is_new(model, cold):
             assert output.generations == cold(messages=messages, **OPTIONS).generations
             # The template adds up to 35 tokens, since each letter of a role is one here.
             assert computed(warm) - before - 23 <= new + 35
+
+
+def test_experts_get_larger_chunks_unless_that_would_cut_the_context(tiny_llama, tmp_path):
+    sizes = VARIANTS["gpt_oss"] | {"sliding_window": 70, "max_position_embeddings": 2048}
+    experts = save_tiny_model(tmp_path, "gpt_oss", **sizes)
+
+    def chunks(folder, **fields):
+        settings = GenerationSettings(**fields)
+        limits = settings.limits_for(settings.prepare(str(folder)))
+        return limits.chunk_tokens, limits.scored_chunk_tokens
+
+    tight = GenerationSettings().prepare(str(experts)).cache_layout.most_bytes(2048, 128)
+    assert chunks(experts) == (512, 128)
+    assert chunks(experts, prefill_chunk_size=128) == chunks(tiny_llama) == (128, 128)
+    assert chunks(experts, kv_cache_memory=tight, sequence_length=2048) == (128, 128)

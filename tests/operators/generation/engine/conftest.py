@@ -1,8 +1,8 @@
 import pytest
 
+from tests.support.drafts import make_drafts_free
 
-@pytest.fixture(autouse=True)
-def drafts_of_three(monkeypatch):
-    """A draft model's real length depends on the measured time of steps."""
-    target = "operators.generation.engine.draft_model.draft_length"
-    monkeypatch.setattr(target, lambda cost, draft_cost, rates, most: min(3, most))
+
+@pytest.fixture
+def free_drafts(monkeypatch):
+    make_drafts_free(monkeypatch)

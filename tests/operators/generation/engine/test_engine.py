@@ -1,5 +1,7 @@
 """The engine, on a model that records how it is run."""
 
+from dataclasses import replace
+
 import pytest
 
 from operators.generation.cache.manager import KvManager
@@ -18,9 +20,9 @@ def model():
     return ScriptedModel()
 
 
-def new_engine(model, *, kv_bytes=10_000, prefix_bytes=None, speculates=False):
+def new_engine(model, *, kv_bytes=10_000, speculates=False, **limits):
     layout = CacheLayout((FullAttention(16),))  # A byte for each token.
-    limits = Limits((1, 2, 4), 4096, layout, kv_bytes, prefix_bytes=prefix_bytes, chunk_tokens=100)
+    limits = Limits((1, 2, 4), 4096, layout, kv_bytes, chunk_tokens=100, **limits)
     kv, speculator = (
         KvManager(limits, model.stores, ChatMarkers()),
         Speculator() if speculates else None,
@@ -45,7 +47,18 @@ def batch(size, *jobs):
     return Batch(size, tuple(job.sequences[0] for job in jobs))
 
 
-def test_planned_batches_take_turns(engine, model):
+def test_planned_batches_share_a_forward_pass_and_each_is_counted(engine, model):
+    jobs = [job(name) for name in "abcdefghij"]
+    batches = batch(4, *jobs[:4]), batch(4, *jobs[4:8]), batch(2, *jobs[8:])
+    engine.apply(Plan(jobs, batches=batches))
+    frame = engine.step()
+    assert model.runs == [[1] * 10]
+    assert (frame.steps_by_batch_size, frame.rows_by_batch_size) == ({4: 2, 2: 1}, {4: 8, 2: 2})
+
+
+@pytest.mark.parametrize("shared_rows", [0, 5])
+def test_batches_that_cannot_share_a_step_take_turns(model, shared_rows):
+    engine = new_engine(model, shared_rows=shared_rows)
     jobs = [job(name) for name in "abcdef"]
     engine.apply(Plan(jobs, batches=(batch(4, *jobs[:4]), batch(2, *jobs[4:]))))
     frames = [engine.step() for _ in range(4)]
@@ -88,7 +101,8 @@ def test_a_sequence_resumes_in_the_middle_of_a_stop_string(engine, model):
     assert (update.text, update.finish_reason) == ("", "stop")
 
 
-def test_a_failed_step_fails_its_own_batch_alone(engine, model, monkeypatch):
+def test_a_failed_step_fails_its_own_batch_alone(model, monkeypatch):
+    engine = new_engine(model, shared_rows=1)
     unlucky, other = job("unlucky"), job("other")
     engine.apply(Plan([unlucky, other], batches=(batch(1, unlucky), batch(1, other))))
     with monkeypatch.context() as patch:
@@ -113,15 +127,15 @@ def test_cached_prefixes_give_way_to_running_sequences(model):
     assert list(engine.step().blocks.values()) == [False] * 2 + [True] * 6  # 12 pages fit.
 
 
-def test_a_batch_its_drafts_and_a_chunk_are_one_forward_pass():
+def test_a_batch_its_drafts_and_a_chunk_are_one_forward_pass(free_drafts):
     model = ScriptedModel([9] * 50, prompt_length=8)
     engine, jobs = new_engine(model, speculates=True), [job("a", 8), job("b", 8)]
     engine.apply(Plan(jobs, batches=(batch(2, *jobs),)))
     engine.step()
     engine.apply(Plan([job("long", 500)], batches=(batch(2, *jobs),)))
     frame = engine.step()
-    assert model.runs == [[8, 8], [2, 2, 98]]
-    assert (len(frame.updates), frame.drafts) == (4, {"proposed": 2, "accepted": 2})
+    assert model.runs == [[8, 8], [16, 16, 70]]
+    assert (len(frame.updates), frame.drafts) == (32, {"proposed": 30, "accepted": 30})
 
 
 def test_a_prompt_that_the_model_cannot_run_fails_alone_in_a_packed_step(engine, model):
@@ -133,3 +147,23 @@ def test_a_prompt_that_the_model_cannot_run_fails_alone_in_a_packed_step(engine,
     engine.apply(Plan(jobs, batches=(batch(4, *jobs),)))
     failed = {update.request: bool(update.error) for update in engine.step().updates}
     assert failed == {"running": False, "bad": True, "good": False}
+
+
+def test_broken_logits_fail_their_own_sequence_alone(engine, model):
+    def forward(segments, real=model.forward):
+        logits = real(segments)
+        logits[0][0, 5] = float("nan")
+        return logits
+
+    model.forward, jobs = forward, [job("broken"), job("good")]
+    engine.apply(Plan(jobs, batches=(batch(2, *jobs),)))
+    errors = [update.error for update in engine.step().updates]
+    assert errors == ["FloatingPointError: the model's logits are not finite", None]
+
+
+def test_a_scored_prompt_keeps_its_own_size_of_chunk(model):
+    engine, scored = new_engine(model, scored_chunk_tokens=30), job("scored", 70, logprobs=0)
+    engine.apply(Plan([replace(scored, prompt=replace(scored.prompt, score_from=1))]))
+    while engine.backlog_tokens:
+        engine.step()
+    assert model.runs == [[30], [30], [10]]

@@ -7,7 +7,7 @@ from operators.generation.text.constraints import json_rule
 from operators.generation.text.formats.known import BARE, CALLS_BY_CUE, THINK
 from operators.generation.text.replies.reply_format import ReplyFormat
 from scheduler.messages import Options
-from tests.support.models import VOCAB_SIZE
+from tests.support.replies import allowed_by
 from tests.support.scripted import TOKENIZER, scripted_context
 
 
@@ -17,7 +17,7 @@ def test_another_engine_can_take_a_reply_over_at_any_token():
     form = ReplyFormat(THINK, call_formats=(CALLS_BY_CUE["<|tool_call|>"], BARE), **fields)
     calls = ", ".join(f'{{"name": "{name}", "arguments": {{"a": "é"}}}}' for name in "fg")
     tokens = TOKENIZER.encode(f"<think>é</think>\n<|tool_call|>[{calls}").ids
-    context, logits = scripted_context(), np.zeros(VOCAB_SIZE, np.float32)
+    context = scripted_context()
 
     def after(generated):
         options = Options(max_new_tokens=999, reply_format=form)
@@ -28,11 +28,11 @@ def test_another_engine_can_take_a_reply_over_at_any_token():
 
     first, free_steps = after([]), 0
     for count, token in enumerate(tokens):
-        second, allowed = after(tokens[:count]), first.mask(logits)
-        assert np.array_equal(second.mask(logits), allowed)
-        assert allowed[token] == 0
+        second, mask = after(tokens[:count]), first.mask()
+        np.testing.assert_equal(second.mask(), mask)
+        assert not mask or token in allowed_by(mask)
         assert second.push(token) == first.push(token)
-        free_steps += not allowed.any()
+        free_steps += not mask
     assert first.is_whole
     # No grammar holds the thinking, nor the step at which the model may call again or stop.
     assert free_steps == len('é</think>, {"name": "'.encode())

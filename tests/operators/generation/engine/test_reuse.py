@@ -5,11 +5,18 @@ import random
 import pytest
 
 from operators.generation.engine.prompt_lookup import PromptLookup
-from tests.support.models import SMOL, save_tiny_model, sentencepiece_tokenizer
+from tests.support.models import (
+    SMOL,
+    byte_level_tokenizer,
+    save_tiny_model,
+    sentencepiece_tokenizer,
+)
 from tokenloom import ModelLoadError, Pipeline
 
 PREFIX = "".join(random.Random(0).choices("abcdefgh ", k=320))
 SAMPLED = {"do_sample": True, "seed": 3}
+
+pytestmark = pytest.mark.usefixtures("free_drafts")
 
 
 @pytest.fixture
@@ -92,22 +99,12 @@ def test_speculation_saves_steps_and_changes_nothing(with_and_without, options):
     assert steps[0] < 0.7 * steps[1]
 
 
-def test_drafts_stop_where_they_keep_missing():
-    rng, drafter, tokens, proposed = random.Random(0), PromptLookup(), [], []
-    for _ in range(2000):  # With four symbols, short matches abound and predict nothing.
-        tokens.append(rng.randrange(4))
-        proposed.append(len(draft := drafter.propose(tokens, 100)))
-        if draft:
-            drafter.learn(len(draft), 0)
-    assert sum(proposed[:200]) > 0
-    assert sum(map(bool, proposed)) < 10
-
-
 @pytest.mark.parametrize(
     "options", [SAMPLED, SAMPLED | {"frequency_penalty": 2.0}, {"repetition_penalty": 3.0}]
 )
-def test_a_model_that_drafts_for_itself_is_always_right(create, tiny_llama, options):
+def test_a_model_that_drafts_for_itself_is_always_right(create, tiny_llama, options, monkeypatch):
     fast, prompts = create(draft_model=tiny_llama), ["one", PREFIX[:150], "three"]
+    monkeypatch.setattr(PromptLookup, "follow", lambda self: False)
     assert fast(prompts, **options).generations == create()(prompts, **options).generations
     drafts = fast.stats()["draft_tokens"]
     assert drafts["accepted"] == drafts["proposed"] > 30
@@ -120,6 +117,13 @@ def test_a_poor_draft_model_changes_nothing(create, tmp_path, vocab_size, option
     drafting, prompts = create(draft_model=draft), ["one", "two"]
     assert drafting(prompts, **options).generations == create()(prompts, **options).generations
     assert drafting.stats()["draft_tokens"]["proposed"] > 0
+
+
+def test_a_draft_model_may_have_other_control_tokens(create, tmp_path):
+    drafting = create(
+        draft_model=save_tiny_model(tmp_path, tokenizer=byte_level_tokenizer(["<x>"]))
+    )
+    assert drafting("one").generations == create()("one").generations
 
 
 def test_a_draft_model_that_cannot_be_used_is_refused(create, tiny_llama, tmp_path):

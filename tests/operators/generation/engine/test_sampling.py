@@ -2,77 +2,158 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from hypothesis import given
-from hypothesis import strategies as st
 
-from operators.generation.engine.sampling import adjusted, candidates, choose_token, draw
+from operators.generation.engine.draws import Draws
+from operators.generation.engine.sampling import Sampler, packed
 from operators.generation.options import GenerationOptions, resolve_options
+from operators.generation.text.token_masks import GrammarMask, bits_of
+from operators.machine.cpus import Threads
+
+SAMPLER = Sampler(Threads(2))
+VOCABULARY = 700
+LOGITS = np.random.default_rng(0).normal(0, 2, VOCABULARY).astype(np.float32)
 
 
-def sampled(**options):
-    return resolve_options(GenerationOptions(**{"do_sample": True, "top_k": 0} | options))
+def new_draws(tokens=(1,), prompt_length=0, size=VOCABULARY, seed=1, copy=0, **options):
+    resolved = resolve_options(GenerationOptions(**{"do_sample": True, "top_k": 0} | options))
+    return Draws(resolved, tokens, prompt_length, seed=seed, copy=copy, vocab_size=size)
 
 
-@given(
-    seed=st.integers(0, 1000),
-    temperature=st.sampled_from([0.2, 0.8, 1.0, 3.0]),
-    top_k=st.sampled_from([0, 1, 5, 50, 5000]),
-    top_p=st.sampled_from([0.01, 0.5, 0.95, 1.0]),
-    min_p=st.sampled_from([0.0, 0.05, 1.0]),
+def first(draws):
+    return draws.along((), must_go_on=False)[0]
+
+
+def tokens_of(logits, draw, count):
+    """What it gives at each of so many positions."""
+    draws = [(0, draw._replace(position=position)) for position in range(count)]
+    return np.array([token for token, _ in SAMPLER.choose(logits[None], draws)])
+
+
+def assert_follows(tokens, probabilities):
+    """A chi-squared test at five standard deviations, with the rare tokens as one class."""
+    counts, expected = (
+        np.bincount(tokens, minlength=len(probabilities)),
+        probabilities * len(tokens),
+    )
+    assert not counts[expected == 0].any()
+    assert counts[expected > 15].all()
+    rare = expected < 10
+    counts, expected = (np.append(each[~rare], each[rare].sum()) for each in (counts, expected))
+    misfit = (np.square(counts - expected) / np.maximum(expected, 1)).sum()
+    assert misfit < len(counts) + 5 * np.sqrt(2 * len(counts))
+
+
+def softmax(logits):
+    return torch.as_tensor(logits).double().softmax(-1).numpy().ravel()
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "min_p"),
+    [
+        (1.0, 0, 1.0, 0.0),
+        (0.2, 0, 0.95, 0.0),
+        (3.0, 0, 0.5, 0.0),
+        (1.0, 0, 0.01, 0.0),
+        (3.0, 1, 1.0, 0.0),
+        (3.0, 2, 1.0, 0.0),
+        (3.0, 400, 1.0, 0.0),
+        (1.5, 50, 0.7, 0.0),
+        (0.8, 40, 0.95, 0.05),
+        (2.0, 5000, 0.3, 0.2),
+        (2.0, 0, 1.0, 1.0),
+    ],
 )
-def test_the_distribution_equals_transformers(seed, temperature, top_k, top_p, min_p):
-    logits = np.random.default_rng(seed).normal(0, 3, 500).astype(np.float32)
+def test_the_distribution_equals_transformers(temperature, top_k, top_p, min_p):
     steps = [
         hf.TemperatureLogitsWarper(temperature),
-        hf.TopKLogitsWarper(top_k or 500),
+        hf.TopKLogitsWarper(top_k or VOCABULARY),
         hf.TopPLogitsWarper(top_p),
         hf.MinPLogitsWarper(min_p),
     ]
-    expected = hf.LogitsProcessorList(steps)(None, torch.tensor(logits).double()[None]).softmax(-1)
-    options = sampled(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    tokens, weights = candidates(logits, options)
-    actual = np.zeros(500)
-    actual[slice(None) if tokens is None else tokens] = weights / weights.sum()
-    np.testing.assert_allclose(actual, expected[0], atol=1e-5)
+    expected = softmax(hf.LogitsProcessorList(steps)(None, torch.tensor(LOGITS).double()[None]))
+    draws = new_draws(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    assert_follows(tokens_of(LOGITS, first(draws), 20_000), expected)
 
 
-def test_draws_follow_the_probabilities():
-    probabilities = [0.5, 0.3, 0.15, 0.05]
-    logits, options = np.log(probabilities).astype(np.float32), sampled(temperature=1.0)
-    tokens = [choose_token(logits, options, draw(1, 0, n)) for n in range(5000)]
-    np.testing.assert_allclose(np.bincount(tokens) / 5000, probabilities, atol=0.02)
+def test_a_large_vocabulary_keeps_the_share_of_its_many_rare_tokens():
+    logits = np.zeros(50_000, np.float32)
+    logits[:3000], logits[[4000, 4001, 49_999]] = -np.inf, 9
+    tokens = tokens_of(logits, first(new_draws(size=len(logits))), 5000)
+    assert_follows(tokens, softmax(logits))
+    assert_follows(tokens // 1000, softmax(logits).reshape(50, -1).sum(axis=1))
+
+
+def test_tokens_that_tie_at_a_limit_are_all_kept():
+    logits = np.float32([3, 1, 1, 1, 0, -1])
+    for options in ({"top_k": 2}, {"top_p": 0.7}):
+        assert set(tokens_of(logits, first(new_draws(size=6, **options)), 500)) == {0, 1, 2, 3}
+
+
+def test_seeds_copies_and_positions_are_independent():
+    logits = np.zeros(8, np.float32)
+    keys = {}, {"seed": 2}, {"copy": 1}
+    one, *others = (tokens_of(logits, first(new_draws(size=8, **key)), 8000) for key in keys)
+    for other in (*others, np.roll(one, 1)):
+        assert_follows(8 * one + other, np.full(64, 1 / 64))
+
+
+def test_a_similar_model_mostly_draws_the_same_token_and_knows_when():
+    similar = LOGITS + np.random.default_rng(1).normal(0, 0.5, VOCABULARY).astype(np.float32)
+    draws = [(0, first(new_draws())._replace(position=position)) for position in range(3000)]
+    tokens, confidences = np.array(SAMPLER.choose(similar[None], draws, with_confidence=True)).T
+    agrees = tokens == tokens_of(LOGITS, draws[0][1], 3000)
+    overlap = np.minimum(softmax(LOGITS), softmax(similar)).sum()  # No way of drawing does better.
+    assert agrees.mean() > 0.9 * overlap
+    assert agrees[confidences > 0.5].mean() > 0.95 > 0.7 > agrees[confidences < 0.2].mean()
 
 
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"presence_penalty": 0.5}, [-0.5, -0.5, 0]),
-        ({"frequency_penalty": 0.5}, [-0.5, -1.5, 0]),
-        ({"presence_penalty": 1, "frequency_penalty": 0.5, "penalize_prompt": False}, [0, -2, 0]),
-        ({"logit_bias": {2: 7, 0: -1}}, [-1, 0, 7]),
+        ({"presence_penalty": 0.5}, [0.5, -1.5, 0]),
+        ({"frequency_penalty": 0.5}, [0.5, -2.5, 0]),
+        ({"presence_penalty": 1, "frequency_penalty": 0.5, "penalize_prompt": False}, [1, -3, 0]),
+        ({"repetition_penalty": 2}, [0.5, -2, 0]),
+        ({"logit_bias": {2: 1, 0: -1}}, [0, -1, 1]),
+        ({"logit_bias": {0: -2}, "repetition_penalty": 2, "presence_penalty": -1}, [-1, -1, 0]),
+        ({"allowed_token_ids": [1, 2]}, [-np.inf, -1, 0]),
     ],
 )
 def test_penalties_and_biases(options, expected):
-    logits = np.zeros(3, np.float32)
-    assert adjusted(logits, [0, 1, 1, 1], 2, sampled(**options)).tolist() == expected
-    assert not logits.any()
+    logits, draw = np.float32([1, -1, 0]), first(new_draws([0, 1, 1, 1], 2, size=3, **options))
+    assert_follows(tokens_of(logits, draw, 5000), softmax(np.float32(expected)))
+    assert logits.tolist() == [1, -1, 0]
 
 
-def test_a_tiny_temperature_is_greedy():
-    logits = np.array([1.0, 3.0, 2.0], np.float32)
-    assert choose_token(logits, sampled(temperature=5e-324, top_p=0.9), 0.99) == 1
+def test_penalties_are_the_same_for_a_draft_token_by_token_and_after_a_takeover():
+    options = {"frequency_penalty": 0.3, "penalize_prompt": False, "logit_bias": {5: 1, 600: 2}}
+    tokens, draft = [9, 5, 9], [5, 699, 0, 9, 5, 600]
+    running = new_draws(tokens, 3, **options)
+    for token, ahead in zip(draft, running.along(draft, must_go_on=False)[1:], strict=True):
+        tokens.append(token)
+        running.push(token)
+        for draw in first(running), first(new_draws(tokens, 3, **options)):
+            assert (draw.position, draw.edits.tolist()) == (ahead.position, ahead.edits.tolist())
 
 
-def test_broken_logits_are_an_error_and_not_a_token():
-    with pytest.raises(FloatingPointError):
-        choose_token(np.array([0, np.nan], np.float32), resolve_options(), 0)
+def test_the_first_grammar_stands_in_for_what_is_forbidden():
+    logits, draws = (
+        np.float32([9, 2, 1, 0, 3, 8]),
+        new_draws(size=6, allowed_token_ids=[1, 2, 3, 4]),
+    )
+    own, elsewhere = bits_of([2, 3], 6), bits_of([4, 5], 6)
+    draw = draws.narrowed(first(draws), GrammarMask(own | elsewhere, (own, ~elsewhere)), ())
+    expected = np.float32([-np.inf, -np.inf, 2, 1, 3, -np.inf])
+    assert_follows(tokens_of(logits, draw, 5000), softmax(expected))
 
 
-def test_a_large_vocabulary_is_drawn_from_as_by_one_running_total():
-    logits = np.random.default_rng(0).normal(0, 2, 50_000).astype(np.float32)
-    logits[:3000] = logits[-3000:] = -np.inf
-    totals = np.exp(logits.astype(np.float64)).cumsum()
-    for chance in [0, 1 - 2**-53, *(draw(0, 0, n) for n in range(200))]:
-        token = choose_token(logits, sampled(temperature=1.0), chance)
-        assert np.isfinite(logits[token])
-        assert totals[token - 1] / totals[-1] - 1e-6 <= chance <= totals[token] / totals[-1] + 1e-6
+@pytest.mark.parametrize("temperature", [5e-324, 1e-40, 1e-20])
+def test_a_tiny_temperature_is_greedy(temperature):
+    draw = first(new_draws(temperature=temperature, top_p=0.9, min_p=0.1))
+    assert set(tokens_of(LOGITS, draw, 50)) == {LOGITS.argmax()}
+
+
+def test_the_slices_of_one_matrix_are_not_copied():
+    whole = np.arange(12, dtype=np.float32).reshape(4, 3).copy()
+    assert packed([whole[:1], whole[1:1], whole[1:]]) is whole
+    assert packed([whole[:1], whole[2:]]).tolist() == whole[[0, 2, 3]].tolist()

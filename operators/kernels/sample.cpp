@@ -25,22 +25,12 @@ void run_all(const Call& call, bool on_threads, int64_t count, Task task) {
   for (int64_t index = 0; index < count; ++index) task(index);
 }
 
-// Floats are numbered in their order, so that a search can halve a range or step to the next one.
-INLINE int64_t rank_of(float value) {
-  int32_t bits = load<int32_t>(&value);
-  return bits < 0 ? -int64_t(bits & 0x7fffffff) : bits;
-}
-INLINE float value_of(int64_t rank) {
-  uint32_t bits = rank < 0 ? 0x80000000u | uint32_t(-rank) : uint32_t(rank);
-  return load<float>(&bits);
-}
-
-// e^x for x up to 0, and at most kRoughError times too high. A float's bits are nearly its
-// logarithm.
-constexpr double kRoughError = 1.07;
-INLINE Floats rough_exponential(Floats x) {
-  Floats bits = maximum(x * (1.44269504f * 0x1p23f) + 127.005f * 0x1p23f, splat(40 * 0x1p23f));
-  return Floats(__builtin_convertvector(bits, Ints));
+INLINE const float* without_lower(float least, const float* values, float (&buffer)[kSpan]) {
+  for (int at = 0; at < kSpan; at += kLanes) {
+    Floats x = load<Floats>(values + at);
+    store(buffer + at, x >= least ? x : splat(-kInfinity));
+  }
+  return buffer;
 }
 
 struct Weights {
@@ -116,7 +106,8 @@ struct Draw {
     };
     Floats sums = {};  // Of the peaks of the spans that have no better token.
     for (int64_t span = 0; span < spans; span += kLanes) {
-      Floats x = load<Floats>(peaks + span), weights = rough_exponential(nats_from_best(x));
+      Floats x = load<Floats>(peaks + span),
+             weights = rough_exponential(x - best, inverse_temperature);
       sums += x >= least_counted ? (x > logit ? Floats{} : weights) : Floats{};
     }
     if (is_surely_in(lane_sum(sums))) return true;
@@ -125,11 +116,6 @@ struct Draw {
     if (is_surely_in(far) || is_surely_out(far)) return is_surely_in(far);
     const Weights exact = weigh<false>(-kInfinity, kInfinity, least_counted, logit);
     return exact.above < top_p * exact.all;
-  }
-
-  template <class Values>
-  INLINE Values nats_from_best(Values values) const {
-    return (values - best) * inverse_temperature;
   }
 
   INLINE Floats scores(Floats values, Floats times) const {
@@ -211,24 +197,28 @@ struct Draw {
   Weights weigh(float low, float high, float least_counted, float logit) const {
     const bool has_top_k = least_counted > kLowest;  // Forbidden tokens weigh nothing anyway.
     auto is_read = [&](float peak) {
-      bool has_weight = peak >= least_counted && nats_from_best(peak) > -kNegligibleNats;
+      bool has_weight =
+          peak >= least_counted && (peak - best) * inverse_temperature > -kNegligibleNats;
       return peak > low && peak <= high && has_weight;
     };
     int64_t tasks = ceil_div(spans, kSpansOfATask), to_read = 0;
     for (int64_t span = 0; has_threads && span < spans; ++span) to_read += is_read(peaks[span]);
     run_all(call, to_read > kSpansOfATask, tasks, [&](int64_t task) {
       Floats all = {}, above = {};
+      const float top = best, scale = inverse_temperature, bound = logit;  // To stay in registers.
       const int64_t first = task * kSpansOfATask, end = lesser(spans, first + kSpansOfATask);
       for (int64_t span = first; span < end; ++span) {
         if (!is_read(peaks[span])) continue;
         float buffer[kSpan];
         if (span + 2 < spans && is_read(peaks[span + 2])) logits.prefetch_after(span);
         const float* values = logits.read(span, buffer);
-        for (int at = 0; at < kSpan; at += kLanes) {
-          Floats x = load<Floats>(values + at), nats = nats_from_best(x);
-          Floats weights = IsRough ? rough_exponential(nats) : exponential(nats);
-          all += has_top_k ? (x >= least_counted ? weights : Floats{}) : weights;
-          above += x > logit ? weights : Floats{};
+        if (has_top_k) values = without_lower(least_counted, values, buffer);
+        UNROLL for (int at = 0; at < kSpan; at += kLanes) {
+          Floats x = load<Floats>(values + at);
+          Floats weights =
+              IsRough ? rough_exponential(x - top, scale) : exponential((x - top) * scale);
+          all += weights;
+          above += x > bound ? weights : Floats{};
         }
       }
       task_weights[task] = {lane_sum(all), lane_sum(above)};
@@ -261,20 +251,31 @@ Error ISA::sample(const Call& call) {
 
   const auto* fields = static_cast<const s::DrawFields*>(call.inputs[1].data);
   const bool on_threads = draws * spans >= s::kSpansWorthThreads;
-  s::run_all(call, on_threads, draws, [&](int64_t draw) {
+  auto prepare = [&](int64_t draw) {
     logits[draw] = s::edited_logits(call, draw, &edit_starts[draw * (spans + 1)]);
-  });
-  s::run_all(call, on_threads, draws * tasks, [&](int64_t task) {
+  };
+  auto find_peaks = [&](int64_t task) {
     const int64_t draw = task / tasks, first = task % tasks * s::kSpansOfATask;
     for (int64_t span = first; span < lesser(spans, first + s::kSpansOfATask); ++span) {
       by_span[draw * 3 * stride + span] = logits[draw].peak(span);
     }
-  });
-  s::run_all(call, on_threads && draws > 1, draws, [&](int64_t draw) {
-    float* own = &by_span[draw * 3 * stride];
-    s::Draw{call,         fields[draw],     logits[draw],           spans,     own,
-            own + stride, own + 2 * stride, &weights[draw * tasks], draws == 1}
-        .choose(output + 2 * draw);
-  });
+  };
+  auto choose = [&](int64_t draw) {
+    float *peaks = &by_span[draw * 3 * stride], *times = peaks + stride, *bounds = times + stride;
+    s::Weights* own = &weights[draw * tasks];
+    s::Draw{call, fields[draw], logits[draw], spans, peaks, times, bounds, own, draws == 1}.choose(
+        output + 2 * draw);
+  };
+  if (draws >= call.enough_tasks()) {  // One task for each draw, whose row then stays in the cache.
+    s::run_all(call, on_threads, draws, [&](int64_t draw) {
+      prepare(draw);
+      for (int64_t task = 0; task < tasks; ++task) find_peaks(draw * tasks + task);
+      choose(draw);
+    });
+  } else {
+    s::run_all(call, on_threads, draws, prepare);
+    s::run_all(call, on_threads, draws * tasks, find_peaks);
+    s::run_all(call, on_threads && draws > 1, draws, choose);
+  }
   return nullptr;
 }

@@ -9,20 +9,11 @@
 // the whole span, and most spans need no more.
 #pragma once
 
+#include "sample_functions.h"
 #include "sample_inputs.h"
 
 namespace {
 namespace sampling {
-
-// ln(x), for a positive x. It uses the series of 2 artanh(z), which is exact near 1 too.
-INLINE Floats logarithm(Floats x) {
-  constexpr int32_t kRootOfAHalf = 0x3f3504f3;
-  Ints doublings = (Ints(x) - kRootOfAHalf) >> 23;
-  Floats rest = Floats(Bits(x) - (Bits(doublings) << 23));
-  Floats z = (rest - 1) / (rest + 1), square = z * z;
-  Floats series = (((square * (2.f / 9) + 2.f / 7) * square + 2.f / 5) * square + 2.f / 3) * square;
-  return to_floats(Bits(doublings)) * 0.693147181f + (series + 2) * z;
-}
 
 // Each bit of the result depends on every bit of `x`. The constants are those of MurmurHash3.
 template <class Unsigned>

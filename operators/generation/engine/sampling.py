@@ -1,5 +1,6 @@
 """Chooses the tokens of a step, with one run of the Sample operator for all of its rows."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,9 @@ from operators.machine.cpus import Threads
 from operators.models.transformer import Floats
 
 _SPAN_TOKENS = 256  # The operator takes masks in whole spans.
+# Starting the operator takes a hundredth of a small model's step. numpy finds the highest of this
+# many logits in less.
+_MOST_LOGITS_FOR_NUMPY = 2**18
 _INPUTS = {
     "logits": np.float32,
     "draws": np.int32,
@@ -41,6 +45,11 @@ class Draw(NamedTuple):
     # The first tokens are all raised by as much as makes their best equal the best of the second.
     raised: tuple[TokenBits, TokenBits] | None = None
 
+    @property
+    def is_plain(self) -> bool:
+        """It takes the highest logit as it is."""
+        return not (self.options.temperature or len(self.edits)) and self.allowed is None
+
 
 class Choice(NamedTuple):
     token: int | None  # None if the logits are broken, or if no token is allowed.
@@ -61,9 +70,17 @@ class Sampler:
         self, logits: Floats, draws: Sequence[tuple[int, Draw]], *, with_confidence: bool = False
     ) -> list[Choice]:
         """Each draw comes with the number of its row of `logits`."""
+        is_small = len(draws) * logits.shape[1] <= _MOST_LOGITS_FOR_NUMPY
+        if is_small and not with_confidence and all(draw.is_plain for _, draw in draws):
+            return [_highest(logits[row]) for row, _ in draws]
         inputs = operator_inputs(logits, draws, with_confidence=with_confidence)
         [chosen] = self._session.run(None, inputs)
         return [Choice(int(token) if token >= 0 else None, c) for token, c in chosen.tolist()]
+
+
+def _highest(logits: Floats) -> Choice:
+    token = int(logits.argmax())
+    return Choice(token if math.isfinite(logits[token]) else None, 0.0)
 
 
 def operator_inputs(

@@ -153,7 +153,30 @@ def test_a_tiny_temperature_is_greedy(temperature):
     assert set(tokens_of(LOGITS, draw, 50)) == {LOGITS.argmax()}
 
 
+def test_a_small_greedy_step_chooses_as_the_operator_does():
+    logits = np.float32([[1, 3, 3], [0, np.nan, 9], [np.inf, 0, 0], [-np.inf] * 3])
+    draws = list(enumerate([first(new_draws(size=3, do_sample=False))] * 4))
+    for through_operator in (False, True):
+        choices = SAMPLER.choose(logits, draws, with_confidence=through_operator)
+        assert [token for token, _ in choices] == [1, None, None, None]
+
+
 def test_the_slices_of_one_matrix_are_not_copied():
     whole = np.arange(12, dtype=np.float32).reshape(4, 3).copy()
     assert packed([whole[:1], whole[1:1], whole[1:]]) is whole
     assert packed([whole[:1], whole[2:]]).tolist() == whole[[0, 2, 3]].tolist()
+
+
+@pytest.mark.parametrize("spread", [0.1, 1, 4])
+def test_the_nucleus_of_a_large_vocabulary_ends_exactly_where_it_should(spread):
+    """The race without top-p gives the same token if, and only if, that is in the nucleus."""
+    logits = np.random.default_rng(2).normal(0, spread, 20_000).astype(np.float32)
+    free, cut = (
+        tokens_of(logits, first(new_draws(size=len(logits), top_p=p)), 2000) for p in (1.0, 0.6)
+    )
+    weights, order = softmax(logits), np.argsort(-logits)
+    above = np.empty_like(weights)
+    above[order] = weights[order].cumsum() - weights[order]
+    is_clear = abs(above[free] - 0.6) > 1e-5
+    assert ((free == cut) == (above[free] < 0.6))[is_clear].all()
+    assert above[cut].max() < 0.6 + 1e-5

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from operators.generation.text.token_masks import TokenBits
 from operators.machine.cpus import Threads
+from operators.models.one_operator import graph_of
 from operators.models.transformer import Floats
 
 _SPAN_TOKENS = 256  # The operator takes masks in whole spans.
 # Starting the operator takes a hundredth of a small model's step. numpy finds the highest of this
 # many logits in less.
 _MOST_LOGITS_FOR_NUMPY = 2**18
-_INPUTS = {
+_INPUTS: dict[str, type] = {
     "logits": np.float32,
     "draws": np.int32,
     "options": np.float32,
@@ -59,12 +61,10 @@ class Choice(NamedTuple):
 class Sampler:
     def __init__(self, threads: Threads) -> None:
         # Only processes that run a model should pay for importing ONNX Runtime.
-        from operators.models.build.eager import open_operator
-        from operators.models.session import ResizableSession
+        from operators.models.session import ResizableSession, open_built_session
 
-        self._session = ResizableSession(
-            lambda share: open_operator("Sample", list(_INPUTS), _INPUTS, share, {}), threads
-        )
+        graph = graph_of("Sample", _INPUTS)
+        self._session = ResizableSession(partial(open_built_session, graph), threads)
 
     def choose(
         self, logits: Floats, draws: Sequence[tuple[int, Draw]], *, with_confidence: bool = False

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from onnx import helper
 
 from operators.kernels import layout
-from operators.machine.cpus import Share, available_cpus
+from operators.machine.cpus import available_cpus
 from operators.models.build.writer import DOMAIN, model_of, value_info
 from operators.models.session import open_built_session
 from operators.models.transformer import Floats
@@ -22,7 +22,7 @@ def run_operator(
     names = ["" if array is None else f"x{n}" for n, array in enumerate(inputs)]
     feeds = {name: array for name, array in zip(names, inputs, strict=True) if array is not None}
     dtypes = {name: array.dtype for name, array in feeds.items()}
-    session = open_operator(kind, names, dtypes, threads or available_cpus(), attributes)
+    session = _open(kind, names, dtypes, threads or available_cpus(), attributes)
     return np.asarray(session.run(None, feeds)[0])
 
 
@@ -37,17 +37,16 @@ def matmul(a: Floats, b: Floats) -> Floats:
 @lru_cache(maxsize=8)  # Opening a session takes longer than a small product.
 def matmul_session(columns: int) -> Any:
     dtypes: dict[str, DTypeLike] = {"x": np.float32, "weights": np.uint8, "bias": np.float32}
-    return open_operator("Linear", list(dtypes), dtypes, 1, {"bits": 32, "out_features": columns})
+    return _open("Linear", list(dtypes), dtypes, 1, {"bits": 32, "out_features": columns})
 
 
-def open_operator(
+def _open(
     kind: str,
     names: Sequence[str],
     dtypes: Mapping[str, DTypeLike],
-    threads: int | Share,
+    threads: int,
     attributes: Mapping[str, Any],
 ) -> Any:
-    """A session of one node. An empty name leaves an optional input out."""
     graph = helper.make_graph(
         [helper.make_node(kind, names, ["y"], domain=DOMAIN, **attributes)],
         kind,

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -32,7 +33,8 @@ SETTLE_SECONDS = 5
 
 @contextlib.contextmanager
 def started(command: str, model: str, checkout: Path) -> Iterator[Server]:
-    with contextlib.chdir(checkout), patch.dict(os.environ, PYTHONPATH=str(checkout)):
+    path = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
+    with contextlib.chdir(checkout), patch.dict(os.environ, PYTHONPATH=path):
         if command in COMMANDS:
             config = config_for_model(model, str(checkout / "configs/textgen.yaml"))
             with serve_run(config, command=COMMANDS[command]) as server:
@@ -99,6 +101,7 @@ def main() -> None:
         with patch.dict(os.environ, variables), started(command, args.model, checkout) as server:
             ready = time.monotonic() - began
             cores, memory = last[checkout] = idle_costs(server, args.idle_seconds)
+            print(server.log, file=sys.stderr)
         totals[checkout].append((ready, cores.total(), memory.total()))
     for checkout, (cores, memory) in last.items():
         rows = [(name, f"{cores[name]:.3f}", f"{gb:.3f}") for name, gb in memory.most_common()]

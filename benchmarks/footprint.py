@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import os
-import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -87,7 +86,7 @@ def main() -> None:
     parser.add_argument("--other", type=Path, help="another checkout, with the model built")
     parser.add_argument("--other-cache", help="its TOKENLOOM_CACHE")
     parser.add_argument("--other-command", choices=COMMANDS, help="if it differs from --command")
-    parser.add_argument("--idle-seconds", type=float, default=20)
+    parser.add_argument("--idle-seconds", type=float, default=30)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
@@ -101,7 +100,6 @@ def main() -> None:
         with patch.dict(os.environ, variables), started(command, args.model, checkout) as server:
             ready = time.monotonic() - began
             cores, memory = last[checkout] = idle_costs(server, args.idle_seconds)
-            print(server.log, file=sys.stderr)
         totals[checkout].append((ready, cores.total(), memory.total()))
     for checkout, (cores, memory) in last.items():
         rows = [(name, f"{cores[name]:.3f}", f"{gb:.3f}") for name, gb in memory.most_common()]

@@ -12,14 +12,14 @@ controller_options:
       RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
       RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
       # Each time that Serve wakes, it takes a core from a step.
-      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.3"
+      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
       # A replica that hangs would otherwise get the time of a whole deploy to end.
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
       # Keeps a second server from sharing the port, and health checks from waiting in line.
       RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: deployments.proxy.set_up
-      # Serve would log the args below, with any API key or password among them.
-      RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: deployments.controller.keep_out_of_logs
+      # Keeps the args below, with any API key, out of Serve's log, and paces its control loop.
+      RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: deployments.controller.set_up
 
 applications:
   - name: multitask

@@ -22,11 +22,11 @@ spec:
           RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"
           RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
           RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
-          RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.3"
+          RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
           RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
           RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
           RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: "deployments.proxy.set_up"
-          RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: "deployments.controller.keep_out_of_logs"
+          RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: "deployments.controller.set_up"
     applications:
       - name: textgen
         import_path: tokenloom:build_app

@@ -1,5 +1,5 @@
-"""Serve configs name `deployments.controller.keep_out_of_logs`, for Serve's controller."""
+"""Serve configs name `deployments.controller.set_up`, which Serve's controller calls first."""
 
-from deployments.ray_internals.controller import keep_out_of_logs
+from deployments.ray_internals.controller import set_up
 
-__all__ = ["keep_out_of_logs"]
+__all__ = ["set_up"]

@@ -23,16 +23,31 @@ _SETTINGS = {
     ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
     # With this on, each worker would leave the reaper's process group for one of its own.
     "RAY_process_group_cleanup_enabled": "0",
-    # Ray would start a worker for each core, and no replica can use one of those.
+    # Ray would keep an idle worker for each core, and no replica can use one of those.
+    "RAY_num_workers_soft_limit": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
-    # The log monitor would list Ray's log folder ten times a second. With this, it does so twice.
+    # The rest slow down Ray's periodic work, which costs an idle server a tenth of a core. First,
+    # the log monitor looks for new log files once a second, in place of ten times.
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
-    # The node's statistics are then gathered as often as Ray's other metrics.
-    "REPORTER_UPDATE_INTERVAL_MS": "10000",
+    "LOG_NAME_UPDATE_INTERVAL_S": "1",
+    # The node's CPU, memory and disk statistics, the states of tasks, and timings of Ray's loops.
+    "REPORTER_UPDATE_INTERVAL_MS": "30000",
+    "RAY_task_events_report_interval_ms": "10000",
+    "RAY_event_stats": "0",
+    # The dashboard's statistics of its own processes, and its search for new events.
+    "METRICS_RECORD_INTERVAL_S": "30",
+    "SCAN_EVENT_DIR_INTERVAL_SECONDS": "10",
+    # These timers serve clusters that have several nodes and many short tasks.
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "5000",
+    "RAY_kill_idle_workers_interval_ms": "1000",
+    "RAY_local_fs_monitor_interval_ms": "1000",
+    "RAY_object_manager_timer_freq_ms": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
 }
 _RAYS_AGENT = str(Path(services.RAY_PATH, "dashboard", "agent.py"))
-_AGENT_WITHOUT_DASHBOARD = str(Path(__file__).with_name("node_agent.py"))
+_OUR_AGENT = str(Path(__file__).with_name("node_agent.py"))
 
 
 def confine_own_ray(*, has_dashboard: bool = True) -> None:
@@ -85,9 +100,9 @@ class _ConfinedNode(node.Node):
 
     def _start_process(self, command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
         reaper, fork_server = start_helpers()
-        if not self.has_dashboard:
-            agents = [subprocess.list2cmdline([a]) for a in (_RAYS_AGENT, _AGENT_WITHOUT_DASHBOARD)]
-            command = [argument.replace(*agents) for argument in command]
+        agent = [_OUR_AGENT] if self.has_dashboard else [_OUR_AGENT, "--no-dashboard"]
+        rays, ours = subprocess.list2cmdline([_RAYS_AGENT]), subprocess.list2cmdline(agent)
+        command = [argument.replace(rays, ours) for argument in command]
         if fork_server:
             command = fork_server.reroute(command)
         return subprocess.Popen(command, process_group=reaper.pid, **options)

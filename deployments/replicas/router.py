@@ -1,6 +1,7 @@
 """The router deployment: a router core, with connections to its engines and ingresses."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import Counter
@@ -18,18 +19,19 @@ from deployments.transport.listener import Listener
 from deployments.transport.message_stream import HEARTBEAT_SECONDS, Address
 from deployments.transport.router_connection import background
 from operators.stores.address import StoreAddress, is_url
-from operators.stores.store import Store
+from operators.stores.store import EXPIRY_SECONDS, Store
 from scheduler.limits import Limits
 from scheduler.messages import Admitted, Command, Frame, History, Stage
 from scheduler.router.core import RouterCore
 from scheduler.router.scheduler import Scheduler
 from scheduler.router.sequence import ScheduledSequence
-from scheduler.router.session_store import SessionSummary
+from scheduler.router.session_store import SessionSummary, StoreError
 from scheduler.router.sessions import SessionLimits
 
 logger = logging.getLogger("tokenloom")
 
 _OUTAGE_SECONDS = 300  # Long enough for a replacement to load a large model.
+_IDLE_EXPIRY_INTERVAL_SECONDS = 30
 
 
 class Router(VersionedReplica):
@@ -53,13 +55,17 @@ class Router(VersionedReplica):
         self._flush_is_due = False
         self._listener = Listener(self)
         self._address = await self._listener.start(ray.util.get_node_ip_address())
-        self._timer = background(self._run_periodic_work())
+        self._timers = [
+            background(self._run_periodic_work()),
+            background(self._expire_sessions(session_limits.lifetime_seconds)),
+        ]
 
     async def __del__(self) -> None:
         """Serve kills the process after this, which must not happen in the middle of a write."""
         await super().__del__()
         if self._has_joined:
-            self._timer.cancel()
+            for timer in self._timers:
+                timer.cancel()
             await asyncio.wrap_future(self._store.flush())
 
     async def address(self) -> Address:
@@ -144,7 +150,6 @@ class Router(VersionedReplica):
             self._flush_soon()
             self._listener.drop_silent_peers()
             self._tell_ingresses()
-            self._sessions.expire()
             self._metrics.publish(self._core.stats)
             demand = self._core.stats.demand()
             for peer, replica in self._scheduler.replicas.items():
@@ -153,6 +158,21 @@ class Router(VersionedReplica):
                 last_able = time.monotonic()
             elif time.monotonic() - last_able > _OUTAGE_SECONDS:
                 self._core.give_up(f"no prefill or no decode replica ran for {_OUTAGE_SECONDS} s")
+
+    async def _expire_sessions(self, lifetime_seconds: float) -> None:
+        """A pass costs several calls to the store. Without requests only time can end a session,
+        so an idle router waits for up to a hundredth of the sessions' lifetime between passes."""
+        idle_seconds = min(lifetime_seconds / 100, _IDLE_EXPIRY_INTERVAL_SECONDS)
+        while True:
+            began, commands = time.monotonic(), self._messages["commands"]
+            self._sessions.expire()
+            with contextlib.suppress(StoreError):
+                await asyncio.wrap_future(self._store.flush())
+            # A pass that has used up its time has left some sessions for the next one.
+            due = began + (idle_seconds if time.monotonic() - began < EXPIRY_SECONDS else 0)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            while time.monotonic() < due and self._messages["commands"] == commands:  # noqa: ASYNC110
+                await asyncio.sleep(HEARTBEAT_SECONDS)
 
     def _tell_ingresses(self) -> None:
         """They answer health checks from this, and miss it if the router hangs."""

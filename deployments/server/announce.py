@@ -19,7 +19,7 @@ logger = logging.getLogger("tokenloom")
 async def announce_when_ready(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> None:
     app_name = serve.get_replica_context().app_name
     while True:
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(0.2)
         details = await asyncio.to_thread(serve_details)
         app = details["applications"][app_name]
         if app["status"] == "RUNNING" and all([await e.ready() for e in endpoints.values()]):

@@ -62,7 +62,7 @@ def _parse(args: Mapping[str, Any]) -> ServerConfig:
 
 
 def _warn_if_keys_were_logged(args: Mapping[str, Any]) -> None:
-    """Without `keep_out_of_logs`, Serve has logged a config file's `args` before it calls the
+    """Without `controller.set_up`, Serve has logged a config file's `args` before it calls the
     builder, in a Ray task. To refuse the config would not take the keys out of that log."""
     in_task = ray.is_initialized() and ray.get_runtime_context().get_task_id()
     was_logged = in_task and logging.getLogger("ray.serve").isEnabledFor(logging.INFO)

@@ -17,7 +17,7 @@ from scheduler.router.sessions import SessionLimits
 P = ParamSpec("P")
 T = TypeVar("T")
 # The time limit of an expiry pass. Turns wait behind it, and thousands of entries may be due.
-_EXPIRY_SECONDS = 0.1
+EXPIRY_SECONDS = 0.1
 
 
 def _on_worker(
@@ -88,7 +88,7 @@ class Store:
     @_on_worker
     def expire(self, busy: Collection[str]) -> list[str]:
         ended: list[str] = []
-        deadline = time.monotonic() + _EXPIRY_SECONDS
+        deadline = time.monotonic() + EXPIRY_SECONDS
         with contextlib.suppress(StoreError):  # What has ended by then must still lose its KV.
             due = self._next_due(busy)
             # A pass that finds nothing to end takes no lock.

@@ -215,7 +215,8 @@ def test_prometheus_sees_the_work_and_the_logs_hold_no_prompt(server, http, metr
         token = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
         text = httpx.get(f"http://127.0.0.1:{metrics_port}/metrics", headers=token).text
         samples = re.findall(r"^ray_tokenloom_(\w+)\{.*\} (\S+)$", text, re.MULTILINE)
-        return {name for name, value in samples if float(value) > 0} >= set(wanted)
+        has_raylet = re.search(r'^ray_component_\w+\{.*Component="raylet"', text, re.MULTILINE)
+        return has_raylet and {name for name, value in samples if float(value) > 0} >= set(wanted)
 
     wait_until(all_positive, pause=1)
     logs = [

@@ -124,7 +124,7 @@ def test_an_earlier_releases_file_loses_its_log_and_its_deleted_text(tmp_path):
 
 
 def test_a_pass_of_expiry_commits_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("operators.stores.store._EXPIRY_SECONDS", 60)
+    monkeypatch.setattr("operators.stores.store.EXPIRY_SECONDS", 60)
     store = StoreAddress(str(tmp_path / "sessions.sqlite"), "chat").open(SessionLimits(60, 0))
     turn(store, a=RAW, b=RAW, c=RAW)
     store._backend._db.set_trace_callback((statements := []).append)

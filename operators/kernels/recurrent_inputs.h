@@ -55,6 +55,9 @@ struct RecurrentInputs {
       for (int64_t s = 0; after[t] >= 0 && s < sequences; ++s) {
         if (after[t] == before[s]) return "after names a state that is read";
       }
+      for (int64_t other = 0; after[t] >= 0 && other < t; ++other) {
+        if (after[t] == after[other]) return "after names a state twice";
+      }
     }
     return nullptr;
   }

@@ -1,5 +1,5 @@
 """`run` calls a kernel in each way that this machine can: through ONNX Runtime on each instruction
-set, under AddressSanitizer and UBSan, on 64 threads under ThreadSanitizer, and for Arm under QEMU."""
+set, under AddressSanitizer and UBSan, on 64 threads under ThreadSanitizer, and for Arm in QEMU."""
 
 import os
 import shutil

@@ -96,7 +96,7 @@ def test_any_chunks_and_neighbours_give_numpys_result_with_the_same_bits(run, ca
     # The state after the second token is kept too, and the third token is computed again from it.
     first, _ = step([one[:3], other[:1]], [-1, -1], [-1, 5, 6, 0])
     _, second = step([other[1:], one[2:3]], [0, 5], [-1] * 20 + [7])
-    [third] = step([one[3:]], [7], [-1, 1, -1] * 6)
+    [third] = step([one[3:]], [7], [-1, 1, -1, -1, 2, *[-1] * 13])
     actual = np.concatenate([first[:2], second, third])
 
     np.testing.assert_allclose(actual, case.expected(one), atol=5e-5)
@@ -115,6 +115,7 @@ def test_a_wrong_input_is_an_error(run):
         (0, good[0][:, 1:].copy(), "projected must"),
         (1, good[1][:, :, 64:].copy(), "states must"),
         (4, np.int32([3, 4]), "a state that is read"),
+        (4, np.int32([4, 4]), "a state twice"),
         (7, None, "constants must"),
     ]
     for place, value, message in wrong_inputs:

@@ -108,7 +108,7 @@ def test_key_biases_would_need_more_bits_if_they_stayed_in_the_keys(tmp_path, mo
     assert prepare_model(str(folder)).graph.promoted[KV] == 16
 
 
-def fragile_matrix(tensors, config, rng, factor=2000):
+def fragile_matrix(tensors, config, rng, factor=3000):
     """The last two inputs of layer 1's down matrix become equal, and their huge weights cancel."""
     gate, up, down = (
         tensors[f"model.layers.1.mlp.{n}_proj.weight"] for n in ("gate", "up", "down")
@@ -233,7 +233,7 @@ def test_unlike_cpus_promote_the_same_parts(mixed, tmp_path, monkeypatch):
     for isa in supported_isas()[:-1] or ["portable"]:  # The portable float32 has no fused add.
         monkeypatch.setenv("TOKENLOOM_ISA", isa)
         monkeypatch.setenv("TOKENLOOM_CACHE", str(tmp_path / isa))
-        eager._matmul_session.cache_clear()
+        eager.matmul_session.cache_clear()
         assert prepare_model(str(mixed)).graph.fingerprint == expected.fingerprint
 
 

@@ -56,7 +56,7 @@ def test_unlike_cpus_build_the_same_graph(tiny_llama, tmp_path, monkeypatch, pre
     for isa in supported_isas()[:-1] or ["portable"]:  # The portable float32 has no fused add.
         monkeypatch.setenv("TOKENLOOM_ISA", isa)
         monkeypatch.setenv("TOKENLOOM_CACHE", str(tmp_path / isa))
-        eager._matmul_session.cache_clear()
+        eager.matmul_session.cache_clear()
         fingerprints.add(prepare_model(str(tiny_llama), precision).graph.fingerprint)
     assert len(fingerprints) == 1
 

@@ -43,10 +43,10 @@ struct alignas(16) QuantizedInputs {
   INLINE InputRows rows() const { return {levels, offsets, sizeof *this}; }
 };
 
-template <int Rows, class Inputs>
-INLINE void add_dequantized(const Bits (&sums)[Rows][kTileVectors], const Inputs* inputs,
+template <int Rows, int Vectors, class Inputs>
+INLINE void add_dequantized(const Bits (&sums)[Rows][Vectors], const Inputs* inputs,
                             const Weights& weights, int first, PanelRow* out) {
-  UNROLL for (int v = 0; v < kTileVectors; ++v) {
+  UNROLL for (int v = 0; v < Vectors; ++v) {
     Floats scales = load<Floats>(weights.scales + (first + v) * kLanes);
     UNROLL for (int r = 0; r < Rows; ++r) {
       out[r][first + v] += to_floats(sums[r][v]) * scales * inputs[r].step;
@@ -71,14 +71,14 @@ struct Float32 {
     memcpy(to.values, x, sizeof x);
   }
 
-  template <int Rows>
+  template <int Rows, int Vectors>
   static void multiply(const Inputs* inputs, const Weights& weights, int first, Prefetcher& ahead,
                        PanelRow* out) {
-    Floats sums[Rows][kTileVectors] = {};
+    Floats sums[Rows][Vectors] = {};
     const uint8_t* from = weights.data + first * 64;
     for (int64_t k = 0; k < weights.blocks * kBlockWidth; ++k, from += kPanelVectors * 64) {
       if (k % kPrefetchWidth == 0) ahead.advance();
-      UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      UNROLL for (int v = 0; v < Vectors; ++v) {
         Floats w = load<Floats>(from + v * 64);
         UNROLL for (int r = 0; r < Rows; ++r) {
           sums[r][v] = multiply_add(sums[r][v], w, splat(inputs[r].values[k]));
@@ -86,7 +86,7 @@ struct Float32 {
       }
     }
     UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (int v = 0; v < kTileVectors; ++v) out[r][first + v] += sums[r][v];
+      UNROLL for (int v = 0; v < Vectors; ++v) out[r][first + v] += sums[r][v];
     }
   }
 };
@@ -115,14 +115,14 @@ struct Int16 {
     }
   }
 
-  template <int Rows>
+  template <int Rows, int Vectors>
   static void multiply(const Inputs* inputs, const Weights& weights, int first, Prefetcher& ahead,
                        PanelRow* out) {
-    Bits sums[Rows][kTileVectors] = {};
+    Bits sums[Rows][Vectors] = {};
     const uint8_t* from = weights.data + first * 64;
     for (int64_t k = 0; k < weights.blocks * kBlockWidth; k += 2, from += kPanelVectors * 64) {
       if (k % kPrefetchWidth == 0) ahead.advance();
-      UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      UNROLL for (int v = 0; v < Vectors; ++v) {
         Bits w = load<Bits>(from + v * 64);
         UNROLL for (int r = 0; r < Rows; ++r) {
           sums[r][v] = dot_shorts(sums[r][v], w, splat_bits(inputs[r].levels + k));
@@ -146,10 +146,10 @@ struct Int8 {
     find_offsets(to.levels, Count * kLanes, to.offsets);
   }
 
-  template <int Rows>
+  template <int Rows, int Vectors>
   static void multiply(const Inputs* inputs, const Weights& weights, int first, Prefetcher& ahead,
                        PanelRow* out) {
-    Bits sums[Rows][kTileVectors];
+    Bits sums[Rows][Vectors];
     const uint8_t* from = weights.data + first * 64;
     auto levels = [from](int64_t k, int v) {
       return load<Bits>(from + k * kPanelColumns + v * 64);

@@ -135,17 +135,20 @@ struct Matrix : MatrixOptions {
       slab.scales = static_cast<float*>(scales.data) + (panel * groups + group) * kPanelColumns;
       __builtin_prefetch(slab.scales), __builtin_prefetch(slab.scales + kLanes);
     }
-    int32_t passes = ceil_div(count, kTileRows) * kPanelVectors / kTileVectors;
+    int32_t passes = greater(1, ceil_div(count - 1, kTileRows) * kPanelVectors / kTileVectors);
     int32_t bytes = Format::kBlockBytes * kPrefetchWidth / kBlockWidth;
     Prefetcher ahead = {uintptr_t(slab.data) + kGroupBlocks * Format::kBlockBytes,
                         (bytes + passes - 1) / passes};
     auto add_tiles = [&](const auto&... source) {
       for (int64_t r = 0; r < count; r += kTileRows) {
-        for (int first = 0; first < kPanelVectors; first += kTileVectors) {
-          with_constant(lesser(kTileRows, count - r), [&]<int Rows>() {
-            Format::template multiply<Rows>(inputs + r, slab, first, ahead, sums + r, source...);
-          });
-        }
+        with_constant(lesser(kTileRows, count - r), [&]<int Rows>() {
+          // A lone row has registers for the whole panel, and so reads the weights in their order.
+          constexpr int kVectors = Rows == 1 ? kPanelVectors : kTileVectors;
+          for (int first = 0; first < kPanelVectors; first += kVectors) {
+            Format::template multiply<Rows, kVectors>(inputs + r, slab, first, ahead, sums + r,
+                                                      source...);
+          }
+        });
       }
     };
     if constexpr (Format::kBlockBytes != kNibbleBlockBytes) {

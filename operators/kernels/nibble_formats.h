@@ -54,10 +54,10 @@ struct UnpackedNibbles {
 };
 
 // Calls `on_run(run, partial sums)` with the rows' products for each run, from vector `first` on.
-template <int Rows, class Source, class OnRun>
+template <int Rows, int Vectors, class Source, class OnRun>
 INLINE void multiply_runs(InputRows rows, const Source& source, int64_t blocks, int first,
                           Prefetcher& ahead, OnRun on_run) {
-  using Sums = PartialSums<Rows, kTileVectors>;
+  using Sums = PartialSums<Rows, Vectors>;
   Prefetcher own = ahead;  // A copy stays in registers.
   for (int64_t run = 0; run < 2 * blocks; ++run) {
     Sums partials([&](int r) { return rows.offset(r, run); });
@@ -96,20 +96,20 @@ struct Int4 {
     find_run_offsets(to.levels, Count * kLanes, 8, to.offsets);
   }
 
-  template <int Rows, class Source>
+  template <int Rows, int Vectors, class Source>
   static void multiply(const Inputs* inputs, const Weights& weights, int first, Prefetcher& ahead,
                        PanelRow* out, const Source& source) {
-    Bits sums[Rows][kTileVectors] = {};
+    Bits sums[Rows][Vectors] = {};
     auto add_run = [&](int64_t run, const auto& partials) {
-      Bits scales[kTileVectors];
-      UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      Bits scales[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v) {
         scales[v] = widen_scales(source.scales(run, first + v));
       }
       for_tile(sums, [&](int r, int v) {
         sums[r][v] = add_scaled(sums[r][v], partials(r, v), scales[v]);
       });
     };
-    multiply_runs<Rows>(inputs->rows(), source, weights.blocks, first, ahead, add_run);
+    multiply_runs<Rows, Vectors>(inputs->rows(), source, weights.blocks, first, ahead, add_run);
     add_dequantized(sums, inputs, weights, first, out);
   }
 };
@@ -143,10 +143,10 @@ struct Mxfp4 {
     find_run_offsets(to.levels, Count * kLanes, kZero, to.offsets);
   }
 
-  template <int Rows, class Source>
+  template <int Rows, int Vectors, class Source>
   static void multiply(const Inputs* inputs, const Weights& weights, int first, Prefetcher& ahead,
                        PanelRow* out, const Source& source) {
-    Floats sums[Rows][kTileVectors] = {};
+    Floats sums[Rows][Vectors] = {};
     auto add_run = [&](int64_t run, const auto& partials) {
       for_tile(sums, [&](int r, int v) {
         Floats scales = Floats((Bits(source.scales(run, first + v)) & 255) << 23);
@@ -155,7 +155,7 @@ struct Mxfp4 {
       });
     };
     InputRows rows = {inputs->levels, inputs->offsets, sizeof *inputs};
-    multiply_runs<Rows>(rows, source, weights.blocks, first, ahead, add_run);
+    multiply_runs<Rows, Vectors>(rows, source, weights.blocks, first, ahead, add_run);
     for_tile(sums, [&](int r, int v) { out[r][first + v] += sums[r][v]; });
   }
 };

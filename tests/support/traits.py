@@ -121,6 +121,6 @@ def large_head_norm_gains(tensors, config, rng):
     pair = [2, 2 + config["head_dim"] // 2]
     for gain in _each(tensors, "k_norm.weight"):
         gain[pair] *= 200
-        gain[-1] *= 22
+        gain[-1] *= 30
     for gain in _each(tensors, "q_norm.weight"):
         gain[pair] /= 200

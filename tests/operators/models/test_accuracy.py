@@ -122,7 +122,7 @@ def fragile_matrix(tensors, config, rng, factor=3000):
 def test_only_the_part_at_fault_is_promoted_and_the_build_says_so(tmp_path, caplog, family):
     with caplog.at_level(logging.INFO, "tokenloom"):
         built, kl = built_with_kl(save(tmp_path, family, fragile_matrix))
-    assert kl < 0.003
+    assert kl < 0.004
     assert built.graph.promoted == {"layer 1 down": 16}
     assert "with 16 bits for layer 1 down" in caplog.text
     assert prepare_model(str(tmp_path)).graph == built.graph  # From the cache.

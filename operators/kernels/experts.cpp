@@ -15,13 +15,15 @@
 
 namespace {
 
+constexpr int64_t kMostPanels = 4;
+
 // One matrix of each expert.
 template <class Format>
 struct Stack {
   const Tensor* inputs;
   MatrixOptions options;
 
-  Matrix<Format> operator[](int64_t expert) const {
+  INLINE Matrix<Format> operator[](int64_t expert) const {
     return {options, inputs[0].part<uint8_t>(expert), inputs[1].part<float>(expert),
             inputs[2].part<float>(expert), inputs[3].part<float>(expert)};
   }
@@ -115,12 +117,18 @@ struct Experts {
       int64_t expert = routing.slots[slot].expert, left = routing.starts[expert + 1] - slot;
       bands[count] = {expert, slot, lesser(left, shape.band_rows(routing.rows_of(expert)))};
     }
-    call.parallel_for(count * shape.panels, [&](int64_t task) {
-      auto [expert, slot, band_rows] = bands[task / shape.panels];
-      int64_t panel = task % shape.panels, stride = routing.rows_of(expert);
-      PanelRow sums[kMostBandRows];
-      stack[expert].multiply(inputs_of(expert, slot), stride, band_rows, panel, sums);
-      shape.write(sums, band_rows, panel, y + slot * shape.outputs);
+    // An expert's panel is small, so a task takes a few of them while the threads have enough.
+    const int64_t run = clamped(count * shape.panels / (4 * call.enough_tasks()), 1, kMostPanels);
+    const int64_t runs = ceil_div(shape.panels, run);
+    call.parallel_for(count * runs, [&](int64_t task) {
+      auto [expert, slot, band_rows] = bands[task / runs];
+      const Matrix<Format> matrix = stack[expert];
+      const int64_t first = task % runs * run, stride = routing.rows_of(expert);
+      for (int64_t panel = first; panel < lesser(shape.panels, first + run); ++panel) {
+        PanelRow sums[kMostBandRows];
+        matrix.multiply(inputs_of(expert, slot), stride, band_rows, panel, sums);
+        matrix.write(sums, band_rows, panel, y + slot * shape.outputs);
+      }
     });
     return nullptr;
   }

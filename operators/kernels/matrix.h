@@ -120,6 +120,7 @@ struct Matrix : MatrixOptions {
   void multiply(const Inputs* inputs, int64_t stride, int64_t count, int64_t panel,
                 PanelRow* sums) const {
     fill_with_bias(sums, count, panel);
+    __builtin_prefetch(bias.row(panel + 1)), __builtin_prefetch(bias.row(panel + 1) + kLanes);
     for (int64_t group = 0; group < groups; ++group) {
       add_group(inputs + group * stride, count, panel, group, sums);
     }

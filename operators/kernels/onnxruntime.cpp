@@ -24,6 +24,9 @@ struct Node {
   Kernel kernel;
   Attributes attributes;
   int64_t threads;
+  size_t inputs = 0;
+  // Asking for a shape allocates memory, so those of the weights are read only once.
+  Tensor constants[Call::kMaxInputs] = {};
 };
 
 struct Run {
@@ -48,19 +51,8 @@ Attributes read_attributes(const Api* api, Handle info) {
   return attributes;
 }
 
-Status create_node(const CustomOp* op, const Api* api, Handle info, void** result) {
-  const Isa* isa = chosen_isa();
-  if (!isa) return CreateStatus(api, kInvalidArgument, "this CPU cannot run TOKENLOOM_ISA");
-  Node* node = static_cast<Node*>(*result = malloc(sizeof(Node)));
-  if (!node) return CreateStatus(api, kInvalidArgument, kOutOfMemory);
-  *node = {api, isa->*self(op).kernel, read_attributes(api, info), self(op).threads};
-  return nullptr;
-}
-
-Status read_input(const Api* api, Handle context, size_t index, Tensor& tensor) {
-  Handle value = nullptr, info = nullptr;
-  TRY(KernelContext_GetInput(api, context, index, &value));
-  if (!value) return nullptr;
+Status read_tensor(const Api* api, Handle value, Tensor& tensor) {
+  Handle info = nullptr;
   TRY(GetTensorMutableData(api, value, &tensor.data));
   TRY(GetTensorTypeAndShape(api, value, &info));
   size_t rank = 0;
@@ -69,6 +61,23 @@ Status read_input(const Api* api, Handle context, size_t index, Tensor& tensor) 
   ReleaseTensorTypeAndShapeInfo(api, info);
   tensor.rank = rank;
   return status;
+}
+
+Status create_node(const CustomOp* op, const Api* api, Handle info, void** result) {
+  const Isa* isa = chosen_isa();
+  if (!isa) return CreateStatus(api, kInvalidArgument, "this CPU cannot run TOKENLOOM_ISA");
+  Node node = {api, isa->*self(op).kernel, read_attributes(api, info), self(op).threads};
+  TRY(KernelInfo_GetInputCount(api, info, &node.inputs));
+  node.inputs = lesser(node.inputs, Call::kMaxInputs);
+  for (size_t index = 0; index < node.inputs; ++index) {
+    int is_constant = 0;
+    Handle value = nullptr;
+    TRY(KernelInfoGetConstantInput_tensor(api, info, index, &is_constant, &value));
+    if (is_constant) TRY(read_tensor(api, value, node.constants[index]));
+  }
+  if (!(*result = malloc(sizeof node))) return CreateStatus(api, kInvalidArgument, kOutOfMemory);
+  *static_cast<Node*>(*result) = node;
+  return nullptr;
 }
 
 float* make_output(void* host, int64_t rows, int64_t columns) {
@@ -92,10 +101,11 @@ Status compute(void* state, Handle context) {
   const Node& node = *static_cast<Node*>(state);
   Run run = {node.api, context, nullptr};
   Call call = {node.attributes, {}, &run, make_output, run_tasks, node.threads};
-  size_t count = 0;
-  TRY(KernelContext_GetInputCount(node.api, context, &count));
-  for (int index = 0; index < lesser(count, Call::kMaxInputs); ++index) {
-    TRY(read_input(node.api, context, index, call.inputs[index]));
+  for (size_t index = 0; index < node.inputs; ++index) {
+    if ((call.inputs[index] = node.constants[index]).present()) continue;
+    Handle value = nullptr;
+    TRY(KernelContext_GetInput(node.api, context, index, &value));
+    if (value) TRY(read_tensor(node.api, value, call.inputs[index]));
   }
   Error error = node.kernel(call);
   return run.status || !error ? run.status : CreateStatus(node.api, kInvalidArgument, error);

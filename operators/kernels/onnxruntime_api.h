@@ -59,13 +59,14 @@ constexpr Function<62, Status, Handle, int64_t*, size_t> GetDimensions;
 constexpr Function<65, Status, Handle, Handle*> GetTensorTypeAndShape;
 constexpr Function<85, Status, Handle, const char*, float*> KernelInfoGetAttribute_float;
 constexpr Function<86, Status, Handle, const char*, int64_t*> KernelInfoGetAttribute_int64;
-constexpr Function<88, Status, Handle, size_t*> KernelContext_GetInputCount;
 constexpr Function<90, Status, Handle, size_t, Handle*> KernelContext_GetInput;
 constexpr Function<91, Status, Handle, size_t, const int64_t*, size_t, Handle*>
     KernelContext_GetOutput;
 constexpr Function<93, void, Status> ReleaseStatus;
 constexpr Function<99, void, Handle> ReleaseTensorTypeAndShapeInfo;
+constexpr Function<230, Status, Handle, size_t*> KernelInfo_GetInputCount;
 constexpr Function<238, Status, Handle, const char*, char*, size_t*> GetSessionConfigEntry;
+constexpr Function<249, Status, Handle, size_t, int*, Handle*> KernelInfoGetConstantInput_tensor;
 constexpr Function<274, Status, Handle, void (*)(void*, size_t), size_t, size_t, void*>
     KernelContext_ParallelFor;
 

@@ -48,15 +48,15 @@ def milliseconds(
     # Inside a JSON string, a grammar allows most tokens.
     bits = np.packbits(rng.random((rows, vocabulary)) < 0.9, axis=1, bitorder="little")
     masks = [GrammarMask(own) if has_mask else None for own in bits]
-    times = []
+    times, written = [], np.empty_like(logits)
     for _ in range(steps):
-        time.sleep(0.01)  # Its threads fall asleep during a forward pass.
+        written[...] = logits  # As a forward pass does. The sampler's threads sleep meanwhile.
         start = time.perf_counter()
         draws = [
             (row, sequence.narrowed(sequence.along((), must_go_on=False)[0], masks[row], ()))
             for row, sequence in enumerate(sequences)
         ]
-        for row, (token, _) in enumerate(sampler.choose(logits, draws)):
+        for row, (token, _) in enumerate(sampler.choose(written, draws)):
             assert token is not None
             tokens[row].append(token)
             sequences[row].push(token)

@@ -149,15 +149,18 @@ def main() -> None:
         for timer in timers:
             timer({"prompt": "Warming up", "max_new_tokens": 16})
         for name in args.work:
-            gains, bodies = [], [body | {"max_new_tokens": args.tokens} for body in WORK[name]]
+            gains, plain_seconds = [], []
+            bodies = [body | {"max_new_tokens": args.tokens} for body in WORK[name]]
             for number, body in enumerate(bodies * args.rounds):
                 way = -1 if number % 2 else 1  # The two sides take turns to go first.
                 (slow, expected), (fast, tokens) = [timer(body) for timer in timers[::way]][::way]
                 if tokens != expected:
                     raise RuntimeError(f"speculation changed the reply to {body}")
                 gains.append(slow / fast)
-            rows.append([name, spread(gains, 2)])
-    print_table(["Work", "With speculation over without"], rows)
+                plain_seconds.append(slow)
+            rows.append([name, spread(plain_seconds, 2), spread(gains, 2)])
+    unit = "token" if args.peer else "reply"
+    print_table(["Work", f"Seconds for a {unit} without", "With speculation over without"], rows)
 
 
 if __name__ == "__main__":

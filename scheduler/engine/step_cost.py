@@ -39,7 +39,7 @@ class StepCost:
     def tokens_in(self, seconds: float) -> float:
         if not self._one_token_seconds:
             return math.inf
-        growth = seconds / self._one_token_seconds
+        growth = min(seconds / self._one_token_seconds, 2**16)  # More could overflow below.
         if growth < 1:
             return 0.0
         at = bisect_right(self._growths, growth) - 1

@@ -15,6 +15,7 @@ from benchmarks.common import DEFAULT_MODEL, print_table, spread
 from benchmarks.load import Case, Prompts, Run
 from benchmarks.memory import beside_weights_and_kv_gb
 from operators.models.prepare import prepare_model
+from tests.support.server import CONFINED_RUN
 
 CASES = {
     "1": Case(1),
@@ -86,15 +87,16 @@ def main() -> None:
     parser.add_argument("--requests", type=int, help="for each client, in place of 2")
     parser.add_argument("--tokens", type=int, help="in and out, in place of 128")
     parser.add_argument("--config", default="throughput.yaml", help="one of configs/")
+    parser.add_argument("--no-dashboard", action="store_true", help="as in `tokenloom serve`")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--save", type=Path, help="write the rates there, for benchmarks.plot")
     args = parser.parse_args()
 
     model, precision = prepare_model(args.model, args.precision), args.precision
     plain = [case for case in args.cases if case in PLAIN]
-    plan = {
-        "served": (partial(sides.served, args.model, args.config, precision=precision), args.cases)
-    }
+    command = [*CONFINED_RUN, "--no-dashboard"] if args.no_dashboard else CONFINED_RUN
+    served = partial(sides.served, args.model, args.config, command, precision=precision)
+    plan = {"served": (served, args.cases)}
     if args.peer:
         cases = [case for case in args.cases if case != "16-sampled"]
         plan["peer"] = partial(sides.peer_server, args.peer), cases

@@ -44,7 +44,7 @@ def _list_nodes_less_often() -> None:
     def update_if_due(self: ClusterNodeInfoCache) -> None:
         nonlocal last_update
         if time.monotonic() - last_update >= NODE_REFRESH_SECONDS:
-            update(self)
+            update(self)  # type: ignore[no-untyped-call]
             last_update = time.monotonic()
 
     ClusterNodeInfoCache.update = update_if_due  # type: ignore[method-assign]

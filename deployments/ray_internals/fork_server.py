@@ -145,12 +145,12 @@ def _end_with_client(connection: socket.socket) -> None:
 
 def _run(argv: list[str]) -> None:
     import numpy as np
-    from ray import _raylet
     from ray._private import ray_constants
 
     np.random.seed()  # Every fork would otherwise draw the same numbers.
     ray_constants.THREAD_POOL_MODULES.append(__name__)
-    _raylet.Config.initialize("")  # Ray's C++ reads its settings from the environment again.
-    _raylet.setproctitle(argv[0])
+    core: Any = importlib.import_module("ray._raylet")
+    core.Config.initialize("")  # Ray's C++ reads its settings from the environment again.
+    core.setproctitle(argv[0])
     sys.argv = argv
     runpy.run_path(argv[0], run_name="__main__")

@@ -249,6 +249,8 @@ def test_without_a_store_sessions_outlive_the_router_and_are_in_no_file(server, 
     """Nothing is on the disk while the server runs, so nothing stays, however it stops."""
     alice.infer(prompt="a", session_ids="quokka", max_new_tokens=2)
     psutil.Process(server.replica_pid("c-router")).kill()
+    # On a slow core, its replacement may take longer than this server's request_timeout.
+    wait_until(lambda: alice.http.get(f"{alice.url}/stats").status_code == 200, 120)
     assert alice.infer(prompt="b", session_ids="quokka", max_new_tokens=1)["prompt_tokens"] == [4]
     for file in filter(Path.is_file, server.folder.rglob("*")):
         assert b"quokka" not in file.read_bytes(), file

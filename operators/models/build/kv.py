@@ -53,7 +53,7 @@ def fitted_transform(layer: Attention, qkv: Floats, outputs: Floats) -> KvTransf
     if layer.sinks is not None:
         # The operator does not add back a mean that does not rotate, but a sink's share needs it.
         means[:, 2 * len(layer.rotary.frequencies) if layer.rotary else 0 :] = 0
-    # This moves the keys' outlying channels into the queries, which have more bits.
+    # Both sides are rounded, and this shares the outlying channels between them.
     for_keys = balancing_gain(_paired(layer, np.square(keys - means).mean(axis=0)), query_energy)
     for_queries = 1 / for_keys.repeat(layer.heads.total // layer.heads.kv, axis=0)
     return KvTransform(

@@ -17,9 +17,8 @@ class Share(NamedTuple):
     """The threads that run one step."""
 
     threads: int
-    cores: tuple[
-        Core, ...
-    ] = ()  # One for each thread if they are pinned. The first is the caller's.
+    # If the threads are pinned, each has one of these. The first is the caller's.
+    cores: tuple[Core, ...] = ()
 
     @contextmanager
     def pinning_the_caller(self) -> Iterator[None]:

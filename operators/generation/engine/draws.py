@@ -13,6 +13,7 @@ from operators.generation.text.token_masks import GrammarMask, TokenBits, bits_o
 from operators.models.transformer import Floats
 
 _TOKEN, _BIAS, _IS_SEEN, _COUNT = range(4)  # The columns of the edits.
+_LEAST_TOP_P = 1e-30  # A much smaller one would be 0 in float32, and 0 switches top-p off.
 
 
 class Draws:
@@ -36,10 +37,10 @@ class Draws:
         penalties = options.repetition_penalty, options.presence_penalty, options.frequency_penalty
         temperature = options.temperature if options.do_sample else 0
         self._later = self._first = DrawOptions(
-            temperature, options.top_p, options.min_p, *penalties
+            temperature, _top_p(options.top_p), options.min_p, *penalties
         )
         if options.first_top_p is not None:
-            self._first = self._later._replace(top_p=options.first_top_p)
+            self._first = self._later._replace(top_p=_top_p(options.first_top_p))
         self._has_penalties = penalties != (1, 0, 0)
         self._edits = self._first_edits()
         self._end_ids = end_ids
@@ -107,6 +108,10 @@ class Draws:
         bias, count = (edits[at, _BIAS], edits[at, _COUNT]) if is_known else (0, 0)
         row = np.array([(token, bias, 1, count + 1)], np.float32)
         return np.concatenate([edits[:at], row, edits[at + is_known :]])
+
+
+def _top_p(given: float) -> float:
+    return max(given, _LEAST_TOP_P) if given else 0.0
 
 
 def _both(allowed: TokenBits | None, bits: TokenBits) -> TokenBits:

@@ -61,24 +61,26 @@ def take_turns(turns: Sequence[Turn], logits: Floats, sampler: Sampler) -> None:
     One run of the sampler is enough unless a draft is under a grammar, since each mask follows
     from the token before it.
     """
-    for turn in turns:
-        if turn.sequence.only_scores:
-            row = logits[turn.first_row]
-            turn.updates.append(turn.sequence.end_with_scores(row, turn.prompt_scores))
-    turns = [turn for turn in turns if not turn.updates]
     while turns:
         asking, draws = [], []
         for turn in turns:
             try:
-                draws += (own := turn.draws())
-                asking.append((turn, len(own)))
+                if turn.sequence.only_scores:
+                    row = logits[turn.first_row]
+                    turn.updates.append(turn.sequence.end_with_scores(row, turn.prompt_scores))
+                else:
+                    draws += (own := turn.draws())
+                    asking.append((turn, len(own)))
             except Exception as error:
                 turn.fail(error)
         try:
             choices = iter(sampler.choose(logits, draws) if draws else ())
         except Exception as error:
             for turn, _ in asking:
-                turn.fail(error)
+                if len(asking) == 1:
+                    turn.fail(error)
+                else:  # Drawing changes nothing, so each can draw alone, and only the cause fails.
+                    take_turns([turn], logits, sampler)
             return
         turns = []
         for turn, count in asking:

@@ -26,7 +26,7 @@ _SPAN_WIDTH = 1024
 # How far the samples' correlations are doubted, for as many samples as inputs.
 _DAMPING = 0.5
 _VITAL_WEIGHT = 8  # A vital row counts as this many typical ones, whatever its length.
-# A group's scale is fixed before feedback moves its weights, so its parts' scales leave room.
+# A group's scale is fixed before feedback moves its weights, so its runs' scales leave room.
 _USUAL_RUN_SCALE = 100
 _INT16_LENGTH = 32700  # Of a group's levels; see Int16 in linear_formats.h.
 _LEVELS_OF_PEAK = (-9, -8.5, -8, -7.5, -7)

@@ -6,6 +6,8 @@ import pytest
 
 from operators.generation.cache.manager import KvManager
 from operators.generation.engine.engine import Engine
+from operators.generation.engine.sampling import Sampler
+from operators.generation.engine.scores import Scores
 from operators.generation.engine.speculation import Speculator
 from operators.machine.cpus import Threads
 from scheduler.cache.layers import CacheLayout, FullAttention
@@ -159,6 +161,27 @@ def test_broken_logits_fail_their_own_sequence_alone(engine, model):
     engine.apply(Plan(jobs, batches=(batch(2, *jobs),)))
     errors = [update.error for update in engine.step().updates]
     assert errors == ["FloatingPointError: the model's logits are not finite", None]
+
+
+def test_a_draw_that_the_sampler_refuses_fails_alone(engine, monkeypatch):
+    def choose(self, logits, draws, real=Sampler.choose):
+        assert all(draw.position != 13 for _, draw in draws), "unlucky"
+        return real(self, logits, draws)
+
+    monkeypatch.setattr(Sampler, "choose", choose)
+    jobs = [job("running"), job("bad", 13), job("good", 12)]
+    engine.apply(Plan(jobs, batches=(batch(4, *jobs),)))
+    failed = {update.request: bool(update.error) for update in engine.step().updates}
+    assert failed == {"running": False, "bad": True, "good": False}
+
+
+def test_scores_that_cannot_be_joined_fail_their_own_sequence_alone(engine, monkeypatch):
+    monkeypatch.setattr(Scores, "joined", lambda parts: 1 / 0)
+    scored = job("scored", 5)
+    jobs = [job("running"), replace(scored, options=Options(0, logprobs=0))]
+    engine.apply(Plan(jobs, batches=(batch(2, *jobs),)))
+    failed = {update.request: bool(update.error) for update in engine.step().updates}
+    assert failed == {"running": False, "scored": True}
 
 
 def test_a_scored_prompt_keeps_its_own_size_of_chunk(model):

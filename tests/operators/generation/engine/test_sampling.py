@@ -153,6 +153,13 @@ def test_a_tiny_temperature_is_greedy(temperature):
     assert set(tokens_of(LOGITS, draw, 50)) == {LOGITS.argmax()}
 
 
+@pytest.mark.parametrize("name", ["top_p", "first_top_p"])
+@pytest.mark.parametrize("share", [5e-324, 1e-50, 1e-20])
+def test_a_tiny_top_p_keeps_only_the_best_token(name, share):
+    draw = first(new_draws(prompt_length=1, **{name: share}))
+    assert set(tokens_of(LOGITS, draw, 50)) == {LOGITS.argmax()}
+
+
 def test_a_small_greedy_step_chooses_as_the_operator_does():
     logits = np.float32([[1, 3, 3], [0, np.nan, 9], [np.inf, 0, 0], [-np.inf] * 3])
     draws = list(enumerate([first(new_draws(size=3, do_sample=False))] * 4))

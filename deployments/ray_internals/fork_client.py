@@ -53,8 +53,9 @@ def _is_script(argument: str) -> bool:
 
 
 def _stand_in_for_fork(server: str, request: dict[str, object]) -> None:
-    """Returns only if the server made no fork."""
-    with socket.socket(socket.AF_UNIX) as connection, contextlib.suppress(ConnectionError):
+    """Returns only if the server made no fork, or has ended and left its name to another user."""
+    without_server = contextlib.suppress(ConnectionError, PermissionError)
+    with socket.socket(socket.AF_UNIX) as connection, without_server:
         connection.connect(f"\0{server}")
         peer_pid(connection)
         socket.send_fds(connection, [b"\n"], STANDARD_STREAMS)

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from deployments.ray_internals.fork_client import peer_pid
+from deployments.ray_internals.fork_client import _stand_in_for_fork, peer_pid
 from deployments.ray_internals.fork_server import ForkServer
 from tests.support.waiting import wait_until
 
@@ -107,6 +107,16 @@ def test_a_process_of_another_user_is_refused(monkeypatch):
         monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
         with pytest.raises(PermissionError):
             peer_pid(one)
+
+
+def test_a_server_of_another_user_is_told_nothing_and_stops_no_worker(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"\0{tmp_path.name}-{os.getpid()}")
+        listener.listen()
+        _stand_in_for_fork(f"{tmp_path.name}-{os.getpid()}", {"environment": {"KEY": "secret"}})
+        with listener.accept()[0] as connection:
+            assert connection.recv(100) == b""
 
 
 def test_workers_outlive_the_server_and_start_without_it(server, tmp_path):

@@ -3,6 +3,7 @@
 The model checks a draft in the row's next step, so a wrong one costs time and changes no token.
 """
 
+import logging
 from collections.abc import Sequence
 
 from operators.generation.engine.draft_model import DraftModel
@@ -11,6 +12,8 @@ from operators.generation.engine.sequence import RunningSequence
 from scheduler.engine.drafting import LONGEST_DRAFT, Draft, DraftPrices, Speedup
 from scheduler.engine.step_cost import StepCost
 from scheduler.messages import SequenceId
+
+logger = logging.getLogger("tokenloom")
 
 
 class Speculator:
@@ -34,7 +37,11 @@ class Speculator:
             most = min(sequence.tokens_to_go - 1, LONGEST_DRAFT)
             drafts[sequence] = self._lookups[sequence.id].propose(most, least_chance)
         if self._draft_model and prices.room:
-            spent_seconds = self._draft_model.improve(drafts, prices)
+            try:
+                spent_seconds = self._draft_model.improve(drafts, prices)
+            except Exception:  # Its KV may be half written, and the model does not need it.
+                logger.exception("The draft model failed; this replica goes on without it")
+                self._draft_model = None
         lengths = prices.choose(list(drafts.values()), spent_seconds)
         return [draft.tokens[:n] for draft, n in zip(drafts.values(), lengths, strict=True)]
 

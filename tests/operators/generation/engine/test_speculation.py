@@ -171,6 +171,19 @@ def test_a_draft_model_reads_the_end_of_a_long_prompt_and_keeps_it_for_its_owner
     assert next_turn < first - 350
 
 
+def test_a_draft_model_that_fails_harms_no_reply(monkeypatch, caplog):
+    def fail_later(model):
+        if model is run.drafter and model.tokens_read > 60:
+            raise MemoryError
+        return 1
+
+    run, tokens = Run(monkeypatch, "memory-bound", skill=0.9), script("chat", 0)
+    run.slowdown = fail_later
+    run.reply([tokens])
+    assert run.tokens == {tokens[0]: tokens[20:]}
+    assert caplog.text.count("The draft model failed") == 1
+
+
 def test_a_short_reply_is_not_held_up_by_the_draft_models_reading(monkeypatch):
     run = Run(monkeypatch, "balanced", skill=1.0)
     run.reply([script("chat", 1)])

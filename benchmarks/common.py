@@ -34,7 +34,7 @@ def long_prompt(model: PreparedModel, length: int) -> list[int]:
 
 
 def default_chunk(model: PreparedModel) -> int:
-    return limits_of(model, GenerationSettings()).chunk_tokens
+    return limits_of(model, GenerationSettings()).largest_chunk
 
 
 def open_model(model: PreparedModel) -> DirectModel:

@@ -39,14 +39,18 @@ class Limits:
     # is shared except between the copies of one prompt and between the turns of one session.
     prefix_bytes: int | None = None
     chunk_tokens: int = CHUNK_TOKENS  # The most prompt and draft tokens in one step.
-    # Replaces that while a prompt is scored, since each of its tokens then has a row of logits.
-    scored_chunk_tokens: int | None = None
+    # A larger chunk, for a model with experts. It lasts for one step, so no KV is reserved for it.
+    large_chunk_tokens: int = 0
     shared_rows: int = SHARED_ROWS  # Batches go through one step together, up to so many rows.
 
     @property
     def group_size(self) -> int:
         """The most copies of a prompt that start together. More could fill a replica."""
         return max(1, self.sequences // 2)
+
+    @property
+    def largest_chunk(self) -> int:
+        return max(self.chunk_tokens, self.large_chunk_tokens)
 
     @property
     def transfer_bytes(self) -> int:
@@ -64,10 +68,11 @@ class Limits:
         """The most that an engine can need, which is more than its budget for three reasons.
 
         A prefill replica is limited by its number of jobs. Blocks stay while they are being sent.
-        And one step may write a state for each of its tokens.
+        And one step may write KV and a state for each of its tokens.
         """
         jobs = (PREFILL_JOBS + 1) * self.kv_held(self.window)
-        return 2 * self.kv_bytes + jobs + self.chunk_tokens * self.layout.state_bytes
+        step = self.largest_chunk * (self.layout.token_bytes + self.layout.state_bytes)
+        return 2 * self.kv_bytes + jobs + step
 
     def as_tokens(self, kv_bytes: int) -> int:
         return kv_bytes // self.layout.token_bytes

@@ -171,11 +171,7 @@ class GenerationSettings(Schema):
                 f"kv_cache_memory is {self.kv_cache_memory:d} bytes, but a sequence_length of "
                 f"{window} needs {needs(window)}; raise the one or lower the other"
             )
-        scored_chunk = chunk = window if model.needs_whole_prompts else chunk
-        # A sliding window holds a chunk's KV too, and a larger chunk must not cut the context.
-        has_room = layout.most_bytes(window, EXPERTS_CHUNK_TOKENS) <= kv_bytes
-        if model.has_experts and has_room and not self.prefill_chunk_size:
-            chunk = EXPERTS_CHUNK_TOKENS
+        has_large_chunks = model.has_experts and not self.prefill_chunk_size
         memory = kv_bytes if self.prefix_cache_memory is None else self.prefix_cache_memory
         shares_prefixes = model.can_reuse_prefixes and (memory or self.prefix_cache_disk)
         sizes = tuple(sorted({1, *self.continuous_batch_sizes}))
@@ -186,8 +182,8 @@ class GenerationSettings(Schema):
             int(kv_bytes),
             sequences=self.max_active_sequences or max(64, 4 * sizes[-1]),
             prefix_bytes=int(memory) if shares_prefixes else None,
-            chunk_tokens=chunk,
-            scored_chunk_tokens=scored_chunk,
+            chunk_tokens=window if model.needs_whole_prompts else chunk,
+            large_chunk_tokens=EXPERTS_CHUNK_TOKENS if has_large_chunks else 0,
             # A user's graph pads all rows to the longest, and copies their KV when they change.
             shared_rows=SHARED_ROWS if model.is_exact else 0,
         )

@@ -27,7 +27,6 @@ typedef uint32_t Bits __attribute__((vector_size(64)));  // Its sums wrap around
 typedef int16_t Shorts __attribute__((vector_size(64)));
 typedef uint16_t ShortBits __attribute__((vector_size(64)));
 typedef int8_t Bytes16 __attribute__((vector_size(16)));
-typedef int8_t Bytes32 __attribute__((vector_size(32)));
 typedef int16_t Shorts16 __attribute__((vector_size(32)));
 
 template <class V>

@@ -58,7 +58,7 @@ def run_benchmark(
     on_progress: Callable[[float], None],
 ) -> Report:
     """`on_progress` is given the share of the measurement that is done."""
-    threads, chunk_tokens = Threads(available_cores(settings.num_cores)), cases.limits.chunk_tokens
+    threads, chunk_tokens = Threads(available_cores(settings.num_cores)), cases.limits.largest_chunk
     bandwidth = memory_bandwidth(threads.count)
     direct = DirectModel(load_models(model, cases.kv_bytes, threads)(), model.cache_layout)
     adapters = list(model.adapters.digests.values())[:1] if model.adapters else []

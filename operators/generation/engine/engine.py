@@ -148,9 +148,9 @@ class Engine:
         return ready[: due_batches([len(rows) for _, rows in ready], self._limits.shared_rows)]
 
     def _plan(self, rows: list[Row], prompts: list[Row], others: float) -> dict[Row, Segment]:
-        budget = self._limits.chunk_tokens
-        if any(row.prompt_scores is not None for row in prompts):
-            budget = self._limits.scored_chunk_tokens or budget
+        # Each token of a scored prompt has a row of logits, which a large chunk would multiply.
+        is_scored = any(row.prompt_scores is not None for row in prompts)
+        budget = self._limits.chunk_tokens if is_scored else self._limits.largest_chunk
         if prompts and self._paces_chunks:
             budget = paced_budget(self._cost, len(rows), others, budget)
         waiting = [WaitingPrompt(row.behind, row.kv.next_page) for row in prompts]

@@ -117,16 +117,15 @@ def test_a_chats_next_turn_computes_only_what_is_new(model, cold):
             assert computed(warm) - before - 23 <= new + 35
 
 
-def test_experts_get_larger_chunks_unless_that_would_cut_the_context(tiny_llama, tmp_path):
+def test_experts_get_larger_chunks_and_reserve_no_more_kv(tiny_llama, tmp_path):
     sizes = VARIANTS["gpt_oss"] | {"sliding_window": 70, "max_position_embeddings": 2048}
     experts = save_tiny_model(tmp_path, "gpt_oss", **sizes)
 
-    def chunks(folder, **fields):
+    def limits(folder, **fields):
         settings = GenerationSettings(**fields)
-        limits = settings.limits_for(settings.prepare(str(folder)))
-        return limits.chunk_tokens, limits.scored_chunk_tokens
+        return settings.limits_for(settings.prepare(str(folder)))
 
-    tight = GenerationSettings().prepare(str(experts)).cache_layout.most_bytes(2048, 128)
-    assert chunks(experts) == (512, 128)
-    assert chunks(experts, prefill_chunk_size=128) == chunks(tiny_llama) == (128, 128)
-    assert chunks(experts, kv_cache_memory=tight, sequence_length=2048) == (128, 128)
+    default, small = limits(experts), limits(experts, prefill_chunk_size=128)
+    assert default.largest_chunk == 512
+    assert small.largest_chunk == limits(tiny_llama).largest_chunk == 128
+    assert default.kv_need(2000, 0, 40) == small.kv_need(2000, 0, 40)

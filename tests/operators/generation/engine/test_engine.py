@@ -184,9 +184,10 @@ def test_scores_that_cannot_be_joined_fail_their_own_sequence_alone(engine, monk
     assert failed == {"running": False, "scored": True}
 
 
-def test_a_scored_prompt_keeps_its_own_size_of_chunk(model):
-    engine, scored = new_engine(model, scored_chunk_tokens=30), job("scored", 70, logprobs=0)
-    engine.apply(Plan([replace(scored, prompt=replace(scored.prompt, score_from=1))]))
+@pytest.mark.parametrize(("score_from", "runs"), [(0, [[200], [30]]), (1, [[100], [100], [30]])])
+def test_a_prompt_gets_large_chunks_unless_it_is_scored(model, score_from, runs):
+    engine, long = new_engine(model, large_chunk_tokens=200), job("long", 230, logprobs=0)
+    engine.apply(Plan([replace(long, prompt=replace(long.prompt, score_from=score_from))]))
     while engine.backlog_tokens:
         engine.step()
-    assert model.runs == [[30], [30], [10]]
+    assert model.runs == runs

@@ -17,7 +17,7 @@ from operators.interface.errors import FieldError
 def anthropic_routes(find: FindModel, spec: OpenApiSpec) -> APIRouter:
     routes = APIRouter(tags=["Anthropic"])
 
-    @routes.post("/v1/messages", openapi_extra=spec.json_body(MessagesBody))
+    @routes.post("/v1/messages", openapi_extra=spec.json_body(MessagesBody, "chat"))
     async def messages(request: Request) -> Response:
         body = await read_chat(request, MessagesBody, find)
         model, endpoint = find(body.model)
@@ -34,7 +34,7 @@ def anthropic_routes(find: FindModel, spec: OpenApiSpec) -> APIRouter:
         [[whole]] = [group async for group in groups]
         return json_response(whole)
 
-    @routes.post("/v1/messages/count_tokens", openapi_extra=spec.json_body(CountBody))
+    @routes.post("/v1/messages/count_tokens", openapi_extra=spec.json_body(CountBody, "chat"))
     async def count_tokens(request: Request) -> Response:
         body = await read_chat(request, CountBody, find)
         _, endpoint = find(body.model)

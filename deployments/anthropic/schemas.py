@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
 from deployments.http.bodies import Body
+from deployments.http.openapi import with_example
 from operators.generation.options import Count, SharedOptions, StopStrings
 from operators.generation.request.chat import MAX_TOOLS
 from operators.generation.text.formats.patterns import NAME
@@ -182,6 +183,7 @@ class OutputConfig(Body):
 
 
 class CountBody(SharedOptions[None], Cacheable):
+    model_config = with_example(messages=[{"role": "user", "content": "What is a loom?"}])
     unsupported = {
         "compaction": (),
         "container": (),
@@ -210,5 +212,9 @@ class CountBody(SharedOptions[None], Cacheable):
 
 
 class MessagesBody(CountBody):
+    model_config = with_example(
+        messages=[{"role": "user", "content": "What is a loom?"}], max_tokens=20
+    )
+
     max_tokens: Count
     stream: bool = False

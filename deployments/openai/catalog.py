@@ -7,6 +7,7 @@ from typing import Any
 from deployments.config.server import ServerConfig
 from deployments.endpoints.base import Endpoint
 from deployments.endpoints.generation import GenerationEndpoint
+from deployments.http.openapi import Ability
 from operators.interface.errors import FieldError, UnknownModelError, unknown_name
 from operators.tasks.pipelines.embeddings import EmbeddingInput
 from operators.tasks.pipelines.rerank import RerankInput
@@ -26,6 +27,15 @@ class ModelCatalog:
         self.embedders = {n: e for n, e in endpoints.items() if e.input_schema is EmbeddingInput}
         self.rerankers = {n: e for n, e in endpoints.items() if e.input_schema is RerankInput}
         self._created = int(time.time())
+
+    def names_by_ability(self) -> dict[Ability, list[str]]:
+        return {
+            "any": [*self.generators, *self.embedders, *self.rerankers],
+            "generation": list(self.generators),
+            "chat": [n for n, e in self.generators.items() if e.tokenizer_info["chat_template"]],
+            "embeddings": list(self.embedders),
+            "rerank": list(self.rerankers),
+        }
 
     async def cards(self) -> list[dict[str, Any]]:
         """Generating models come first, since load generators take the first one."""

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from deployments.endpoints.base import Endpoint
 from deployments.http.bodies import Body
+from deployments.http.openapi import with_example
 from deployments.http.responses import json_response
 from operators.interface.errors import FieldError, PromptTooLongError
 from operators.tasks.engine import MAX_REMOTE_ROWS
@@ -36,6 +37,7 @@ class TruncatingBody(Body):
 
 
 class EmbeddingBody(TruncatingBody):
+    model_config = with_example(input=["A text.", "More."])
     # Other servers' fields that would change the vectors.
     unsupported = {
         "add_special_tokens": (True,),

@@ -7,6 +7,7 @@ from pydantic import Field, PositiveInt
 from starlette.responses import Response
 
 from deployments.endpoints.base import Endpoint
+from deployments.http.openapi import with_example
 from deployments.http.responses import json_response
 from deployments.openai.embeddings import TruncatingBody
 from operators.interface.errors import FieldError
@@ -14,6 +15,7 @@ from operators.tasks.pipelines.rerank import RerankInput, RerankOutput
 
 
 class RerankBody(TruncatingBody):
+    model_config = with_example(query="Who purrs?", documents=["Dogs.", "Cats."])
     unsupported = {
         "instruction": ("",),
         "relevant_spans": (),

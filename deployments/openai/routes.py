@@ -34,12 +34,14 @@ def openai_routes(
     def generator(model: str | None) -> tuple[str, GenerationEndpoint]:
         return catalog.generator(model or default)
 
-    @routes.post("/v1/completions", openapi_extra=spec.json_body(schemas.CompletionBody))
+    @routes.post(
+        "/v1/completions", openapi_extra=spec.json_body(schemas.CompletionBody, "generation")
+    )
     async def completions(request: Request) -> Response:
         body = await read_body(request, schemas.CompletionBody, generator)
         return await complete(body, *generator(body.model))
 
-    @routes.post("/v1/chat/completions", openapi_extra=spec.json_body(schemas.ChatBody))
+    @routes.post("/v1/chat/completions", openapi_extra=spec.json_body(schemas.ChatBody, "chat"))
     async def chat_completions(request: Request) -> Response:
         body = await read_chat(request, schemas.ChatBody, generator)
         return await complete_chat(body, *generator(body.model))
@@ -47,7 +49,7 @@ def openai_routes(
     records = Records(catalog.generators.values())
     routes.include_router(responses_routes(generator, records, spec))
 
-    @routes.post("/v1/embeddings", openapi_extra=spec.json_body(EmbeddingBody))
+    @routes.post("/v1/embeddings", openapi_extra=spec.json_body(EmbeddingBody, "embeddings"))
     async def embeddings(request: Request) -> Response:
         body = await off_loop_if_large(parse, EmbeddingBody, await read_json(request))
         name = catalog.find(body.model, catalog.embedders)
@@ -56,7 +58,7 @@ def openai_routes(
     # Cohere's newer clients post to /v2, and LiteLLM's provider for vLLM leaves the version out.
     @routes.post("/rerank", include_in_schema=False)
     @routes.post("/v2/rerank", include_in_schema=False)
-    @routes.post("/v1/rerank", openapi_extra=spec.json_body(RerankBody))
+    @routes.post("/v1/rerank", openapi_extra=spec.json_body(RerankBody, "rerank"))
     async def rerank_documents(request: Request) -> Response:
         body = await off_loop_if_large(parse, RerankBody, await read_json(request))
         if not catalog.rerankers:
@@ -69,11 +71,11 @@ def openai_routes(
     async def models() -> dict[str, Any]:
         return {"object": "list", "data": await catalog.cards()}
 
-    @routes.get("/v1/models/{model:path}")
+    @routes.get("/v1/models/{model:path}", openapi_extra=spec.needs("any"))
     async def model_card(model: str) -> dict[str, Any]:
         return await catalog.card(model)
 
-    @routes.post("/tokenize", openapi_extra=spec.json_body(schemas.TokenizeBody))
+    @routes.post("/tokenize", openapi_extra=spec.json_body(schemas.TokenizeBody, "generation"))
     async def tokenize(request: Request) -> Response:
         body = await read_chat(request, schemas.TokenizeBody, generator)
         _, endpoint = generator(body.model)
@@ -84,12 +86,12 @@ def openai_routes(
         texts = await off_loop_if_large(_token_texts, tokens, await endpoint.spellings())
         return json_response({"tokens": tokens, "token_strs": texts, **sizes})
 
-    @routes.post("/detokenize", openapi_extra=spec.json_body(schemas.DetokenizeBody))
+    @routes.post("/detokenize", openapi_extra=spec.json_body(schemas.DetokenizeBody, "generation"))
     async def detokenize(request: Request) -> Response:
         body = await read_body(request, schemas.DetokenizeBody, generator)
         return json_response({"prompt": await generator(body.model)[1].decode(body.tokens)})
 
-    @routes.get("/tokenizer_info")
+    @routes.get("/tokenizer_info", openapi_extra=spec.needs("generation"))
     async def tokenizer_info(model: str | None = None) -> Response:
         return json_response(generator(model)[1].tokenizer_info)
 

@@ -12,6 +12,7 @@ from pydantic import (
 
 from deployments.endpoints.admission import check_body
 from deployments.http.bodies import Body
+from deployments.http.openapi import with_example
 from deployments.openai.chat_messages import (
     ChatMessage,
     Function,
@@ -78,6 +79,8 @@ class GenerationBody(SharedOptions[None], Body):
 
 
 class CompletionBody(GenerationBody):
+    model_config = with_example(prompt="Once upon a time", max_tokens=20)
+
     suffix: Utf8 = Field("", description="The text after the reply, for a model that can infill.")
     prompt: CheckedPrompts = Field(description="A string, token ids, or a list of either.")
     echo: bool = False
@@ -157,6 +160,9 @@ class ChatFields(TemplateFields):
 
 
 class ChatBody(GenerationBody, ChatFields):
+    model_config = with_example(
+        messages=[{"role": "user", "content": "What is a loom?"}], max_tokens=20
+    )
     unsupported = {
         "audio": (),
         "echo": (False,),
@@ -178,6 +184,7 @@ class ChatBody(GenerationBody, ChatFields):
 
 
 class TokenizeBody(ChatFields):
+    model_config = with_example(prompt="Once upon a time")
     unsupported = {"chat_template": ("",)}
 
     model: str | None = None
@@ -187,5 +194,7 @@ class TokenizeBody(ChatFields):
 
 
 class DetokenizeBody(Body):
+    model_config = with_example(tokens=[40, 41, 42])
+
     model: str | None = None
     tokens: list[int]

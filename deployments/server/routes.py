@@ -92,16 +92,17 @@ def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> Fas
         page = await scrape({name: await each.ready() for name, each in endpoints.items()})
         return Response(page, media_type=CONTENT_TYPE)
 
+    catalog = ModelCatalog(config, endpoints)
+    spec = OpenApiSpec(catalog.names_by_ability())
     if config.integration == "sagemaker":
         app.add_api_route("/ping", ready, name="ping")
         if len(endpoints) == 1:  # The only route that SageMaker itself calls.
             (only,) = endpoints.values()
 
-            @app.post("/invocations")
+            @app.post("/invocations", openapi_extra=spec.json_body(only.input_schema))
             async def invocations(request: Request) -> Response:
                 return await answer(only, request)
 
-    spec, catalog = OpenApiSpec(), ModelCatalog(config, endpoints)
     app.include_router(openai_routes(catalog, spec))
     app.include_router(anthropic_routes(catalog.generator, spec))
     for endpoint in config.endpoints:
@@ -111,7 +112,8 @@ def build_routes(config: ServerConfig, endpoints: Mapping[str, Endpoint]) -> Fas
             # Some clients name no model to the tokenizer routes, and can be given this base URL.
             own = openai_routes(catalog, spec, default=name)
             app.include_router(own, prefix=endpoint.base_path, include_in_schema=False)
-    paths = spec.finish(app)["paths"]
+    paths = list(app.openapi()["paths"])
+    spec.finish(app)
 
     async def not_found(request: Request, error: Exception) -> Response:
         if "endpoint" not in request.scope:  # No route matched, so none has said what is missing.

@@ -91,14 +91,24 @@ def flags():
 def routes():
     """From the real FastAPI app. Its endpoints are mocks, so no Ray starts."""
     chat = Mock(ChatEndpoint, input_schema=tokenloom.ChatInput, output_schema=tokenloom.ChatOutput)
+    chat.tokenizer_info = {"chat_template": "{{ messages }}"}
     pipeline = find_task("image_classification").load()
     images = Mock(
         TaskEndpoint,
         input_schema=pipeline.encode.input_schema,
         output_schema=pipeline.decode.output_schema,
     )
+    # The OpenAPI document leaves out a route that no model serves.
+    encoders = {
+        task: Mock(
+            TaskEndpoint,
+            input_schema=find_task(task).load().encode.input_schema,
+            output_schema=None,
+        )
+        for task in ("embeddings", "rerank")
+    }
     for integration, endpoints in (
-        ("local", {"chat": chat, "image_classification": images}),
+        ("local", {"chat": chat, "image_classification": images, **encoders}),
         ("sagemaker", {"image_classification": images}),
     ):
         configs = [{"task": task, "name": task} for task in endpoints]

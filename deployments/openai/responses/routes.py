@@ -31,7 +31,7 @@ def responses_routes(
 ) -> APIRouter:
     routes = APIRouter(prefix="/v1/responses")
 
-    @routes.post("", openapi_extra=spec.json_body(ResponseBody))
+    @routes.post("", openapi_extra=spec.json_body(ResponseBody, "chat"))
     async def create(request: Request) -> Response:
         body = await _read(request, generator)
         model, endpoint = generator(body.model)
@@ -41,7 +41,7 @@ def responses_routes(
         except FieldError as error:
             raise in_own_terms(error, body) from None
 
-    @routes.post("/input_tokens", openapi_extra=spec.json_body(ResponseBody))
+    @routes.post("/input_tokens", openapi_extra=spec.json_body(ResponseBody, "chat"))
     async def input_tokens(request: Request) -> Response:
         body = await _read(request, generator)
         _, endpoint = generator(body.model)
@@ -53,18 +53,18 @@ def responses_routes(
             raise in_own_terms(error, body) from None
         return json_response({"object": "response.input_tokens", "input_tokens": count})
 
-    @routes.get("/{response_id}")
+    @routes.get("/{response_id}", openapi_extra=spec.needs("chat"))
     async def retrieve(response_id: str, request: Request) -> Response:
         if request.query_params.get("stream", "").lower() == "true":
             raise FieldError("stream", "a stored response cannot be streamed again; leave it out")
         return json_response((await records.get(response_id)).response)
 
-    @routes.delete("/{response_id}")
+    @routes.delete("/{response_id}", openapi_extra=spec.needs("chat"))
     async def delete(response_id: str) -> Response:
         await records.delete(response_id)
         return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
 
-    @routes.get("/{response_id}/input_items")
+    @routes.get("/{response_id}/input_items", openapi_extra=spec.needs("chat"))
     async def input_items(response_id: str, request: Request) -> Response:
         """Takes `after`, `limit` and `order`."""
         query = parse(PageQuery, dict(request.query_params))

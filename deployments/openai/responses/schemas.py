@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from deployments.http.bodies import Body
+from deployments.http.openapi import with_example
 from deployments.openai.responses.tools import Tools
 from deployments.openai.schemas import Effort, GenerationBody, TemplateFields
 from operators.generation.options import Count
@@ -33,6 +34,7 @@ class ReasoningConfig(Body):
 
 
 class ResponseBody(GenerationBody, TemplateFields):
+    model_config = with_example(input="What is a loom?", max_output_tokens=20)
     unsupported = {
         "background": (False,),
         "context_management": ([],),

@@ -24,10 +24,14 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a server, or a compiled program, go to one worker."""
+    """Tests that share a server, a browser or a compiled program go to one worker."""
     for item in items:
         folder = item.path.parent.name
-        group = folder if folder in ("openai", "kernels") else item.nodeid.partition("::")[0]
+        group = (
+            folder
+            if folder in ("openai", "kernels", "playground")
+            else item.nodeid.partition("::")[0]
+        )
         item.add_marker(pytest.mark.xdist_group(group))
 
 

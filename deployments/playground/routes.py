@@ -16,6 +16,7 @@ _MEDIA_TYPES = {
     ".css": "text/css",
     ".html": "text/html",
     ".js": "text/javascript",
+    ".mjs": "text/javascript",
     ".svg": "image/svg+xml",
 }
 _POLICY = (
@@ -27,9 +28,11 @@ _POLICY = (
 def playground_routes() -> APIRouter:
     routes, methods = APIRouter(include_in_schema=False), ["GET", "HEAD"]
     swagger = Path(str(files("fastapi_offline"))) / "static"
-    for file in (*_STATIC.iterdir(), *(swagger / name for name in _SWAGGER_FILES)):
+    served = {file.relative_to(_STATIC).as_posix(): file for file in _STATIC.rglob("*")}
+    served |= {name: swagger / name for name in _SWAGGER_FILES}
+    for name, file in served.items():
         if file.suffix in _MEDIA_TYPES:
-            path = _PAGES.get(file.name, f"/playground/{file.name}")
+            path = _PAGES.get(name, f"/playground/{name}")
             routes.add_api_route(path, _sender(file), methods=methods)
     routes.add_api_route(
         "/docs/oauth2-redirect", get_swagger_ui_oauth2_redirect_html, methods=methods
@@ -42,6 +45,7 @@ def _sender(file: Path) -> Callable[[], Awaitable[Response]]:
     headers = {
         "Content-Security-Policy": _POLICY.format(images=images),
         "X-Content-Type-Options": "nosniff",
+        "X-DNS-Prefetch-Control": "off",  # A browser would look up the hosts of a reply's links.
         "Cache-Control": "no-cache",  # After an upgrade, old scripts must not meet new ones.
     }
 

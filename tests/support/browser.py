@@ -35,9 +35,25 @@ def chromium():
 
 @contextlib.contextmanager
 def watched_page(browser, url, **options):
+    with (
+        browser.new_context(base_url=f"{url}/", **options) as context,
+        watched_tab(context, url) as page,
+    ):
+        yield page
+
+
+@contextlib.contextmanager
+def shared_window(browser, url):
+    """A tab opens much faster in a window that is open already, and has its own sessionStorage."""
+    with browser.new_context(base_url=f"{url}/") as context:
+        context.new_page()
+        yield context
+
+
+@contextlib.contextmanager
+def watched_tab(context, url):
     """It also checks that no script fails or is blocked, and that all requests stay under `url`."""
-    with browser.new_context(base_url=f"{url}/", **options) as context:
-        page = context.new_page()
+    with context.new_page() as page:
         urls, failures, messages = [], [], []
         page.on("request", lambda request: urls.append(request.url))
         page.on("pageerror", lambda error: failures.append(error))
@@ -48,9 +64,13 @@ def watched_page(browser, url, **options):
     assert not [each for each in urls if not f"{each}/".startswith(f"{url}/")]
 
 
+def box(page):
+    return page.get_by_label("Message", exact=True)
+
+
 def send(page, text):
     """Sends a message from the playground. Returns the body of the request."""
-    page.get_by_label("Message", exact=True).fill(text)
+    box(page).fill(text)
     with page.expect_request(GENERATION) as sent:
         page.keyboard.press("Enter")
     return sent.value.post_data_json
@@ -59,7 +79,7 @@ def send(page, text):
 def chat(page, text):
     """The same, and waits for the end."""
     body = send(page, text)
-    expect(page.locator("#send")).to_have_text("Send")
+    expect(page.locator("#stop")).to_be_disabled()
     return body
 
 

@@ -30,6 +30,13 @@ def test_the_wheel_has_the_kernels_and_is_tagged_for_their_platform(wheel):
     assert libraries == [f"operators/kernels/{library_name()}"]
 
 
+def test_the_wheel_has_the_playground_with_its_library_and_the_licences(wheel):
+    static = ROOT / "deployments/playground/static"
+    wanted = {str(file.relative_to(ROOT)) for file in static.rglob("*") if file.is_file()}
+    assert "deployments/playground/static/vendor/LICENSES.txt" in wanted
+    assert wanted <= set(zipfile.ZipFile(wheel).namelist())
+
+
 def test_every_dependency_has_a_lower_bound_that_the_others_allow():
     """A bound that cannot be installed with the rest is one that `make test-lowest` never ran."""
     bounds = lower_bounds()

@@ -1,41 +1,60 @@
 // The conversation. The transcript shows exactly the turns that the next request will carry.
+// A turn has its `question`, `reply` and `speed`, and an `edit` while its question is being changed.
 
-import { byId, element, keepingEndInView, say } from "./dom.js";
+import { MessageBox } from "./box.js";
+import { byId, keepingEndInView, onPress, say } from "./dom.js";
 import { showFailure } from "./failures.js";
-import { newReply, ReplyView } from "./reply.js";
+import { asIfStopped, newReply } from "./reply.js";
 import { Runner } from "./runner.js";
 import { settingsAreValid } from "./settings.js";
-import { recall, remember } from "./storage.js";
+import { beforeLeaving, recall, remember } from "./storage.js";
+import { drawTurn } from "./turn.js";
 
 const transcript = byId("transcript");
-const input = byId("message");
-const runner = new Runner(byId("send"), send);
+const box = new MessageBox(byId("message"), transcript, send);
+const editBox = new MessageBox(byId("edited"), transcript, sendEdit);
+const runner = new Runner(byId("send"), byId("stop"), send);
 
-const chats = new Map(recall("chats", [])); // Each model's turns.
+// Each model's turns, and those that "New chat" has put aside.
+const chats = new Map(recall("chats", []));
+const previousChats = new Map(recall("previous chats", []));
 let model = null;
 let turns = [];
-let open = null; // The turn that is running.
+let open = null; // The running `turn`, and the one that it has `replaced`, if any.
 
 export function showChat(chosen) {
   runner.stop();
   model = chosen;
   turns = chats.get(model.id) ?? [];
   chats.set(model.id, turns);
-  transcript.replaceChildren();
-  turns.forEach(drawTurn);
-  transcript.scrollTop = transcript.scrollHeight;
   byId("raw-note").hidden = model.has_chat_template;
+  drawChat();
   tell("", null);
 }
 
-function drawTurn({ question, reply, speed }) {
-  const asked = element("div", "message user", element("p", "text", question));
-  const answer = element("div", "message assistant");
-  const view = new ReplyView(reply, answer, transcript);
-  const speedLine = answer.appendChild(element("p", "speed", speed));
-  answer.dataset.colour = "chat";
-  transcript.append(asked, answer);
-  return { asked, answer, view, speedLine };
+export const focusBox = () => (isEditing() ? editBox : box).focus();
+
+const isEditing = () => turns.at(-1)?.edit !== undefined;
+
+const draw = (turn) => drawTurn(turn, model, transcript, { edit: beginEdit, retry });
+
+function drawChat() {
+  transcript.replaceChildren();
+  turns.forEach(draw);
+  drawControls();
+  transcript.scrollTop = transcript.scrollHeight;
+}
+
+function drawControls() {
+  keepingEndInView(transcript, () => {
+    transcript.classList.toggle("running", open !== null);
+    transcript.classList.toggle("editing", isEditing());
+    byId("composer").hidden = isEditing();
+    byId("editor").hidden = !isEditing();
+    if (isEditing()) editBox.text = turns.at(-1).edit;
+    const wayBack = turns.length ? "Previous chat" : "Undo";
+    say(byId("previous-chat"), previousChats.get(model.id)?.length ? wayBack : "");
+  });
 }
 
 function tell(note, failure) {
@@ -45,17 +64,56 @@ function tell(note, failure) {
   });
 }
 
-async function send() {
-  if (runner.running || !input.value.trim() || !settingsAreValid()) return;
-  const ownTurns = turns; // Another chat may be shown before this turn ends.
-  const turn = { question: input.value, reply: newReply(), speed: "" };
-  const messages = [...turns.flatMap(asMessages), { role: "user", content: turn.question }];
-  turns.push(turn);
-  open = turn;
-  input.value = "";
+const canAsk = (question) => !runner.running && question.trim() && settingsAreValid();
+
+function send() {
+  const question = box.text;
+  if (!canAsk(question)) return;
+  box.text = "";
+  ask(question, null);
+}
+
+function retry() {
+  const last = turns.at(-1);
+  if (!canAsk(last.question)) return;
+  ask(last.question, last);
+  transcript.focus(); // The button that had the focus has gone with its turn.
+}
+
+function beginEdit() {
+  turns.at(-1).edit = turns.at(-1).question;
+  drawControls();
+  focusBox();
+}
+
+function cancelEdit() {
+  delete turns.at(-1).edit;
+  drawControls();
   tell("", null);
-  const { asked, answer, view, speedLine } = drawTurn(turn);
+  focusBox();
+}
+
+function sendEdit() {
+  if (!canAsk(editBox.text)) return;
+  ask(editBox.text, turns.at(-1));
+  focusBox();
+}
+
+/** `replaced` is the last turn, if the new one takes its place. It returns if no reply begins. */
+async function ask(question, replaced) {
+  const ownTurns = turns; // Another chat may be shown before this turn ends.
+  if (replaced) {
+    turns.pop();
+    transcript.lastChild.remove();
+  }
+  const turn = { question, reply: newReply(), speed: "" };
+  const messages = [...turns.flatMap(asMessages), { role: "user", content: question }];
+  turns.push(turn);
+  open = { turn, replaced };
+  tell("", null);
+  const { answer, view, speedLine } = draw(turn);
   answer.ariaBusy = "true";
+  drawControls();
   transcript.scrollTop = transcript.scrollHeight;
 
   const sequence = { name: "Chat", colour: "chat", messages, view };
@@ -63,49 +121,59 @@ async function send() {
     keepingEndInView(transcript, () => (speedLine.textContent = turn.speed = speed)),
   );
 
-  answer.ariaBusy = "false";
   open = null;
   if (hasBegun(turn)) {
+    keepingEndInView(transcript, () => (answer.ariaBusy = "false"));
+    drawControls();
     tell("", failure);
-  } else {
-    ownTurns.pop();
-    asked.remove();
-    answer.remove();
-    input.value = withQuestion(turn);
-    tell(`${failure ? "No reply came" : "Stopped before the reply began"}. Your message is back in the box.`, failure);
+    return;
   }
+  ownTurns.pop();
+  if (replaced) ownTurns.push(replaced);
+  else box.text = withQuestion(turn);
+  drawChat();
+  if (isEditing()) focusBox();
+  const cause = failure ? "No reply came" : "Stopped before the reply began";
+  tell(`${cause}. ${replaced ? "The earlier reply is kept" : "Your message is back in the box"}.`, failure);
 }
 
 const hasBegun = ({ reply }) => Boolean(reply.text || reply.reasoning || reply.finish);
 
-const withQuestion = ({ question }) => [question, input.value].filter(Boolean).join("\n");
+const withQuestion = ({ question }) => [question, box.text].filter(Boolean).join("\n");
 
 const asMessages = ({ question, reply }) => [
   { role: "user", content: question },
   { role: "assistant", content: reply.text },
 ];
 
-/** A page that is being left cannot wait for its stream to end, so it saves what a stop would. */
-function save() {
-  const stopped = open && hasBegun(open) && { ...open, reply: { ...open.reply, ending: "Stopped." } };
-  const kept = (each) => each.map((turn) => (turn === open ? stopped : turn)).filter(Boolean);
-  remember("chats", [...chats].map(([id, each]) => [id, kept(each)]));
-  remember("draft", open && !stopped ? withQuestion(open) : input.value);
+/** Shows other turns, and puts the present ones aside. An empty chat displaces none. */
+function switchTo(others) {
+  if (turns.length || others.length) previousChats.set(model.id, turns);
+  chats.set(model.id, others);
+  showChat(model);
+  focusBox();
 }
 
-window.addEventListener("pagehide", save);
-document.addEventListener("visibilitychange", save); // A phone may drop a hidden tab unannounced.
-
-input.value = recall("draft", "");
-input.addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
-    event.preventDefault();
-    send();
-  }
+// A page that is being left cannot wait for its stream to end, so it saves what a stop would.
+beforeLeaving(() => {
+  const settled = (turn) => {
+    if (turn !== open?.turn) return turn;
+    return hasBegun(turn) ? { ...turn, reply: asIfStopped(turn.reply) } : open.replaced;
+  };
+  const stored = (all) => [...all].map(([id, each]) => [id, each.map(settled).filter(Boolean)]);
+  remember("chats", stored(chats));
+  remember("previous chats", stored(previousChats));
+  remember("draft", open && !settled(open.turn) ? withQuestion(open.turn) : box.text);
 });
 
-byId("new-chat").addEventListener("click", () => {
-  chats.delete(model.id);
-  showChat(model);
-  input.focus();
+box.text = recall("draft", "");
+onPress(byId("new-chat"), () => switchTo([]));
+onPress(byId("previous-chat"), () => switchTo(previousChats.get(model.id)));
+onPress(byId("send-edit"), sendEdit);
+onPress(byId("cancel-edit"), cancelEdit);
+byId("edited").addEventListener("input", () => (turns.at(-1).edit = editBox.text));
+byId("editor").addEventListener("keydown", (event) => {
+  if (event.key !== "Escape" || event.isComposing) return;
+  event.stopPropagation(); // Elsewhere Escape stops all that runs.
+  cancelEdit();
 });

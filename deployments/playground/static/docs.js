@@ -3,6 +3,12 @@
 import { withKey } from "./access.js";
 import { authorization, getJson } from "./api.js";
 
+// Swagger UI has a dark theme, which this class switches on.
+const dark = matchMedia("(prefers-color-scheme: dark)");
+const followTheme = () => document.documentElement.classList.toggle("dark-mode", dark.matches);
+dark.addEventListener("change", followTheme);
+followTheme();
+
 const spec = await withKey(() => getJson("openapi.json"));
 if (spec) {
   SwaggerUIBundle({

@@ -9,6 +9,17 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+/** The second half of a double-click is ignored, since it would repeat or undo the first. */
+export function onPress(target, act) {
+  target.addEventListener("click", (event) => event.detail > 1 || act());
+}
+
+export function button(label, className, act) {
+  const made = element("button", className, label);
+  onPress(made, act);
+  return made;
+}
+
 /** Shows the text, or hides the element when there is none. */
 export function say(target, text) {
   // A screen reader would announce the same text again.

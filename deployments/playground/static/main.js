@@ -2,8 +2,8 @@
 
 import { withKey } from "./access.js";
 import { findModels } from "./api.js";
-import { resetBurst } from "./burst.js";
-import { showChat } from "./chat.js";
+import { showBurst } from "./burst.js";
+import { focusBox, showChat } from "./chat.js";
 import { byId, say } from "./dom.js";
 import { watch } from "./poller.js";
 import { adaptSettings } from "./settings.js";
@@ -14,7 +14,7 @@ function choose(model) {
   byId("model-name").textContent = model.model.split("/").findLast(Boolean);
   adaptSettings(model);
   showChat(model);
-  resetBurst(model);
+  showBurst(model);
   watch(model);
 }
 
@@ -27,6 +27,7 @@ function offer(models) {
   picker.addEventListener("change", () => choose(models[picker.selectedIndex]));
   document.querySelector("main").hidden = false;
   choose(models[picker.selectedIndex]);
+  focusBox();
 }
 
 const models = await withKey(findModels);

@@ -5,27 +5,30 @@ import { byId, counted, element, say } from "./dom.js";
 // The rows of this page's requests, by id. All others are drawn grey.
 const ownRequests = new Map();
 let latest = null;
+let expectsWork = false;
+
+/** The stats lag behind a request of this page, and lack it while its prompt is tokenized. */
+export function expectWork(expected) {
+  expectsWork = expected;
+  if (latest) drawReplicas(latest);
+}
 
 export function nameRows(request, sequences) {
   ownRequests.set(request, sequences.map(({ name, colour }) => ({ name, colour })));
-  if (latest) draw(latest); // Stats may have overtaken the stream.
+  if (latest) drawReplicas(latest); // Stats may have overtaken the stream.
 }
 
 export function draw(stats) {
   latest = stats;
-  const stage = (name) => stats.replicas.filter((replica) => replica.stage === name);
-  const decoders = stage("decode");
-  const batches = decoders.flatMap((replica) => replica.batches);
-  const decoding = batches.reduce((sum, batch) => sum + rowsIn(batch), 0);
-  const severalNodes = new Set(stats.replicas.map((replica) => replica.node)).size > 1;
+  // A decode replica computes a prompt itself if it has most of it cached.
+  const rows = batchesIn(stats).flatMap((batch) => batch.sequences);
+  const decoding = countRows(stats) - rows.filter((row) => !row.generated).length;
 
   drawFailure("");
   byId("stages").textContent = `Replicas: ${["tokenizer", "prefill", "decode"]
-    .map((name) => `${stage(name).length} ${name}`)
+    .map((name) => `${replicasOf(stats, name).length} ${name}`)
     .join(" → ")}`;
-  byId("replicas").replaceChildren(
-    ...decoders.map((replica, index) => drawReplica(replica, index, severalNodes)),
-  );
+  drawReplicas(stats);
   byId("waiting").textContent = stats.waiting_sequences;
   byId("prefilling").textContent = stats.active_sequences - decoding;
   byId("decoding").textContent = decoding;
@@ -38,7 +41,27 @@ export function drawFailure(message) {
   byId("picture").classList.toggle("stale", Boolean(message));
 }
 
-function drawReplica(replica, index, showNode) {
+const replicasOf = (stats, stage) => stats.replicas.filter((replica) => replica.stage === stage);
+
+const batchesIn = (stats) => replicasOf(stats, "decode").flatMap((replica) => replica.batches);
+
+const countRows = (stats) => batchesIn(stats).reduce((sum, batch) => sum + rowsIn(batch), 0);
+
+function drawReplicas(stats) {
+  const severalNodes = new Set(stats.replicas.map((replica) => replica.node)).size > 1;
+  const draw = (replica, index) => drawReplica(replica, index, severalNodes, whyNoBatch(stats));
+  byId("replicas").replaceChildren(...replicasOf(stats, "decode").map(draw));
+}
+
+/** What a decode replica shows while it has no batch. */
+function whyNoBatch(stats) {
+  const inPrefill = stats.active_sequences - countRows(stats);
+  if (inPrefill > 0) return `Prefill is computing ${inPrefill === 1 ? "a prompt" : "prompts"}`;
+  if (stats.waiting_sequences) return `${counted(stats.waiting_sequences, "sequence")} in the queue`;
+  return expectsWork && !stats.active_sequences ? "A request is under way" : "Idle";
+}
+
+function drawReplica(replica, index, showNode, standIn) {
   const node = showNode ? ` on node ${replica.node.slice(0, 6)}` : "";
   const title = element("h3", "", `Decode replica ${index + 1}${node}`);
   const held = element("span", "muted", `holds KV for ${counted(replica.kv_tokens, "token")}`);
@@ -47,7 +70,7 @@ function drawReplica(replica, index, showNode) {
     "div",
     "replica",
     element("header", "", title, held),
-    element("div", "batches", ...batches),
+    element("div", "batches", ...(batches.length ? batches : [element("p", "no-batch", standIn)])),
   );
 }
 
@@ -73,7 +96,7 @@ function drawRow({ request, prompt, copy, generated }) {
     name: `request ${request.slice(-6)} · ${prompt}.${copy}`,
     colour: "other",
   };
-  const count = element("span", "count", counted(generated, "token"));
+  const count = element("span", "count", generated ? counted(generated, "token") : "in prefill");
   const row = element("li", "row", element("span", "name", name), count);
   row.dataset.colour = colour;
   return row;

@@ -2,7 +2,7 @@
 
 import { getStats } from "./api.js";
 import { explain } from "./failures.js";
-import { draw, drawFailure } from "./picture.js";
+import { draw, drawFailure, expectWork } from "./picture.js";
 
 const BUSY_MS = 250;
 const IDLE_MS = 3000;
@@ -19,11 +19,13 @@ export function watch(chosen) {
 
 export async function whileWorking(work) {
   ownRequests += 1;
+  expectWork(true);
   poll();
   try {
     await work();
   } finally {
     ownRequests -= 1;
+    expectWork(ownRequests > 0);
   }
 }
 

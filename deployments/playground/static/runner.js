@@ -1,5 +1,6 @@
-// Runs one request at a time for a button, which is its stop button meanwhile.
+// Runs one request at a time, for a button that starts it and another that stops it.
 
+import { onPress } from "./dom.js";
 import { explain } from "./failures.js";
 import { nameRows } from "./picture.js";
 import { whileWorking } from "./poller.js";
@@ -8,19 +9,16 @@ import { Speed } from "./speed.js";
 import { generate } from "./streams.js";
 
 export class Runner {
-  #button;
-  #label;
+  #startButton;
+  #stopButton;
   #controller = null;
 
-  /** The button calls `start` while nothing runs. */
-  constructor(button, start) {
-    this.#button = button;
-    this.#label = button.textContent;
-    button.addEventListener("click", (event) => {
-      if (event.detail > 1) return; // A double-click's second half would undo its first.
-      if (this.running) this.stop();
-      else start();
-    });
+  /** With one button for both, a click on Stop just as a request ends would start the next. */
+  constructor(startButton, stopButton, start) {
+    this.#startButton = startButton;
+    this.#stopButton = stopButton;
+    onPress(startButton, () => this.running || start());
+    stopButton.addEventListener("click", () => this.stop());
     document.addEventListener("keydown", (event) => {
       if (event.key === "Escape" && !event.isComposing) this.stop();
     });
@@ -42,7 +40,7 @@ export class Runner {
    */
   async run(model, sequences, showSpeed) {
     this.#controller = new AbortController();
-    this.#button.textContent = "Stop";
+    this.#drawButtons();
     const { signal } = this.#controller;
     const settings = readSettings();
     const conversations = sequences.map(({ messages }) => [...settings.opening, ...messages]);
@@ -63,7 +61,12 @@ export class Runner {
     } finally {
       sequences.forEach(({ view }) => view.end(settings, signal.aborted));
       this.#controller = null;
-      this.#button.textContent = this.#label;
+      this.#drawButtons();
     }
+  }
+
+  #drawButtons() {
+    this.#startButton.ariaDisabled = String(this.running); // `disabled` would take its focus away.
+    this.#stopButton.disabled = !this.running;
   }
 }

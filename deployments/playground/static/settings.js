@@ -1,12 +1,21 @@
 // The sampling controls: their values, their checks, and their memory.
 
 import { byId, say } from "./dom.js";
+import { parseNumber } from "./numbers.js";
 import { recall, remember } from "./storage.js";
 
 const form = byId("settings");
 const problem = byId("settings-error");
 const { temperature, topP, maxTokens, seed, stop, system } = form.elements;
 const controls = [...form.elements, byId("burst-count")];
+const numberFields = [temperature, topP, maxTokens, seed];
+
+/** Null for an empty field, and NaN for text that is no number from 0 or `data-min` to `data-max`. */
+function numberIn({ value, inputMode, dataset: { min = 0, max } }) {
+  if (!value.trim()) return null;
+  const number = parseNumber(value, { whole: inputMode === "numeric" });
+  return number >= Number(min) && number <= Number(max) ? number : NaN;
+}
 
 const stopStrings = () =>
   stop.value.split("\n").filter(Boolean).map((line) => line.replaceAll("\\n", "\n"));
@@ -20,12 +29,12 @@ export function readSettings() {
   const stops = stopStrings();
   return {
     opening: system.value.trim() && !system.disabled ? [{ role: "system", content: system.value }] : [],
-    maxTokens: maxTokens.valueAsNumber,
+    maxTokens: numberIn(maxTokens),
     sampling: {
-      temperature: temperature.valueAsNumber,
-      top_p: topP.valueAsNumber,
+      temperature: numberIn(temperature),
+      top_p: numberIn(topP),
       top_k: 0, // A default of the server's would be a limit that no control shows.
-      seed: seed.value ? seed.valueAsNumber : null,
+      seed: numberIn(seed),
       stop: stops.length ? stops : null,
     },
   };
@@ -36,6 +45,11 @@ export function settingsAreValid() {
   const stops = stopStrings();
   const tooMuch = stops.length > 64 || stops.some((text) => [...text].length > 1024);
   stop.setCustomValidity(tooMuch ? stop.dataset.rule : "");
+  for (const field of numberFields) {
+    const number = numberIn(field);
+    const isBad = number === null ? field.required : Number.isNaN(number);
+    field.setCustomValidity(isBad ? field.dataset.rule : "");
+  }
   const bad = controls.find((control) => !control.checkValidity());
   pointOut(bad);
   if (bad) {
@@ -58,6 +72,14 @@ for (const control of controls) {
   control.value = stored[control.name] ?? control.value;
   control.addEventListener("input", () => {
     pointOut(null);
+    control.setCustomValidity("");
     remember("settings", Object.fromEntries(controls.map(({ name, value }) => [name, value])));
+  });
+}
+
+// A field that is left shows how its text was read, so "1.000" cannot be misunderstood unseen.
+for (const field of numberFields) {
+  field.addEventListener("change", () => {
+    if (Number.isFinite(numberIn(field))) field.value = numberIn(field);
   });
 }

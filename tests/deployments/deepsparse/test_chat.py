@@ -233,7 +233,8 @@ def test_the_pages_show_adapters_and_replicas_under_a_prefix(server, chat, proxy
             page.get_by_label("Model", exact=True).select_option(name)
             browser.chat(page, "adapted")
             direct = chat.infer(messages=question, model=adapter, max_new_tokens=12)["sequences"]
-            assert page.locator(".assistant .text").all_text_contents() == direct
+            history = browser.chat(page, "again")["messages"]  # The page shows it as Markdown.
+            assert [history[1]["content"]] == direct
             replies.update(direct)
         assert len(replies) == 3
 

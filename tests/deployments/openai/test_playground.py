@@ -1,4 +1,4 @@
-"""The playground, in Chromium."""
+"""The playground in Chromium, on a real server. tests/deployments/playground has the rest."""
 
 import json
 import re
@@ -7,7 +7,18 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import GENERATION, chat, chromium, needs_browser, send, watched_page
+from tests.support.browser import (
+    GENERATION,
+    box,
+    chat,
+    chromium,
+    needs_browser,
+    send,
+    shared_window,
+    try_out,
+    watched_page,
+    watched_tab,
+)
 from tests.support.waiting import wait_until
 
 RECITAL = "<img src=nowhere><b>bold</b> &amp;"
@@ -21,19 +32,21 @@ def browser():
         yield started
 
 
+@pytest.fixture(scope="module")
+def window(browser, server):
+    with shared_window(browser, server.url) as context:
+        yield context
+
+
 @pytest.fixture
-def page(browser, server):
-    with watched_page(browser, server.url) as watched:
+def page(window, server):
+    with watched_tab(window, server.url) as watched:
         yield watched
 
 
 def visit(page, model):
     page.goto("/")
     page.get_by_label("Model", exact=True).select_option(model)
-
-
-def box(page):
-    return page.get_by_label("Message", exact=True)
 
 
 def never_finish(page):
@@ -212,14 +225,14 @@ def test_reasoning_is_shown_apart_and_stays_out_of_the_history(page):
     chat(page, "[ponder]")
     expect(page.locator(".assistant .text")).to_have_text("So it is 4.")
     expect(page.locator(".thoughts")).to_be_hidden()
-    page.get_by_text("Reasoning").click()
+    page.get_by_text("Thinking", exact=True).click()
     expect(page.locator(".thoughts")).to_be_visible()
     expect(page.locator(".thoughts")).to_have_text("Two and <two>.")
 
     page.get_by_label("Max tokens").fill("2")
     assert chat(page, "[ponder]")["messages"][1] == {"role": "assistant", "content": "So it is 4."}
-    expect(page.locator(".thoughts").last).to_be_visible()
-    expect(page.locator(".ending").last).to_contain_text("before the reasoning was over")
+    expect(page.locator(".thoughts").last).to_have_text("Two and")
+    expect(page.locator(".ending").last).to_contain_text("before the thinking was over")
 
 
 def test_the_chat_and_the_settings_outlive_a_reload_and_the_api_docs(page):
@@ -263,21 +276,20 @@ def test_a_reload_in_the_middle_of_a_turn_keeps_what_there_was(page):
     expect(box(page)).to_have_value("Go on.")
 
 
-@pytest.mark.parametrize(
-    ("label", "value"), [("Top-p", "3"), ("Max tokens", ""), ("Stop strings", "a\n" * 65)]
-)
-def test_on_a_phone_a_bad_field_is_in_view_with_its_label(browser, server, label, value):
+def test_on_a_phone_a_bad_field_is_in_view_with_its_label(browser, server):
     phone = {"viewport": {"width": 375, "height": 600}, "is_mobile": True, "has_touch": True}
     with watched_page(browser, server.url, **phone) as page:
         visit(page, "parrot")
-        page.get_by_label(label).fill(value)
-        page.evaluate("scrollTo(0, document.body.scrollHeight)")
-        page.get_by_role("button", name="Send all").tap()
-        expect(page.locator("#settings-error")).to_contain_text(f"{label} must be")
-        for part in (page.locator("#settings-error"), page.locator("label", has_text=label)):
-            expect(part).to_be_in_viewport(ratio=1)
-        expect(page.locator(".card")).to_have_count(0)
-        assert page.evaluate("document.documentElement.scrollWidth") == 375
+        for label, value in [("Top-p", "3"), ("Max tokens", ""), ("Stop strings", "a\n" * 65)]:
+            page.get_by_label(label).fill(value)
+            page.evaluate("scrollTo(0, document.body.scrollHeight)")
+            page.get_by_role("button", name="Send all").tap()
+            expect(page.locator("#settings-error")).to_contain_text(f"{label} must be")
+            for part in (page.locator("#settings-error"), page.locator("label", has_text=label)):
+                expect(part).to_be_in_viewport(ratio=1)
+            expect(page.locator(".card")).to_have_count(0)
+            assert page.evaluate("document.documentElement.scrollWidth") == 375
+            page.get_by_label(label).fill("1")
 
 
 def test_markup_stays_text(page):
@@ -285,7 +297,7 @@ def test_markup_stays_text(page):
     question = "<i>say</i><script>fail()</script>[markup]"
     chat(page, question)
     assert page.locator(".message .text").all_text_contents() == [question, RECITAL]
-    expect(page.locator(".text *")).to_have_count(0)
+    expect(page.locator(".text :not(p)")).to_have_count(0)
 
 
 def test_a_refusal_is_shown_and_its_turn_does_not_count(page):
@@ -347,6 +359,7 @@ def test_a_model_with_no_chat_template_continues_the_text(page):
     expect(page.get_by_label("System message")).to_be_disabled()
     assert chat(page, "[answer]")["prompt"] == ["[answer]"]
     assert chat(page, "[stop]")["prompt"] == ["[answer]It is three.[stop]"]
+    expect(page.locator(".text *")).to_have_count(0)  # The text is not read as Markdown.
 
 
 def test_a_server_with_no_generating_endpoint_says_so(page):
@@ -356,20 +369,29 @@ def test_a_server_with_no_generating_endpoint_says_so(page):
     expect(page.locator("main")).to_be_hidden()
 
 
-def test_a_hidden_tab_asks_for_no_stats(page):
-    page.clock.install()
-    page.add_init_script("""
-        window.away = true;
-        window.polls = 0;
-        Object.defineProperty(document, "hidden", { get: () => window.away });
-        const plainFetch = window.fetch;
-        window.fetch = (url, options) => {
-            if (url.endsWith("/stats")) window.polls += 1;
-            return plainFetch(url, options);
-        };
-    """)
-    visit(page, "parrot")
-    page.clock.run_for(60_000)
-    assert page.evaluate("polls") == 0
-    page.evaluate("away = false; document.dispatchEvent(new Event('visibilitychange'))")
-    expect(page.locator(".replica")).to_have_count(1)
+def test_the_api_page_executes_its_examples(page):
+    """One has an example for each model, and the other has its schema's."""
+    page.goto("docs")
+    reply = try_out(page, "post", "/v1/chat/completions")
+    assert (reply.status, reply.request.post_data_json["model"]) == (200, "smol")
+    assert try_out(page, "post", "/v2/models/parrot/infer").status == 200
+
+
+def test_a_hidden_tab_asks_for_no_stats(browser, server):
+    with watched_page(browser, server.url) as page:  # The clock would stay in a shared window.
+        page.clock.install()
+        page.add_init_script("""
+            window.away = true;
+            window.polls = 0;
+            Object.defineProperty(document, "hidden", { get: () => window.away });
+            const plainFetch = window.fetch;
+            window.fetch = (url, options) => {
+                if (url.endsWith("/stats")) window.polls += 1;
+                return plainFetch(url, options);
+            };
+        """)
+        visit(page, "parrot")
+        page.clock.run_for(60_000)
+        assert page.evaluate("polls") == 0
+        page.evaluate("away = false; document.dispatchEvent(new Event('visibilitychange'))")
+        expect(page.locator(".replica")).to_have_count(1)

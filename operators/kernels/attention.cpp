@@ -82,7 +82,7 @@ struct Attention : TileAttention<Format> {
     int64_t first = INT64_MAX, last = 0;
     for (const Tile* tile = band; tile < band + size; ++tile) {
       first = lesser(first, first_segment(*tile));
-      last = greater(last, tile->last_position() / kSegmentTokens);
+      last = greater(last, tile->last_position / kSegmentTokens);
     }
     auto work_of = [&](int64_t at) { return Work{band + at % size, first + at / size}; };
     for (int64_t at = 0; at < size * (last + 1 - first); ++at) {
@@ -102,7 +102,7 @@ struct Attention : TileAttention<Format> {
   }
 
   int64_t first_segment(const Tile& tile) const {
-    return first_visible(tile.positions[0]) / kSegmentTokens;
+    return first_visible(tile.first_position) / kSegmentTokens;
   }
 
   bool sees(int64_t position, int64_t segment) const {
@@ -110,14 +110,18 @@ struct Attention : TileAttention<Format> {
            segment <= position / kSegmentTokens;
   }
 
+  // A tile goes on into the next sequence if the two share most of their segments.
   int64_t make_tiles() const {
     int64_t count = 0;
-    for (int64_t kv_head = 0; kv_head < kv_heads; ++kv_head) {
+    for (int64_t kv_head = 0, query = 0; kv_head < kv_heads; ++kv_head) {
       for (int64_t s = 0; s < sequences; ++s) {
-        for (int64_t row = 0, rows = new_tokens(s) * group; row < rows; row += tile_rows) {
-          int64_t first = (kv_head * tokens + starts[s]) * group + row;
-          Tile& tile = tiles[count++] = {s, kv_head, first, lesser(tile_rows, rows - row), {}};
-          for (int r = 0; r < tile.rows; ++r) tile.positions[r] = past[s] + (row + r) / group;
+        int64_t middle = s ? greater(past[s - 1], past[s]) / 2 / kSegmentTokens : 0;
+        bool goes_on = starts[s] > 0 && this->share_segment(s - 1, s, middle);
+        for (int64_t row = 0; row < new_tokens(s) * group; ++row, ++query, goes_on = true) {
+          if (!goes_on || tiles[count - 1].rows == tile_rows) {
+            tiles[count++] = {kv_head, query, 0, {}, {}, 0, 0};
+          }
+          tiles[count - 1].add(s, past[s] + row / group);
         }
       }
     }
@@ -153,12 +157,16 @@ struct Attention : TileAttention<Format> {
   // `next` is what this thread will probably do afterwards.
   void attend(Work work, Work next, int64_t slot) const {
     Pages span, ahead;
-    this->find_span(*work.tile, work.segment, span);
-    if (span.count == 0) return;
-    if (next.tile) this->find_span(*next.tile, next.segment, ahead);
-    if (ahead.count && ahead.pages[0].data == span.pages[0].data) ahead.count = 0;
-    int64_t at = slot * queries + work.tile->first_query;
-    Base::attend(*work.tile, span, ahead, &softmaxes[at], &weighted[at * vectors]);
+    if (next.tile) this->find_span(*next.tile, 0, next.segment, ahead);
+    for (int row = 0; row < work.tile->rows;) {
+      Tile part = this->find_span(*work.tile, row, work.segment, span);
+      row += part.rows;
+      if (span.count == 0) continue;
+      if (ahead.count && ahead.pages[0].data == span.pages[0].data) ahead.count = 0;
+      int64_t at = slot * queries + part.first_query;
+      Base::attend(part, span, ahead, &softmaxes[at], &weighted[at * vectors]);
+      ahead.count = 0;
+    }
   }
 
   // Adds a slot's results to the totals.

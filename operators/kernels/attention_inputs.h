@@ -121,6 +121,17 @@ struct AttentionInputs {
     return static_cast<const int32_t*>(page_table.data)[sequence * page_table.shape[1] + index];
   }
 
+  // True if both sequences had the same pages for the whole segment before this step. Behind a
+  // sliding window a table's entries mean nothing, so such layers share none.
+  bool share_segment(int64_t one, int64_t other, int64_t segment) const {
+    if (options.window || (segment + 1) * kSegmentTokens > lesser(past[one], past[other])) {
+      return false;
+    }
+    auto* ids = static_cast<const int32_t*>(page_table.data) + segment * kSegmentPages;
+    const int64_t width = page_table.shape[1];
+    return memcmp(ids + one * width, ids + other * width, kSegmentPages * sizeof *ids) == 0;
+  }
+
   Page page(int64_t sequence, int64_t index, int64_t kv_head) const {
     int64_t head = (page_id(sequence, index) * pages.shape[1] + options.layer) * kv_heads + kv_head;
     return {static_cast<uint8_t*>(pages.data) + head * pages.shape[3], channels};

@@ -10,13 +10,18 @@ namespace {
 // what 8 bits have left of the query is multiplied too.
 constexpr int64_t kRefinedPages = 7;
 
-// Neighbouring queries of one sequence and one KV head, which share one read of its KV.
+// Neighbouring queries of one KV head, which share one read of the pages that they have in common.
 // Queries are numbered by KV head, then token, then place in the head's group.
 struct Tile {
-  int64_t sequence, kv_head, first_query, rows;
-  int64_t positions[kTileRows];
+  int64_t kv_head, first_query, rows;
+  int32_t sequences[kTileRows], positions[kTileRows];
+  int32_t first_position, last_position;
 
-  int64_t last_position() const { return positions[rows - 1]; }
+  void add(int32_t sequence, int32_t position) {
+    first_position = rows ? lesser(first_position, position) : position;
+    last_position = rows ? greater(last_position, position) : position;
+    sequences[rows] = sequence, positions[rows++] = position;
+  }
 };
 
 template <class Format>
@@ -46,15 +51,24 @@ struct TileAttention : AttentionInputs<Format> {
     }
   }
 
-  // It has no pages if the tile sees none of the segment.
-  void find_span(const Tile& tile, int64_t segment, Pages& span) const {
+  // The rows from `first` on that have the same pages in a segment, and those pages. There are none
+  // if these rows do not see the segment.
+  Tile find_span(const Tile& tile, int first, int64_t segment, Pages& span) const {
+    const int64_t sequence = tile.sequences[first];
+    Tile part = {tile.kv_head, tile.first_query + first, 0, {}, {}, 0, 0};
+    for (int r = first; r < tile.rows; ++r) {
+      bool is_same = r == first || tile.sequences[r] == tile.sequences[r - 1];
+      if (!is_same && !Base::share_segment(sequence, tile.sequences[r], segment)) break;
+      part.add(tile.sequences[r], tile.positions[r]);
+    }
     span.start = greater(segment * kSegmentTokens,
-                         first_visible(tile.positions[0]) / kPageTokens * kPageTokens);
-    span.end = lesser((segment + 1) * kSegmentTokens, tile.last_position() + 1);
+                         first_visible(part.first_position) / kPageTokens * kPageTokens);
+    span.end = lesser((segment + 1) * kSegmentTokens, part.last_position + 1);
     span.count = greater(0, ceil_div(span.end - span.start, kPageTokens));
     for (int64_t i = 0; i < span.count; ++i) {
-      span.pages[i] = Base::page(tile.sequence, span.start / kPageTokens + i, tile.kv_head);
+      span.pages[i] = Base::page(sequence, span.start / kPageTokens + i, tile.kv_head);
     }
+    return part;
   }
 
   // Writes a softmax and `vectors` sums for each of the tile's rows.
@@ -96,8 +110,8 @@ struct TileAttention : AttentionInputs<Format> {
 
   void refine(const Tile& tile, const Pages& span, Scores& scores) const {
     const int64_t first_page = span.start / kPageTokens;
-    auto first_near = [&](int r) {
-      return tile.positions[r] / kPageTokens - kRefinedPages - first_page;
+    auto first_near = [&](int64_t position) {
+      return position / kPageTokens - kRefinedPages - first_page;
     };
     auto add_rests = [&](int64_t first, int64_t end) {
       if (first >= end) return;
@@ -106,12 +120,13 @@ struct TileAttention : AttentionInputs<Format> {
       for (int64_t r = 0, query = tile.first_query; r < tile.rows; ++r, ++query) {
         float share = query_scales[queries + query] / query_scales[query];
         for (int64_t i = first; i < end; ++i) {
-          if (i >= first_near(r) || first_page + i == 0) scores[r][i] += rests[r][i] * share;
+          bool is_refined = i >= first_near(tile.positions[r]) || first_page + i == 0;
+          if (is_refined) scores[r][i] += rests[r][i] * share;
         }
       }
     };
-    if (first_page == 0 && first_near(0) > 0) add_rests(0, 1);
-    add_rests(greater(0, first_near(0)), span.count);
+    if (first_page == 0 && first_near(tile.first_position) > 0) add_rests(0, 1);
+    add_rests(greater(0, first_near(tile.first_position)), span.count);
   }
 
   // Turns one query's scores into the factors of the stored values. What it cannot see may be left

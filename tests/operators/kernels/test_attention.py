@@ -187,6 +187,24 @@ def test_rows_that_share_pages_have_a_task_for_each_of_64_threads(
     np.testing.assert_array_equal(actual[-1:], run_operator("PagedAttention", inputs, 1, **options))
 
 
+@pytest.mark.parametrize("bits", [8, 32])
+def test_rows_that_share_some_segments_have_the_bits_that_they_have_alone(run, bits):
+    case = Case(3, 1, 16, (1100,), window=1)
+    (pages, table), [qkv] = case.storage(bits), case.qkv
+    inputs = [qkv, pages, np.int32([0, 1100]), np.int32([0]), table]
+    run_operator("PagedAttention", inputs, **case.attributes(bits))  # Only to fill the pages.
+    past, new = np.int32([1030, 1090, 770, 1024, 1050, 1050, 40]), [1, 2, 1, 0, 1, 1, 1]
+    tables, starts = table.repeat(len(past), axis=0), np.cumsum([0, *new], dtype=np.int32)
+    tables[1, 50], tables[5, 3] = table[0, 0], table[0, 1]  # Each differs in one segment.
+    queries = qkv[: starts[-1], :48].copy()
+    options = case.attributes(bits) | {"window": 0, "shares_kv": 1}
+    together = run("PagedAttention", [queries, pages, starts, past, tables], **options)
+    for n in np.flatnonzero(new):
+        own = slice(*starts[n : n + 2])
+        inputs = [queries[own], pages, np.int32([0, new[n]]), past[n : n + 1], tables[n : n + 1]]
+        np.testing.assert_array_equal(together[own], run("PagedAttention", inputs, **options))
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_equal_keys_and_values_do_not_overflow_16_bits(run, sign):
     case = Case(1, 1, 64, (256,))

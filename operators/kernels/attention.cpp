@@ -154,15 +154,24 @@ struct Attention : TileAttention<Format> {
     page.write_value(position % kPageTokens, stored, scale);
   }
 
+  // Of the tile's first row. It is null if that row does not see the segment.
+  const void* first_page(Work work) const {
+    const Tile& tile = *work.tile;
+    if (!sees(tile.positions[0], work.segment)) return nullptr;
+    int64_t position = greater(work.segment * kSegmentTokens, first_visible(tile.positions[0]));
+    return this->page(tile.sequences[0], position / kPageTokens, tile.kv_head).data;
+  }
+
   // `next` is what this thread will probably do afterwards.
   void attend(Work work, Work next, int64_t slot) const {
     Pages span, ahead;
-    if (next.tile) this->find_span(*next.tile, 0, next.segment, ahead);
+    if (next.tile && first_page(next) != first_page(work)) {
+      this->find_span(*next.tile, 0, next.segment, ahead);
+    }
     for (int row = 0; row < work.tile->rows;) {
       Tile part = this->find_span(*work.tile, row, work.segment, span);
       row += part.rows;
       if (span.count == 0) continue;
-      if (ahead.count && ahead.pages[0].data == span.pages[0].data) ahead.count = 0;
       int64_t at = slot * queries + part.first_query;
       Base::attend(part, span, ahead, &softmaxes[at], &weighted[at * vectors]);
       ahead.count = 0;

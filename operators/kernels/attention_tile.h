@@ -9,6 +9,7 @@ namespace {
 // Most of a query's attention goes to the first page and to this many before its own. For those,
 // what 8 bits have left of the query is multiplied too.
 constexpr int64_t kRefinedPages = 7;
+constexpr int kInterleavedPages = kTileRows * kTileVectors / 2;
 
 // Neighbouring queries of one KV head, which share one read of the pages that they have in common.
 // Queries are numbered by KV head, then token, then place in the head's group.
@@ -80,11 +81,14 @@ struct TileAttention : AttentionInputs<Format> {
     means.add_scores(tile.kv_head, tile.first_query, tile.rows, query_scales.data, span.start,
                      span.count, scores);
     alignas(64) typename Format::Weights weights[kTileRows];
+    // Each stage takes all rows, so that one row's work fills the waits of another's.
+    float peaks[kTileRows];
+    for (int r = 0; r < tile.rows; ++r) peaks[r] = peak(scores[r], span, tile.positions[r]);
     for (int r = 0; r < tile.rows; ++r) {
       float scale = query_scales[tile.first_query + r];
-      softmaxes[r] = softmax(scores[r], scale, span, tile.positions[r]);
+      softmaxes[r] = softmax(scores[r], peaks[r], scale, span, tile.positions[r]);
     }
-    for (int r = 0; r < tile.rows; ++r) Format::encode_weights(scores[r], span.count, weights[r]);
+    Format::encode_weights(scores, tile.rows, span.count, weights);
     with_constant(tile.rows, [&]<int Rows>() {
       in_vectors(0, vectors, [&]<int Vectors>(int64_t first) {
         Floats found[Rows][Vectors];
@@ -129,19 +133,38 @@ struct TileAttention : AttentionInputs<Format> {
     add_rests(greater(0, first_near(tile.first_position)), span.count);
   }
 
-  // Turns one query's scores into the factors of the stored values. What it cannot see may be left
-  // from another sequence, even NaN, so it is replaced, not multiplied.
-  Softmax softmax(Floats* scores, float scale, const Pages& span, int64_t position) const {
+  // Calls `body(pages, masked)`, where `masked(page, x, otherwise)` replaces what the query cannot
+  // see. That may be left from another sequence, even NaN, so it is not multiplied by zero.
+  template <class Body>
+  INLINE auto with_mask(const Pages& span, int64_t position, Body body) const {
     const int32_t low = first_visible(position) - span.start, high = position - span.start;
-    const int64_t count = span.count;
-    auto compute = [&](auto masked) {
-      Floats peaks = splat(-__builtin_inff()), sums = {};
-      for (int64_t i = 0; i < count; ++i) {
-        peaks = maximum(peaks, masked(i, scores[i], -__builtin_inff()));
-      }
-      float peak = lane_maximum(peaks);
-      // One page's operations wait for each other, so two pages are interleaved.
-      in_vectors<2>(0, count, [&]<int Count>(int64_t first) {
+    if (low <= 0 && high >= kSegmentTokens - 1 && span.count == kSegmentPages) {
+      return body(kSegmentPages, [](int64_t, Floats x, float) { return x; });
+    }
+    return body(span.count, [&](int32_t i, Floats x, float otherwise) {
+      Bits distance = Bits(kLaneIndex + (i * kPageTokens - low));
+      return distance <= uint32_t(high - low) ? x : splat(otherwise);
+    });
+  }
+
+  float peak(const Floats* scores, const Pages& span, int64_t position) const {
+    return with_mask(span, position, [&](auto pages, auto masked) {
+      Floats even = splat(-__builtin_inff()), odd = even;
+      in_vectors<2>(0, pages, [&]<int Count>(int64_t i) {
+        even = maximum(even, masked(i, scores[i], -__builtin_inff()));
+        if (Count > 1) odd = maximum(odd, masked(i + 1, scores[i + 1], -__builtin_inff()));
+      });
+      return lane_maximum(maximum(even, odd));
+    });
+  }
+
+  // Turns one query's scores into the factors of the stored values.
+  Softmax softmax(Floats* scores, float peak, float scale, const Pages& span,
+                  int64_t position) const {
+    return with_mask(span, position, [&](auto pages, auto masked) {
+      Floats sums = {};
+      // One page's operations wait for each other, so several pages are interleaved.
+      in_vectors<kInterleavedPages>(0, pages, [&]<int Count>(int64_t first) {
         Floats odds[Count];
         UNROLL for (int n = 0; n < Count; ++n) odds[n] = scores[first + n];
         Format::odds(odds, peak, scale);
@@ -151,13 +174,6 @@ struct TileAttention : AttentionInputs<Format> {
         }
       });
       return Softmax{peak * scale, lane_sum(sums)};
-    };
-    if (low <= 0 && count * kPageTokens <= high + 1) {  // It sees the whole span.
-      return compute([](int64_t, Floats x, float) { return x; });
-    }
-    return compute([&](int32_t i, Floats x, float otherwise) {
-      Bits distance = Bits(kLaneIndex + (i * kPageTokens - low));
-      return distance <= uint32_t(high - low) ? x : splat(otherwise);
     });
   }
 };

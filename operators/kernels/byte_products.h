@@ -38,20 +38,15 @@ INLINE void store_rounded(const Floats* x, int64_t count, float step, int8_t* to
   UNROLL for (int64_t i = 0; i < count; ++i) store(to + i * kLanes, to_bytes(x[i] * inverse));
 }
 
-// These round `count` parts of inputs, and return their step.
-INLINE float round_inputs(const Floats* x, int64_t count, int8_t* levels) {
-  float step = bounded_step(x, count, pair_peaks, kInputLength);
-  store_rounded(x, count, step, levels);
-  return step;
+// The steps for `count` parts of inputs. Products with 4-bit weights are small, so they need only
+// the bound on pairs.
+INLINE float input_step(const Floats* x, int64_t count) {
+  return bounded_step(x, count, pair_peaks, kInputLength);
 }
-
-// Products with 4-bit weights are small, so they need only the bound on pairs.
-INLINE float round_pairs(const Floats* x, int64_t count, int8_t* levels) {
+INLINE float pair_step(const Floats* x, int64_t count) {
   Floats peaks = {};
   UNROLL for (int64_t i = 0; i < count; ++i) peaks = maximum(peaks, pair_peaks(x[i]));
-  float step = step_size(peaks, 127);
-  store_rounded(x, count, step, levels);
-  return step;
+  return step_size(peaks, 127);
 }
 
 // The partial sums that cancel a zero point, for each part of 64 inputs. They are in lanes 0, 4, 8
@@ -61,16 +56,23 @@ INLINE Bits part_offsets(Bits products) {
   return negate_partial(add_partials(products, swapped<2>(products)));
 }
 
-// Finds what `multiply_levels` starts from: one offset for each part, or one for all of them if the
-// partial sums have 32 bits. `levels` is padded with zeros to a multiple of 64.
-INLINE void find_offsets(const int8_t* levels, int64_t width, uint32_t* offsets) {
+// Rounds `count` parts of inputs, with zeros after them up to a multiple of 64. It also finds what
+// `multiply_levels` starts from: one offset for each part, or one for all of them if the partial
+// sums have 32 bits.
+INLINE void round_inputs(const Floats* x, int64_t count, float step, int8_t* levels,
+                         uint32_t* offsets) {
+  const float inverse = 1 / step;
   Bits zero_points = 0x80808080 + Bits{}, total = {};
-  UNROLL for (int64_t at = 0; at < width; at += 64) {
+  UNROLL for (int64_t first = 0; first < count; first += 4) {
+    // The parts are joined in a register, since a load of four stores would wait for the cache.
+    auto part = [&](int64_t i) { return i < count ? to_bytes(x[i] * inverse) : Bytes16{}; };
+    Bits block = joined(part(first), part(first + 1), part(first + 2), part(first + 3));
+    store(levels + first * kPartWidth, block);
     if constexpr (kHasHalves) {
-      Bits found = part_offsets(dot_levels(Bits{}, zero_points, load<Bits>(levels + at)));
-      store(offsets + at / kPartWidth, __builtin_shufflevector(found, found, 0, 4, 8, 12));
+      Bits found = part_offsets(dot_levels(Bits{}, zero_points, block));
+      store(offsets + first, __builtin_shufflevector(found, found, 0, 4, 8, 12));
     } else {
-      total = dot_levels(total, zero_points, load<Bits>(levels + at));
+      total = dot_levels(total, zero_points, block);
     }
   }
   if constexpr (!kHasHalves) offsets[0] = -lane_sum(total);

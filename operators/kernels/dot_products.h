@@ -134,7 +134,7 @@ INLINE void keep_order([[maybe_unused]] Bits (&sums)[Rows][Vectors]) {
     asm volatile("" : "+v"(part));
     return part;
   };
-  UNROLL for (int i = 0; i < Rows * Vectors * kHasHalves; ++i) {
+  UNROLL for (int i = 0; i < Rows * Vectors; ++i) {
     sums[i / Vectors][i % Vectors] = each<X86_REGISTER>(pin, sums[i / Vectors][i % Vectors]);
   }
 #endif

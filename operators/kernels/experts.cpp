@@ -124,10 +124,13 @@ struct Experts {
       auto [expert, slot, band_rows] = bands[task / runs];
       const Matrix<Format> matrix = stack[expert];
       const int64_t first = task % runs * run, stride = routing.rows_of(expert);
+      float* to = y + slot * shape.outputs;
       for (int64_t panel = first; panel < lesser(shape.panels, first + run); ++panel) {
-        PanelRow sums[kMostBandRows];
-        matrix.multiply(inputs_of(expert, slot), stride, band_rows, panel, sums);
-        matrix.write(sums, band_rows, panel, y + slot * shape.outputs);
+        matrix.prefetch_columns(to, band_rows, panel);
+        matrix.multiply(inputs_of(expert, slot), stride, band_rows, panel,
+                        [&](PanelRow* sums, int64_t row, int64_t tile_rows) {
+                          matrix.write(sums, tile_rows, panel, to + row * shape.outputs);
+                        });
       }
     });
     return nullptr;

@@ -19,6 +19,13 @@ INLINE Bits rounded(Floats x) { return Bits(x + kRounder) - Bits(splat(kRounder)
 
 INLINE Bytes16 to_bytes(Floats x) { return __builtin_convertvector(Ints(x + kRounder), Bytes16); }
 
+INLINE Bits joined(Bytes16 a, Bytes16 b, Bytes16 c, Bytes16 d) {
+  typedef uint64_t Quarter __attribute__((vector_size(16)));
+  auto low = __builtin_shufflevector(Quarter(a), Quarter(b), 0, 1, 2, 3);
+  auto high = __builtin_shufflevector(Quarter(c), Quarter(d), 0, 1, 2, 3);
+  return Bits(__builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7));
+}
+
 // Each lane changes places with the one D lanes away.
 template <int D, class V>
 INLINE V swapped(V x) {

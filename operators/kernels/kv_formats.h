@@ -3,7 +3,7 @@
 //   encode_key, encode_value, encode_query  These return what the numbers must be multiplied by.
 //   score           the products of some queries with the keys of some pages
 //   odds            turns scores into e^((scores - peak) x scale)
-//   encode_weights  turns one query's factors for the stored values of a span into its Weights
+//   encode_weights  turns some queries' factors for the stored values of a span into Weights
 //   weigh           the sums of the span's values times some queries' Weights, for some channels
 //
 // `score` and `weigh` prefetch the same part of the span `ahead`.
@@ -64,8 +64,9 @@ struct WideKv {
   }
 
   using Weights = float[kSegmentTokens];
-  static INLINE void encode_weights(const Floats* factors, int64_t count, Weights& to) {
-    memcpy(to, factors, count * sizeof(Floats));
+  static INLINE void encode_weights(const Floats (*factors)[kSegmentPages], int rows, int64_t count,
+                                    Weights* to) {
+    for (int r = 0; r < rows; ++r) memcpy(to[r], factors[r], count * sizeof(Floats));
   }
 
   // What follows the span's end may be left from another sequence, even NaN, so it is not read.
@@ -110,11 +111,10 @@ struct Int8Kv {
 
   // It leaves the error of its rounding in `x`.
   static INLINE float encode_query(Floats* x, int64_t count, void* to) {
-    const int64_t width = padded(count * kLanes);
     auto* levels = static_cast<int8_t*>(to);
-    store(levels + width - 64, Bits{});
-    float step = round_inputs(x, count, levels);
-    find_offsets(levels, width, reinterpret_cast<uint32_t*>(levels + width));
+    float step = input_step(x, count);
+    round_inputs(x, count, step, levels,
+                 reinterpret_cast<uint32_t*>(levels + padded(count * kLanes)));
     for (int64_t i = 0; i < count; ++i) x[i] -= to_floats(rounded(x[i] * (1 / step))) * step;
     return step;
   }
@@ -165,17 +165,30 @@ struct Int8Kv {
     float step;
   };
 
-  static INLINE void encode_weights(const Floats* factors, int64_t count, Weights& to) {
-    Floats pages[kSegmentPages];
-    UNROLL for (int i = 0; i < kSegmentPages; ++i) pages[i] = i < count ? factors[i] : Floats{};
-    Floats totals = lane_sums(pages);
-    to.step = step_size(totals, kPageLevels * (kMostScale - 1));
-    Bits scales = rounded(totals / (kPageLevels * to.step) + 0.501f);  // Upwards, and never to 0.
-    store(to.scales, widen_scales(Ints(scales)));
-    float inverses[kSegmentPages];
-    store(inverses, 1 / (to_floats(scales) * to.step));
-    for (int64_t i = 0; i < count; ++i) {
-      store(to.levels + i * kPageTokens, to_bytes(factors[i] * inverses[i]));
+  static INLINE void encode_weights(const Floats (*factors)[kSegmentPages], int rows, int64_t count,
+                                    Weights* to) {
+    Floats totals[kTileRows];
+    alignas(64) float inverses[kTileRows][kSegmentPages];
+    for (int r = 0; r < rows; ++r) {
+      Floats pages[kSegmentPages];
+      UNROLL for (int i = 0; i < kSegmentPages; ++i) pages[i] =
+          i < count ? factors[r][i] : Floats{};
+      totals[r] = lane_sums(pages);
+    }
+    for (int r = 0; r < rows; ++r)
+      to[r].step = step_size(totals[r], kPageLevels * (kMostScale - 1));
+    for (int r = 0; r < rows; ++r) {
+      // The scales are rounded upwards, and never to 0.
+      Bits scales = rounded(totals[r] / (kPageLevels * to[r].step) + 0.501f);
+      store(to[r].scales, widen_scales(Ints(scales)));
+      store(inverses[r], 1 / (to_floats(scales) * to[r].step));
+    }
+    for (int r = 0; r < rows; ++r) {
+      in_vectors<4>(0, count, [&]<int Count>(int64_t first) {
+        UNROLL for (int64_t i = first; i < first + Count; ++i) {
+          store(to[r].levels + i * kPageTokens, to_bytes(factors[r][i] * inverses[r][i]));
+        }
+      });
     }
   }
 

@@ -9,7 +9,9 @@ LANES = 16
 PANEL_COLUMNS = 32
 BLOCK_WIDTH = 64
 GROUP_WIDTH = 256  # Inputs that share a float scale.
-INT4_RUN_WIDTH = 32  # Inputs that share a one-byte scale.
+INT4_RUN_WIDTH = 32  # Inputs that share a byte of scales.
+# What the code of a half of a run stands for. Codes from 8 on are the same, negated.
+INT4_SCALES = np.array([7, 8, 9, 10, 11, 12, 13, 15], np.float32)
 INT8_HALF_LENGTH = 202.5  # Before rounding, no half of a part is longer; see byte_products.h.
 MAX_KEY_SIZE = 256  # Of a LinearAttention operator.
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "sigmoid": 5}
@@ -62,11 +64,13 @@ def pack_int8(levels: NDArray[np.int8]) -> NDArray[np.uint8]:
     return _blocks(_lanes(levels.view(np.uint8) ^ 0x80).swapaxes(0, 1), len(levels))
 
 
-def pack_int4(levels: NDArray[np.int8], run_scales: NDArray[np.int8]) -> NDArray[np.uint8]:
-    """Levels are from -8 to 7, and `run_scales` is [inputs / 32, outputs]."""
+def pack_int4(levels: NDArray[np.int8], codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Levels are from -8 to 7, and the scales' codes are [inputs / 32, 2 halves, outputs]."""
     lanes = _lanes((levels + 8).view(np.uint8))
     nibbles = (lanes[0::2] | lanes[1::2] << 4).swapaxes(0, 1)
-    parts = [_blocks(part, len(levels)) for part in (pack_scales(run_scales), nibbles)]
+    by_block = codes.reshape(len(codes) // 2, 2, 2, -1, 2, LANES)
+    runs = by_block[..., 0, :] | by_block[..., 1, :] << 4  # [blocks, runs, halves, panels, lanes]
+    parts = [_blocks(part, len(levels)) for part in (runs.transpose(3, 0, 4, 2, 1), nibbles)]
     return np.concatenate(parts, axis=2)
 
 

@@ -73,9 +73,12 @@ struct Linear {
     call.parallel_for(ceil_div(rows, band_rows) * panels, [&](int64_t task) {
       int64_t first = task / panels * band_rows, panel = task % panels;
       int64_t count = lesser(band_rows, rows - first);
-      PanelRow sums[kMostBandRows];
-      matrix.multiply(&inputs[first], rows, count, panel, sums);
-      finish(sums, first, count, panel);
+      matrix.prefetch_columns(y + first * outputs, count, panel);
+      if (residual.shape[1] == outputs) matrix.prefetch_columns(residual.row(first), count, panel);
+      matrix.multiply(&inputs[first], rows, count, panel,
+                      [&](PanelRow* sums, int64_t row, int64_t tile_rows) {
+                        finish(sums, first + row, tile_rows, panel);
+                      });
     });
     return nullptr;
   }

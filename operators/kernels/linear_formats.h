@@ -142,8 +142,8 @@ struct Int8 {
   template <int Count>
   static INLINE void prepare(Floats (&x)[Count], Inputs& to) {
     hadamard(x);
-    to.step = round_inputs(x, Count, to.levels);
-    find_offsets(to.levels, Count * kLanes, to.offsets);
+    to.step = input_step(x, Count);
+    round_inputs(x, Count, to.step, to.levels, to.offsets);
   }
 
   template <int Rows, int Vectors>

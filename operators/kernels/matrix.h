@@ -27,6 +27,20 @@ struct MatrixOptions {
   float clamp = 0, soft_cap = 0;
 };
 
+// A reference to a function of a tile's sums. A template would compile the products once for each.
+struct OnTile {
+  void (*call)(const void* body, PanelRow* sums, int64_t first, int64_t rows) = nullptr;
+  const void* body = nullptr;
+
+  OnTile() = default;
+  template <class Body>
+  explicit OnTile(const Body& body)
+      : call([](const void* erased, PanelRow* sums, int64_t first, int64_t rows) {
+          (*static_cast<const Body*>(erased))(sums, first, rows);
+        }),
+        body(&body) {}
+};
+
 template <class Format>
 struct Matrix : MatrixOptions {
   static constexpr bool kIsQuantized = Format::kBlockBytes < Float32::kBlockBytes;
@@ -112,23 +126,37 @@ struct Matrix : MatrixOptions {
     }
   }
 
+  // A panel's columns of each row lie in cache lines of their own, which the CPU cannot foresee.
+  // So they are fetched while the products are computed. `y` is a band's first row.
+  void prefetch_columns(const float* y, int64_t count, int64_t panel) const {
+    for (const float* row = y + panel * panel_outputs; count--; row += outputs) {
+      __builtin_prefetch(row, 0, 2);
+      if (!gated) __builtin_prefetch(row + kLanes, 0, 2);
+    }
+  }
+
   void fill_with_bias(PanelRow* sums, int64_t count, int64_t panel) const {
     for (int64_t r = 0; r < count; ++r) memcpy(sums[r], bias.row(panel), sizeof *sums);
   }
 
-  // Sets `sums` to the bias plus the rows' products with one panel.
+  // Calls `finish(sums, first row, rows)` with the bias plus the rows' products with one panel. It
+  // does so for each tile as soon as that is complete, so its stores overlap the next one's
+  // products.
+  template <class Finish>
   void multiply(const Inputs* inputs, int64_t stride, int64_t count, int64_t panel,
-                PanelRow* sums) const {
+                Finish finish) const {
+    PanelRow sums[kMostBandRows];
     fill_with_bias(sums, count, panel);
     __builtin_prefetch(bias.row(panel + 1)), __builtin_prefetch(bias.row(panel + 1) + kLanes);
     for (int64_t group = 0; group < groups; ++group) {
-      add_group(inputs + group * stride, count, panel, group, sums);
+      add_group(inputs + group * stride, count, panel, group, sums,
+                group == groups - 1 ? OnTile(finish) : OnTile());
     }
   }
 
   // Adds one term to each sum: its row's products with one group of the panel.
-  void add_group(const Inputs* inputs, int64_t count, int64_t panel, int64_t group,
-                 PanelRow* sums) const {
+  void add_group(const Inputs* inputs, int64_t count, int64_t panel, int64_t group, PanelRow* sums,
+                 OnTile on_tile = {}) const {
     int64_t block = panel * blocks + group * kGroupBlocks;
     Weights slab = {static_cast<const uint8_t*>(weights.data) + block * Format::kBlockBytes,
                     nullptr, blocks_of(group)};
@@ -150,11 +178,12 @@ struct Matrix : MatrixOptions {
                                                       source...);
           }
         });
+        if (on_tile.call) on_tile.call(on_tile.body, sums + r, r, lesser(kTileRows, count - r));
       }
     };
     if constexpr (Format::kBlockBytes != kNibbleBlockBytes) {
       add_tiles();
-    } else if (typename Format::Packed packed = {slab.data}; count < kLeastRowsToUnpack) {
+    } else if (Nibbles<Format> packed = {slab.data}; count < kLeastRowsToUnpack) {
       add_tiles(packed);
     } else {
       add_tiles(UnpackedNibbles(packed, slab.blocks));

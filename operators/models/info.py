@@ -15,7 +15,7 @@ Precision = Literal["int8", "int4", "float32"]
 BITS: dict[Precision, int] = {"int8": 8, "int4": 4, "float32": 32}
 
 # Part of the cache key and of fingerprints. Raise it when a build or a kernel gives other bits.
-BUILDER_VERSION = 11
+BUILDER_VERSION = 12
 GRAPH_FILE = "model.onnx"
 WEIGHTS_FILE = "model.data"
 TOKENIZER_FOLDER = "tokenizer"

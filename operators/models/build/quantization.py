@@ -27,9 +27,8 @@ _SPAN_WIDTH = 1024
 _DAMPING = 0.5
 _VITAL_WEIGHT = 8  # A vital row counts as this many typical ones, whatever its length.
 # A group's scale is fixed before feedback moves its weights, so its runs' scales leave room.
-_USUAL_RUN_SCALE = 100
+_USUAL_RUN_SCALE = 14.5
 _INT16_LENGTH = 32700  # Of a group's levels; see Int16 in linear_formats.h.
-_LEVELS_OF_PEAK = (-9, -8.5, -8, -7.5, -7)
 
 _Rounded = tuple[NDArray[np.uint8], Floats]  # A group's packed weights, and its scales.
 
@@ -212,29 +211,26 @@ def _round_to_int4(groups: list[Floats], feedback: Floats) -> list[_Rounded]:
 
 def _round_block(block: Floats) -> tuple[NDArray[np.uint8], Floats]:
     """Its packed form, and the values that this stands for."""
-    parts = block.reshape(-1, INT4_RUN_WIDTH, block.shape[1])
-    scales = np.rint(_best_int4_scales(parts)).clip(-127, 127)
-    scales[scales == 0] = 1
-    levels = np.rint(parts / scales[:, None]).clip(-8, 7)
-    packed = layout.pack_int4(levels.reshape(block.shape).astype(np.int8), scales.astype(np.int8))
-    return packed, (levels * scales[:, None]).reshape(block.shape)
+    # The axes are runs, fours of inputs, halves, the two inputs of a half in a four, and outputs.
+    runs = block.reshape(-1, INT4_RUN_WIDTH // 4, 2, 2, block.shape[1])
+    high, low = (f(f(runs, axis=1), axis=2) for f in (np.max, np.min))
+    # The largest weight goes to the negative side, which has one more level.
+    is_negated = high > -low
+    signs = np.where(is_negated, np.float32(-1), np.float32(1))
+    nearest = np.searchsorted(layout.INT4_SCALES, np.maximum(high, -low) / 8)
+
+    def rounded(indices: np.ndarray) -> tuple[Floats, Floats]:
+        scales = (layout.INT4_SCALES[indices] * signs)[:, None, :, None]
+        levels = np.rint(runs / scales).clip(-8, 7)
+        return levels, levels * scales
+
+    tried = np.stack([nearest + n for n in (-1, 0, 1)]).clip(0, len(layout.INT4_SCALES) - 1)
+    errors = [np.square(rounded(each)[1] - runs).sum(axis=1).sum(axis=2) for each in tried]
+    best = np.take_along_axis(tried, np.argmin(errors, axis=0)[None], axis=0)[0]
+    levels, stored = (array.reshape(block.shape) for array in rounded(best))
+    codes = best + len(layout.INT4_SCALES) * is_negated
+    return layout.pack_int4(levels.astype(np.int8), codes.astype(np.uint8)), stored
 
 
-def _best_int4_scales(parts: Floats) -> Floats:
-    """Of a few scales for each part, the one that errs least. Each puts the largest weight on the
-    negative side, which has one more level."""
-    high, low = parts.max(axis=1), parts.min(axis=1)
-    peaks = np.where(high > -low, high, np.minimum(low, -1e-30))
-    best: Floats = np.zeros_like(peaks)
-    explained = np.zeros_like(peaks)
-    for level_of_peak in _LEVELS_OF_PEAK:
-        levels = np.rint(parts * (level_of_peak / peaks)[:, None]).clip(-8, 7)
-        overlap = (levels * parts).sum(axis=1)
-        scales = overlap / np.maximum(np.square(levels).sum(axis=1), 1)
-        best = np.where(overlap * scales > explained, scales, best)
-        explained = np.maximum(overlap * scales, explained)
-    return best
-
-
-def _scale_for(values: Floats, levels: int) -> Floats:
+def _scale_for(values: Floats, levels: float) -> Floats:
     return np.asarray(np.maximum(np.abs(values).max(axis=0), 1e-30) / levels)

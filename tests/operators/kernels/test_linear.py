@@ -49,9 +49,10 @@ def integer_case(x, outputs, bits, levels=None):
     scales = normal(-(-shape[0] // 256), shape[1])
     weights = levels * scales.repeat(256, axis=0)[: shape[0]].astype(np.float64)
     if bits == 4:
-        run_scales = rng.integers(-128, 128, (shape[0] // 32, shape[1]), np.int8)
-        packed = layout.pack_int4(levels, run_scales)
-        weights *= run_scales.repeat(32, axis=0)
+        codes = rng.integers(0, 16, (shape[0] // 32, 2, shape[1]), np.uint8)
+        packed, inputs = layout.pack_int4(levels, codes), np.arange(shape[0])
+        half_scales = np.concatenate([layout.INT4_SCALES, -layout.INT4_SCALES])[codes]
+        weights *= half_scales[inputs // 32, inputs // 2 % 2]
     else:
         packed = layout.pack_int8(levels)
     transform = np.stack([np.zeros(shape[0]), np.ones(shape[0])], dtype=np.float32)

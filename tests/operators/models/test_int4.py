@@ -115,3 +115,10 @@ def test_a_matrix_that_creates_a_first_tokens_huge_values_keeps_8_bits():
     assert _needs_8_bits(calibration, Value("x", plain), massive, None)
     assert not _needs_8_bits(calibration, Value("x", massive), massive, None)
     assert not _needs_8_bits(calibration, Value("x", plain), plain, None)
+
+
+def test_rounding_alone_leaves_normal_weights_within_six_thousandths_of_their_variance():
+    weights = normal(256, 512)
+    scales = quantization._scale_for(weights, 8 * quantization._USUAL_RUN_SCALE)
+    stored = quantization._round_block(weights / scales)[1] * scales
+    assert np.square(stored - weights).mean() < 0.006

@@ -5,7 +5,7 @@ import itertools
 import json
 import sys
 from collections import defaultdict
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,7 +28,12 @@ CASES = {
     "160": Case(160, requests=1),
 }
 PLAIN = ["1", "4", "16"]
-RATIOS = [("served", "peer"), ("served", "pipeline"), ("pipeline", "openvino")]
+RATIOS = [
+    ("served", "peer"),
+    ("served", "pipeline"),
+    ("pipeline", "openvino"),
+    ("served", "other config"),
+]
 WAITS = {"first_token_ms": "First token", "p99_gap_ms": "p99 gap"}
 Results = dict[tuple[str, str], list[Run]]  # By side and case, one for each round.
 
@@ -87,6 +92,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, help="for each client, in place of 2")
     parser.add_argument("--tokens", type=int, help="in and out, in place of 128")
     parser.add_argument("--config", default="throughput.yaml", help="one of configs/")
+    parser.add_argument("--other-config", help="a second server, on another of configs/")
     parser.add_argument("--no-dashboard", action="store_true", help="as in `tokenloom serve`")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--save", type=Path, help="write the rates there, for benchmarks.plot")
@@ -95,8 +101,12 @@ def main() -> None:
     model, precision = prepare_model(args.model, args.precision), args.precision
     plain = [case for case in args.cases if case in PLAIN]
     command = [*CONFINED_RUN, "--no-dashboard"] if args.no_dashboard else CONFINED_RUN
-    served = partial(sides.served, args.model, args.config, command, precision=precision)
-    plan = {"served": (served, args.cases)}
+    configs = {"served": args.config, "other config": args.other_config}
+    plan = {
+        name: (partial(sides.served, args.model, config, command, precision=precision), args.cases)
+        for name, config in configs.items()
+        if config
+    }
     if args.peer:
         cases = [case for case in args.cases if case != "16-sampled"]
         plan["peer"] = partial(sides.peer_server, args.peer), cases
@@ -121,7 +131,9 @@ def main() -> None:
                 if args.tokens:
                     work = replace(work, tokens_in=args.tokens, tokens_out=args.tokens)
                 # An idle Ray would take a tenth of a core from the others. Idle, they take none.
-                with sides.frozen(running["served"]) if name != "served" else nullcontext():
+                with ExitStack() as idle:
+                    for other in (configs.keys() & running.keys()) - {name}:
+                        idle.enter_context(sides.frozen(running[other]))
                     results[name, case].append(run_case(running[name], work, prompts))
                 memory[name, case].append(running[name].memory_gb())
                 overheads.append(beside_weights_and_kv_gb(running["served"].pid))

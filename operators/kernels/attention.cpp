@@ -105,9 +105,9 @@ struct Attention : TileAttention<Format> {
     return first_visible(tile.first_position) / kSegmentTokens;
   }
 
-  bool sees(int64_t position, int64_t segment) const {
-    return first_visible(position) / kSegmentTokens <= segment &&
-           segment <= position / kSegmentTokens;
+  bool sees(const Tile& tile, int row, int64_t segment) const {
+    return first_visible(tile.positions[row]) / kSegmentTokens <= segment &&
+           segment <= tile.last_visible[row] / kSegmentTokens;
   }
 
   // A tile goes on into the next sequence if the two share most of their segments.
@@ -119,9 +119,9 @@ struct Attention : TileAttention<Format> {
         bool goes_on = starts[s] > 0 && this->share_segment(s - 1, s, middle);
         for (int64_t row = 0; row < new_tokens(s) * group; ++row, ++query, goes_on = true) {
           if (!goes_on || tiles[count - 1].rows == tile_rows) {
-            tiles[count++] = {kv_head, query, 0, {}, {}, 0, 0};
+            tiles[count++] = {kv_head, query, 0, {}, {}, {}, 0, 0};
           }
-          tiles[count - 1].add(s, past[s] + row / group);
+          tiles[count - 1].add(s, past[s] + row / group, this->last_visible(s, row / group));
         }
       }
     }
@@ -136,7 +136,7 @@ struct Attention : TileAttention<Format> {
     int64_t s = 0;
     while (token >= starts[s + 1]) ++s;
     int64_t position = past[s] + token - starts[s];
-    this->find_rotations(position, rotations);
+    this->find_token_rotations(token, position, rotations);
     for (int64_t member = 0; member < group; ++member) {
       int64_t query = (kv_head * tokens + token) * group + member;
       this->read_head(token, kv_head * group + member, rotations, head);
@@ -157,7 +157,7 @@ struct Attention : TileAttention<Format> {
   // Of the tile's first row. It is null if that row does not see the segment.
   const void* first_page(Work work) const {
     const Tile& tile = *work.tile;
-    if (!sees(tile.positions[0], work.segment)) return nullptr;
+    if (!sees(tile, 0, work.segment)) return nullptr;
     int64_t position = greater(work.segment * kSegmentTokens, first_visible(tile.positions[0]));
     return this->page(tile.sequences[0], position / kPageTokens, tile.kv_head).data;
   }
@@ -184,16 +184,16 @@ struct Attention : TileAttention<Format> {
     const int64_t from = slot * queries + tile.first_query, to = slots * queries + tile.first_query;
     Floats gaps = {};  // One exponential serves all rows.
     for (int r = 0; r < tile.rows; ++r) {
-      if (sees(tile.positions[r], work.segment) && sees(tile.positions[r], work.segment - 1)) {
+      if (sees(tile, r, work.segment) && sees(tile, r, work.segment - 1)) {
         gaps[r] = softmaxes[from + r].peak - softmaxes[to + r].peak;
       }
     }
     Floats shares = exponential(-magnitude(gaps));
     for (int r = 0; r < tile.rows; ++r) {
-      if (!sees(tile.positions[r], work.segment)) continue;
+      if (!sees(tile, r, work.segment)) continue;
       Softmax &total = softmaxes[to + r], next = softmaxes[from + r];
       Floats *sums = &weighted[(to + r) * vectors], *more = &weighted[(from + r) * vectors];
-      if (!sees(tile.positions[r], work.segment - 1)) {
+      if (!sees(tile, r, work.segment - 1)) {
         total = next;
         memcpy(sums, more, vectors * sizeof(Floats));
         continue;

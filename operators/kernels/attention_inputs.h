@@ -11,6 +11,9 @@
 //   value_transform  float [2, kv_heads, head size]: the values' mean, and their gain; optional
 //   sinks       float [heads]: a further logit in each softmax, which has no value; optional
 //   position_scales  float [any]: a query's factor, by its position / scale_period; optional
+//   rotary_positions int32 [tokens, axes]: they replace the positions in the rotation; optional
+//   rotary_axes      int32 [rotated pairs]: the axis by which each pair turns; with those
+//   last_visible     int32 [tokens]: a query also sees later tokens, up to this one; optional
 //
 // key_means and value_transform change only how the KV is rounded, and are undone before the
 // output. With sinks, a key's mean must be 0 in the channels that do not rotate.
@@ -38,6 +41,8 @@ struct AttentionInputs {
   const Tensor &rotary = call.inputs[5], &gains = call.inputs[6];
   const Tensor &key_means = call.inputs[7], &value_transform = call.inputs[8];
   const Tensor &sinks = call.inputs[9], &position_scales = call.inputs[10];
+  const Tensor &rotary_positions = call.inputs[11], &rotary_axes = call.inputs[12];
+  const Tensor& visible_ends = call.inputs[13];
   const int32_t* starts = static_cast<const int32_t*>(call.inputs[2].data);
   const int32_t* past = static_cast<const int32_t*>(call.inputs[3].data);
   const int64_t tokens = qkv.shape[0], sequences = page_table.shape[0];
@@ -84,7 +89,41 @@ struct AttentionInputs {
         (position_scales.rank != 1 || position_scales.shape[0] < 1 || options.scale_period < 1)) {
       return "PagedAttention: position_scales must be [1 or more], with a positive scale_period";
     }
-    return check_sequences();
+    if (Error error = check_axes()) return error;
+    if (Error error = check_sequences()) return error;
+    return check_last_visible();
+  }
+
+  Error check_axes() const {
+    if (!rotary_positions.present() && !rotary_axes.present()) return nullptr;
+    const int64_t axes = rotary_positions.shape[1];
+    if (!rotary_positions.has_shape(tokens, axes) || !rotary_axes.has_shape(pairs)) {
+      return "PagedAttention: rotary_positions must be [tokens, axes], with rotary_axes [pairs]";
+    }
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      if (integer(rotary_axes, pair) < 0 || integer(rotary_axes, pair) >= axes) {
+        return "PagedAttention: rotary_axes must name axes that rotary_positions has";
+      }
+    }
+    return nullptr;
+  }
+
+  Error check_last_visible() const {
+    if (!visible_ends.present()) return nullptr;
+    if (!visible_ends.has_shape(tokens)) return "PagedAttention: last_visible must be [tokens]";
+    for (int64_t s = 0; s < sequences; ++s) {
+      for (int64_t n = 0; n < new_tokens(s); ++n) {
+        int64_t last = last_visible(s, n) - past[s];
+        if (last < n || last >= new_tokens(s)) {
+          return "PagedAttention: last_visible must be a token's own position, or a later new one";
+        }
+      }
+    }
+    return nullptr;
+  }
+
+  static int32_t integer(const Tensor& tensor, int64_t index) {
+    return static_cast<const int32_t*>(tensor.data)[index];
   }
 
   Error check_sequences() const {
@@ -117,8 +156,14 @@ struct AttentionInputs {
     return options.window ? greater(0, position + 1 - options.window) : 0;
   }
 
+  // For a sequence's new token number `n`.
+  int64_t last_visible(int64_t sequence, int64_t n) const {
+    return visible_ends.present() ? integer(visible_ends, starts[sequence] + n)
+                                  : past[sequence] + n;
+  }
+
   int64_t page_id(int64_t sequence, int64_t index) const {
-    return static_cast<const int32_t*>(page_table.data)[sequence * page_table.shape[1] + index];
+    return integer(page_table, sequence * page_table.shape[1] + index);
   }
 
   // True if both sequences had the same pages for the whole segment before this step. Behind a
@@ -142,6 +187,18 @@ struct AttentionInputs {
     for (int64_t at = 0; at < pairs; at += kLanes) {
       Floats frequencies = load_some(static_cast<const float*>(rotary.data) + at, pairs - at);
       rotations[at / kLanes] = rotation_by(frequencies * float(position));
+    }
+  }
+
+  void find_token_rotations(int64_t token, int64_t position, Rotation* rotations) const {
+    if (!rotary_positions.present()) return find_rotations(position, rotations);
+    for (int64_t at = 0, first = token * rotary_positions.shape[1]; at < pairs; at += kLanes) {
+      Floats frequencies = load_some(static_cast<const float*>(rotary.data) + at, pairs - at);
+      float positions[kLanes] = {};
+      for (int64_t lane = 0; lane < lesser(kLanes, pairs - at); ++lane) {
+        positions[lane] = integer(rotary_positions, first + integer(rotary_axes, at + lane));
+      }
+      rotations[at / kLanes] = rotation_by(frequencies * load<Floats>(positions));
     }
   }
 

@@ -15,13 +15,13 @@ constexpr int kInterleavedPages = kTileRows * kTileVectors / 2;
 // Queries are numbered by KV head, then token, then place in the head's group.
 struct Tile {
   int64_t kv_head, first_query, rows;
-  int32_t sequences[kTileRows], positions[kTileRows];
-  int32_t first_position, last_position;
+  int32_t sequences[kTileRows], positions[kTileRows], last_visible[kTileRows];
+  int32_t first_position, last_position;  // Of a query, and of a key that one sees.
 
-  void add(int32_t sequence, int32_t position) {
+  void add(int32_t sequence, int32_t position, int32_t last) {
     first_position = rows ? lesser(first_position, position) : position;
-    last_position = rows ? greater(last_position, position) : position;
-    sequences[rows] = sequence, positions[rows++] = position;
+    last_position = rows ? greater(last_position, last) : last;
+    sequences[rows] = sequence, positions[rows] = position, last_visible[rows++] = last;
   }
 };
 
@@ -56,11 +56,11 @@ struct TileAttention : AttentionInputs<Format> {
   // if these rows do not see the segment.
   Tile find_span(const Tile& tile, int first, int64_t segment, Pages& span) const {
     const int64_t sequence = tile.sequences[first];
-    Tile part = {tile.kv_head, tile.first_query + first, 0, {}, {}, 0, 0};
+    Tile part = {tile.kv_head, tile.first_query + first, 0, {}, {}, {}, 0, 0};
     for (int r = first; r < tile.rows; ++r) {
       bool is_same = r == first || tile.sequences[r] == tile.sequences[r - 1];
       if (!is_same && !Base::share_segment(sequence, tile.sequences[r], segment)) break;
-      part.add(tile.sequences[r], tile.positions[r]);
+      part.add(tile.sequences[r], tile.positions[r], tile.last_visible[r]);
     }
     span.start = greater(segment * kSegmentTokens,
                          first_visible(part.first_position) / kPageTokens * kPageTokens);
@@ -83,10 +83,10 @@ struct TileAttention : AttentionInputs<Format> {
     alignas(64) typename Format::Weights weights[kTileRows];
     // Each stage takes all rows, so that one row's work fills the waits of another's.
     float peaks[kTileRows];
-    for (int r = 0; r < tile.rows; ++r) peaks[r] = peak(scores[r], span, tile.positions[r]);
+    for (int r = 0; r < tile.rows; ++r) peaks[r] = peak(scores[r], span, tile, r);
     for (int r = 0; r < tile.rows; ++r) {
       float scale = query_scales[tile.first_query + r];
-      softmaxes[r] = softmax(scores[r], peaks[r], scale, span, tile.positions[r]);
+      softmaxes[r] = softmax(scores[r], peaks[r], scale, span, tile, r);
     }
     Format::encode_weights(scores, tile.rows, span.count, weights);
     with_constant(tile.rows, [&]<int Rows>() {
@@ -136,8 +136,9 @@ struct TileAttention : AttentionInputs<Format> {
   // Calls `body(pages, masked)`, where `masked(page, x, otherwise)` replaces what the query cannot
   // see. That may be left from another sequence, even NaN, so it is not multiplied by zero.
   template <class Body>
-  INLINE auto with_mask(const Pages& span, int64_t position, Body body) const {
-    const int32_t low = first_visible(position) - span.start, high = position - span.start;
+  INLINE auto with_mask(const Pages& span, const Tile& tile, int row, Body body) const {
+    const int32_t low = first_visible(tile.positions[row]) - span.start;
+    const int32_t high = tile.last_visible[row] - span.start;
     if (low <= 0 && high >= kSegmentTokens - 1 && span.count == kSegmentPages) {
       return body(kSegmentPages, [](int64_t, Floats x, float) { return x; });
     }
@@ -147,8 +148,8 @@ struct TileAttention : AttentionInputs<Format> {
     });
   }
 
-  float peak(const Floats* scores, const Pages& span, int64_t position) const {
-    return with_mask(span, position, [&](auto pages, auto masked) {
+  float peak(const Floats* scores, const Pages& span, const Tile& tile, int row) const {
+    return with_mask(span, tile, row, [&](auto pages, auto masked) {
       Floats even = splat(-__builtin_inff()), odd = even;
       in_vectors<2>(0, pages, [&]<int Count>(int64_t i) {
         even = maximum(even, masked(i, scores[i], -__builtin_inff()));
@@ -159,9 +160,9 @@ struct TileAttention : AttentionInputs<Format> {
   }
 
   // Turns one query's scores into the factors of the stored values.
-  Softmax softmax(Floats* scores, float peak, float scale, const Pages& span,
-                  int64_t position) const {
-    return with_mask(span, position, [&](auto pages, auto masked) {
+  Softmax softmax(Floats* scores, float peak, float scale, const Pages& span, const Tile& tile,
+                  int row) const {
+    return with_mask(span, tile, row, [&](auto pages, auto masked) {
       Floats sums = {};
       // One page's operations wait for each other, so several pages are interleaved.
       in_vectors<kInterleavedPages>(0, pages, [&]<int Count>(int64_t first) {

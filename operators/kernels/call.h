@@ -55,7 +55,7 @@ struct Attributes {
 };
 
 struct Call {
-  static constexpr int kMaxInputs = 12;
+  static constexpr int kMaxInputs = 14;
 
   Attributes attributes;
   Tensor inputs[kMaxInputs];

@@ -3,7 +3,8 @@
 //
 // The rotary embedding turns a mean with its key. Here that turn is made in two steps, to the start
 // of the key's page and then to its place in the page, so that a segment needs few sines. What is
-// subtracted is what is added back, so the rounding of the two angles cancels.
+// subtracted is what is added back, so the rounding of the two angles cancels. For that reason
+// the mean may turn by the key's place in the pages, even where rotary_positions turn the key.
 #pragma once
 
 #include "attention_inputs.h"

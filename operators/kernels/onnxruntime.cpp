@@ -134,8 +134,9 @@ constexpr CustomOp callbacks() {
 constexpr Operator kOperators[] = {
     {callbacks(), "Linear", &Isa::linear, 3, 9,
      {kFloat, kUint8, kFloat, kFloat, kFloat, kFloat, kInt32, kInt32, kFloat}},
-    {callbacks(), "PagedAttention", &Isa::attention, 5, 11,
-     {kFloat, kUint8, kInt32, kInt32, kInt32, kFloat, kFloat, kFloat, kFloat, kFloat, kFloat}},
+    {callbacks(), "PagedAttention", &Isa::attention, 5, 14,
+     {kFloat, kUint8, kInt32, kInt32, kInt32, kFloat, kFloat, kFloat, kFloat, kFloat, kFloat,
+      kInt32, kInt32, kInt32}},
     {callbacks(), "ShortConvolution", &Isa::convolution, 6, 7,
      {kFloat, kUint8, kInt32, kInt32, kInt32, kFloat, kFloat}},
     {callbacks(), "LinearAttention", &Isa::linear_attention, 6, 8,

@@ -29,7 +29,7 @@ INTEGERS = ("bits", "norm", "gated", "out_features", "activation", "mxfp4")
 INTEGERS += ("experts_per_token", "renormalize", "sigmoid_scores", "layer", "heads", "kv_heads")
 INTEGERS += ("window", "shares_kv", "value_norm", "scale_period", "key_size", "delta_rule")
 FLOATS = ("epsilon", "scale", "clamp", "soft_cap")
-MAX_INPUTS = 12
+MAX_INPUTS = 14
 
 BACKENDS = [f"{way}-{isa}" for way in ("onnxruntime", "sanitized") for isa in supported_isas()]
 BACKENDS.append(f"threaded-{supported_isas()[0]}")

@@ -25,6 +25,8 @@ class Case:
     value_norm: int = 0
     has_sinks: bool = False
     scale_period: int = 0
+    axes: int = 0
+    image: range = range(0)  # The tokens at these positions see each other.
 
     def __post_init__(self):
         rng, width = np.random.default_rng(0), (self.heads + 2 * self.kv_heads) * self.size
@@ -39,6 +41,11 @@ class Case:
         self.position_scales = np.float32([1, 1.5, 0.5]) if self.scale_period else None
         if self.biased:
             self.add_biases(rng)
+        own = np.arange(max(self.lengths), dtype=np.int32)
+        self.last_visible = np.where(np.isin(own, self.image), self.image.stop - 1, own)
+        self.rotary_axes = np.arange(self.rotated_pairs, dtype=np.int32) % max(self.axes, 1)
+        drawn = rng.integers(0, 99, (len(own), self.axes), np.int32)
+        self.rotary_positions = drawn if self.axes else own[:, None]
 
     def add_biases(self, rng):
         """Keys get huge means, in channels that rotate and in others. Values get outliers too."""
@@ -57,6 +64,10 @@ class Case:
         rounding = self.key_means, self.value_transform
         return [self.rotary, self.gains, *rounding, self.sinks, self.position_scales]
 
+    def image_inputs(self, positions):
+        axes = [self.rotary_positions[positions], self.rotary_axes] if self.axes else [None, None]
+        return [*axes, self.last_visible[positions] if self.image else None]
+
     def as_stored(self, output):
         """Without the values' means, which would hide an error."""
         if not self.biased:
@@ -72,7 +83,9 @@ class Case:
         if self.norm:
             qk = qk / np.sqrt(np.square(qk).mean(axis=-1, keepdims=True) + 0.1) * self.gains
         if pairs := self.rotated_pairs:
-            angles = np.arange(len(qkv), dtype=np.float32)[:, None, None] * self.rotary
+            angles = (
+                np.float32(self.rotary_positions[: len(qkv), None, self.rotary_axes]) * self.rotary
+            )
             cos, sin = np.cos(angles, dtype=np.float64), np.sin(angles, dtype=np.float64)
             a, b, rest = np.split(qk, [pairs, 2 * pairs], axis=-1)
             qk = np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
@@ -83,7 +96,8 @@ class Case:
         keys, values = (x.repeat(self.heads // self.kv_heads, axis=1) for x in (keys, values))
         scores = queries.swapaxes(0, 1) @ keys.transpose(1, 2, 0) * self.size**-0.5
         distance = np.subtract.outer(range(len(qkv)), range(len(qkv)))
-        scores = np.where((distance >= 0) & (distance < (self.window or np.inf)), scores, -np.inf)
+        is_written = np.greater_equal.outer(self.last_visible[: len(qkv)], range(len(qkv)))
+        scores = np.where(is_written & (distance < (self.window or np.inf)), scores, -np.inf)
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         totals = weights.sum(axis=-1, keepdims=True)
         if self.has_sinks:
@@ -117,6 +131,8 @@ class Case:
                     table[n, : max(0, at + 1 - self.window) // PAGE_TOKENS] = -1
             starts = np.cumsum([0, *map(len, new)], dtype=np.int32)
             inputs = [np.concatenate(new), pages, starts, past, table[live], *self.constants]
+            positions = [at + np.arange(len(part)) for at, part in zip(past, new, strict=True)]
+            inputs += self.image_inputs(np.concatenate(positions))
             output = run("PagedAttention", inputs, **self.attributes(bits))
             for n, part in zip(live, np.split(output, starts[1:-1]), strict=True):
                 parts[n].append(part)
@@ -137,6 +153,8 @@ CASES = {
     "biased": Case(6, 2, 64, (290, 18), rotated_pairs=32, biased=True),
     "biased-partial-rotary": Case(2, 1, 42, (280,), rotated_pairs=9, window=40, biased=True),
     "biased-no-rotary": Case(2, 2, 16, (40,), biased=True),
+    "three-axes": Case(2, 1, 48, (40, 9), rotated_pairs=20, axes=3),
+    "image": Case(3, 1, 16, (300, 20), rotated_pairs=8, window=30, image=range(230, 270)),
     "extras": Case(
         4, 2, 24, (270, 9), 3, norm=1, gated=1, value_norm=1, has_sinks=True, scale_period=20
     ),
@@ -159,6 +177,7 @@ def test_prefill_then_drafts_then_decode(run, name, bits, tolerance):
     [
         *product(["grouped", "several-segments", "short-window", "long-window", "biased"], [8]),
         *product(["biased-partial-rotary", "extras"], [8, 16]),
+        *product(["three-axes", "image"], [8]),
     ],
 )
 def test_the_same_bits_on_every_path_for_any_chunks_and_pages(run, name, bits, monkeypatch):
@@ -166,6 +185,12 @@ def test_the_same_bits_on_every_path_for_any_chunks_and_pages(run, name, bits, m
     monkeypatch.setenv("TOKENLOOM_ISA", "portable")
     for actual, whole in zip(chunked, CASES[name].actual(run_operator, bits), strict=True):
         np.testing.assert_array_equal(actual, whole)
+
+
+def test_key_means_are_added_back_in_full_under_other_rotary_positions(run):
+    case = Case(2, 1, 48, (40,), rotated_pairs=20, biased=True, axes=3)
+    actual, expected = case.actual(run, 32)[0], case.expected(case.qkv[0])
+    np.testing.assert_allclose(case.as_stored(actual), case.as_stored(expected), atol=5e-3)
 
 
 @pytest.mark.parametrize(("heads", "rows", "length"), [(32, 1, 300), (8, 32, 40), (32, 8, 9000)])
@@ -255,6 +280,7 @@ def test_a_wrong_shape_page_or_attribute_is_an_error(run):
     case = Case(4, 2, 16, (20, 20), rotated_pairs=8, norm=1, biased=True)
     (pages, table), qkv = case.storage(8), case.qkv[0][:5]
     good = [qkv, pages, np.int32([0, 2, 5]), np.int32([18, 0]), table, *case.constants]
+    good += [np.zeros((5, 3), np.int32), np.zeros(8, np.int32), np.int32([19, 19, 0, 2, 2])]
     assert run("PagedAttention", good, **case.attributes(8)).shape == (5, 64)
     wrong_inputs = [
         (0, qkv[0], "qkv must"),
@@ -277,6 +303,12 @@ def test_a_wrong_shape_page_or_attribute_is_an_error(run):
         (8, case.value_transform[:1], "value_transform must"),
         (9, np.zeros(3, np.float32), "sinks must"),
         (10, np.ones(3, np.float32), "positive scale_period"),
+        (11, np.zeros((4, 3), np.int32), "rotary_positions must"),
+        (12, None, "rotary_positions must"),
+        (12, np.full(8, 3, np.int32), "rotary_axes must"),
+        (13, np.int32([19]), "last_visible must"),
+        (13, np.int32([20, 19, 0, 1, 2]), "later new one"),
+        (13, np.int32([18, 18, 0, 1, 2]), "later new one"),
     ]
     for index, wrong, named in wrong_inputs:
         with pytest.raises(ValueError, match=named):

@@ -39,16 +39,18 @@ struct Tensor {
 };
 
 enum Activation : int64_t { kIdentity, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kClampedSwiglu };
+enum Norm : int64_t { kNoNorm, kRmsNorm, kLayerNorm };
 
 // An attribute that a node leaves out is 0.
 struct Attributes {
   int64_t bits;   // Of a weight, or of a KV value. 32 is float.
-  int64_t norm;   // Whether to apply an RMS norm: to a row, or to each query and key head.
+  int64_t norm;   // The Norm of a row, or whether each query and key head gets an RMS norm.
   int64_t gated;  // Whether a Linear's or an attention's result is multiplied by a gate.
   // Linear and Experts
   int64_t out_features, activation, mxfp4, experts_per_token, renormalize, sigmoid_scores;
   // The operators that read other tokens
   int64_t layer, heads, kv_heads, window, shares_kv, value_norm, scale_period, key_size, delta_rule;
+  int64_t causal;
   float epsilon, scale;
   float clamp;     // The bound of kClampedSwiglu.
   float soft_cap;  // If it is not 0, a Linear's y becomes soft_cap x tanh(y / soft_cap).

@@ -109,7 +109,8 @@ struct Experts {
     call.for_each(routing.count, ceil_div(kValuesWorthATask, shape.width), [&](int64_t slot) {
       int64_t expert = routing.slots[slot].expert;
       Row row = row_of(slot);
-      stack[expert].prepare(row.values, row.norm, inputs_of(expert, slot), routing.rows_of(expert));
+      stack[expert].prepare(row.values, {0, row.norm}, inputs_of(expert, slot),
+                            routing.rows_of(expert));
     });
 
     int64_t count = 0;

@@ -169,6 +169,32 @@ INLINE float inverse_rms(const float* row, int64_t width, float epsilon) {
   return 1 / __builtin_sqrtf(lane_sum(squares) / width + epsilon);
 }
 
+// A norm turns each x of a row into (x - mean) x factor.
+struct RowNorm {
+  float mean = 0, factor = 1;
+};
+
+// The mean of `term(x)` over a row. It has two sums, so that an addition seldom waits.
+template <class Term>
+INLINE float row_mean(const float* row, int64_t width, Term term) {
+  Floats even = {}, odd = {};
+  int64_t at = 0;
+  for (; at + 2 * kLanes <= width; at += 2 * kLanes) {
+    even += term(load<Floats>(row + at)), odd += term(load<Floats>(row + at + kLanes));
+  }
+  for (; at < width; at += kLanes) {
+    even += kLaneIndex < int32_t(width - at) ? term(load_some(row + at, width - at)) : Floats{};
+  }
+  return lane_sum(even + odd) / width;
+}
+
+INLINE RowNorm row_norm(int64_t kind, const float* row, int64_t width, float epsilon) {
+  if (kind != kLayerNorm) return {0, kind == kNoNorm ? 1 : inverse_rms(row, width, epsilon)};
+  float mean = row_mean(row, width, [](Floats x) { return x; });
+  float variance = row_mean(row, width, [mean](Floats x) { return (x - mean) * (x - mean); });
+  return {mean, 1 / __builtin_sqrtf(variance + epsilon)};
+}
+
 INLINE void multiply_row(float* row, int64_t width, float factor) {
   for (int64_t at = 0; at < width; at += kLanes) {
     store_some(row + at, load_some(row + at, width - at) * factor, width - at);

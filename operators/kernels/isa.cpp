@@ -14,9 +14,16 @@ namespace {
 
 enum Feature { kAvx2 = 1, kAvxVnni = 2, kAvx512 = 4, kAvx512Vnni = 8, kDot = 16, kI8mm = 32 };
 
-#define KERNELS(name)                                                                           \
-  {#name,         name::linear,     name::attention, name::convolution, name::linear_attention, \
-   name::experts, name::add_normed, name::sample}
+#define KERNELS(name)      \
+  {#name,                  \
+   name::linear,           \
+   name::attention,        \
+   name::packed_attention, \
+   name::convolution,      \
+   name::linear_attention, \
+   name::experts,          \
+   name::add_normed,       \
+   name::sample}
 constexpr struct {
   Isa isa;
   int needs;

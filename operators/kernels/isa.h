@@ -7,6 +7,7 @@
   namespace name {                     \
   Error linear(const Call&);           \
   Error attention(const Call&);        \
+  Error packed_attention(const Call&); \
   Error convolution(const Call&);      \
   Error linear_attention(const Call&); \
   Error experts(const Call&);          \
@@ -24,7 +25,8 @@ DECLARE_KERNELS(portable)
 
 struct Isa {
   const char* name;
-  Kernel linear, attention, convolution, linear_attention, experts, add_normed, sample;
+  Kernel linear, attention, packed_attention, convolution, linear_attention, experts, add_normed,
+      sample;
 };
 
 // Those that this CPU can run, fastest first. Null after the last.

@@ -6,4 +6,5 @@
 #include "experts.cpp"
 #include "linear.cpp"
 #include "linear_attention.cpp"
+#include "packed_attention.cpp"
 #include "sample.cpp"

@@ -41,6 +41,17 @@ struct PageHead {
     Value* to = values() + token / kPack * kPack * channels + token % kPack;
     for (int64_t c = 0, end = channels; c < end; ++c) store(to + c * kPack, value[c]);
   }
+
+  // The same in whole vectors, for a page that began as zeros and that only this thread writes.
+  INLINE void write_value_over_zeros(int token, const Value* value, float scale) const {
+    if constexpr (kPack == 1) return write_value(token, value, scale);
+    store(value_scales() + token * sizeof(float), scale);
+    Value* to = values() + token / kPack * kPack * channels;
+    for (int64_t c = 0; c < channels; c += kLanes) {
+      Bits widened = Bits(__builtin_convertvector(load<Bytes16>(value + c), Ints)) & 0xff;
+      store(to + c * kPack, load<Bits>(to + c * kPack) | widened << token % kPack * 8);
+    }
+  }
 };
 
 // The pages of one segment that some query of a tile sees.

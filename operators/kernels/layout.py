@@ -16,6 +16,7 @@ INT8_HALF_LENGTH = 202.5  # Before rounding, no half of a part is longer; see by
 MAX_KEY_SIZE = 256  # Of a LinearAttention operator.
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "sigmoid": 5}
 ACTIVATIONS["clamped_swiglu"] = 6
+NO_NORM, RMS_NORM, LAYER_NORM = range(3)
 
 
 def padded(array: np.ndarray, *multiples: int) -> np.ndarray:

@@ -4,6 +4,7 @@
 //   weights, bias, scales, transform: see matrix.h
 //   residual   float [rows, outputs] or [rows, 1]; optional
 //   row_adapters, table, weights: see adapters.h; optional
+//   bounds     float [2]: the least and the most of what the activation gets; optional
 
 #include "adapters.h"
 #include "isa.h"
@@ -17,7 +18,7 @@ template <class Format>
 struct Linear {
   const Call& call;
   const Attributes& options = call.attributes;
-  const Tensor &x = call.inputs[0], &residual = call.inputs[5];
+  const Tensor &x = call.inputs[0], &residual = call.inputs[5], &bounds = call.inputs[9];
   const int64_t rows = x.shape[0], width = x.shape[1], outputs = options.out_features;
   const Matrix<Format> matrix = {
       {width, outputs, options.activation, options.gated != 0, options.clamp, options.soft_cap},
@@ -33,7 +34,18 @@ struct Linear {
     if (residual.present() && !residual.has_shape(rows, outputs) && !residual.has_shape(rows, 1)) {
       return "Linear: residual must be [rows, outputs] or [rows, 1]";
     }
+    if (bounds.present() && !bounds.has_shape(2)) return "Linear: bounds must be [2]";
+    if (options.norm == kLayerNorm && call.inputs[6].present()) {
+      return "Linear: adapters must not follow a layer norm";
+    }
     return nullptr;
+  }
+
+  void keep_in_bounds(PanelRow* sums, int64_t count) const {
+    const Floats least = splat(bounds.row(0)[0]), most = splat(bounds.row(0)[1]);
+    for (int64_t r = 0; r < count; ++r) {
+      for (Floats& sum : sums[r]) sum = minimum(most, maximum(least, sum));
+    }
   }
 
   Error run() const {
@@ -57,11 +69,12 @@ struct Linear {
     if (!y || !inputs.data) return kOutOfMemory;
 
     call.for_each(rows, ceil_div(kInputsWorthATask, width), [&](int64_t row) {
-      float norm = options.norm ? inverse_rms(x.row(row), width, options.epsilon) : 1;
+      RowNorm norm = row_norm(options.norm, x.row(row), width, options.epsilon);
       matrix.prepare(x.row(row), norm, &inputs[row], rows);
     });
     auto finish = [&](PanelRow* sums, int64_t first, int64_t count, int64_t panel) {
       if (reduced) adapters.expand(reduced, rank_vectors, first, count, panel, sums);
+      if (bounds.present()) keep_in_bounds(sums, count);
       matrix.write(sums, count, panel, y + first * outputs,
                    residual.present() ? residual.row(first) : nullptr, residual.shape[1]);
     };

@@ -77,9 +77,9 @@ struct Matrix : MatrixOptions {
     return round_up(ceil_div(rows, greater(bands, least_bands)), kTileRows);
   }
 
-  // Encodes one row, times `norm`. Its groups lie `stride` apart, so that the rows of a tile are
+  // Encodes one row, after `norm`. Its groups lie `stride` apart, so that the rows of a tile are
   // neighbours.
-  void prepare(const float* from, float norm, Inputs* inputs, int64_t stride) const {
+  void prepare(const float* from, RowNorm norm, Inputs* inputs, int64_t stride) const {
     const float* means = static_cast<const float*>(transform.data);
     for (int64_t group = 0; group < groups; ++group) {
       // With a constant size, the group stays in registers.
@@ -90,11 +90,12 @@ struct Matrix : MatrixOptions {
         if (filled >= kCount * kLanes) {
           memcpy(values, from + start, sizeof values);
         } else {
-          float padded[kCount * kLanes] = {};
+          float padded[kCount * kLanes];
+          for (float& value : padded) value = norm.mean;
           memcpy(values, memcpy(padded, from + start, filled * sizeof(float)), sizeof values);
         }
         UNROLL for (int i = 0; i < kCount; ++i) {
-          values[i] *= norm;
+          values[i] = (values[i] - norm.mean) * norm.factor;
           if constexpr (kIsQuantized) {
             const float* mean = means + start + i * kLanes;
             values[i] =

@@ -46,7 +46,7 @@ Attributes read_attributes(const Api* api, Handle info) {
   READ(int64, experts_per_token), READ(int64, renormalize), READ(int64, sigmoid_scores);
   READ(int64, layer), READ(int64, heads), READ(int64, kv_heads), READ(int64, window);
   READ(int64, shares_kv), READ(int64, value_norm), READ(int64, scale_period);
-  READ(int64, key_size), READ(int64, delta_rule);
+  READ(int64, key_size), READ(int64, delta_rule), READ(int64, causal);
   READ(float, epsilon), READ(float, scale), READ(float, clamp), READ(float, soft_cap);
   return attributes;
 }
@@ -132,11 +132,13 @@ constexpr CustomOp callbacks() {
 
 // clang-format off
 constexpr Operator kOperators[] = {
-    {callbacks(), "Linear", &Isa::linear, 3, 9,
-     {kFloat, kUint8, kFloat, kFloat, kFloat, kFloat, kInt32, kInt32, kFloat}},
+    {callbacks(), "Linear", &Isa::linear, 3, 10,
+     {kFloat, kUint8, kFloat, kFloat, kFloat, kFloat, kInt32, kInt32, kFloat, kFloat}},
     {callbacks(), "PagedAttention", &Isa::attention, 5, 14,
      {kFloat, kUint8, kInt32, kInt32, kInt32, kFloat, kFloat, kFloat, kFloat, kFloat, kFloat,
       kInt32, kInt32, kInt32}},
+    {callbacks(), "PackedAttention", &Isa::packed_attention, 2, 7,
+     {kFloat, kInt32, kInt32, kFloat, kFloat, kFloat, kFloat}},
     {callbacks(), "ShortConvolution", &Isa::convolution, 6, 7,
      {kFloat, kUint8, kInt32, kInt32, kInt32, kFloat, kFloat}},
     {callbacks(), "LinearAttention", &Isa::linear_attention, 6, 8,
@@ -144,7 +146,7 @@ constexpr Operator kOperators[] = {
     {callbacks(), "Experts", &Isa::experts, 2, 12,
      {kFloat, kFloat, kFloat, kUint8, kFloat, kFloat, kFloat, kUint8, kFloat, kFloat, kFloat,
       kFloat}},
-    {callbacks(), "AddNormed", &Isa::add_normed, 2, 3, {kFloat, kFloat, kFloat}},
+    {callbacks(), "AddNormed", &Isa::add_normed, 2, 4, {kFloat, kFloat, kFloat, kFloat}},
     {callbacks(), "Sample", &Isa::sample, 5, 5, {kFloat, kInt32, kFloat, kFloat, kUint8}},
 };
 // clang-format on

@@ -46,9 +46,7 @@ class MatrixWriter:
             "activation": layout.ACTIVATIONS[activation],
             "gated": int(gate is not None),
         }
-        if gate:
-            weight = layout.interleave(gate.weight, linear.weight)
-            linear = Linear(weight, layout.interleave(gate.bias_or_zeros(), linear.bias_or_zeros()))
+        linear = with_gate(gate, linear)
 
         def run(matrix: PackedMatrix, bits: int, rows: slice) -> Floats:
             inputs = [x.samples[rows], *matrix, residual.samples[rows] if residual else None]
@@ -69,6 +67,14 @@ class MatrixWriter:
         names = [x.name, *map(self.graph.constant, matrix), residual.name if residual else ""]
         name = self.graph.op("Linear", *names, name=part, domain=DOMAIN, bits=bits, **attributes)
         return Value(name, samples)
+
+
+def with_gate(gate: Linear | None, up: Linear) -> Linear:
+    """The one matrix of a gated Linear operator."""
+    if not gate:
+        return up
+    weight = layout.interleave(gate.weight, up.weight)
+    return Linear(weight, layout.interleave(gate.bias_or_zeros(), up.bias_or_zeros()))
 
 
 def _needs_8_bits(calibration: Calibration, x: Value, y: Floats, residual: Value | None) -> bool:

@@ -28,6 +28,7 @@ FOR_ARM = [*ZIG, "-target", "aarch64-linux-musl", "-O2", "-g0", "-nostdlib++"]
 INTEGERS = ("bits", "norm", "gated", "out_features", "activation", "mxfp4")
 INTEGERS += ("experts_per_token", "renormalize", "sigmoid_scores", "layer", "heads", "kv_heads")
 INTEGERS += ("window", "shares_kv", "value_norm", "scale_period", "key_size", "delta_rule")
+INTEGERS += ("causal",)
 FLOATS = ("epsilon", "scale", "clamp", "soft_cap")
 MAX_INPUTS = 14
 

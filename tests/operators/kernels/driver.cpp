@@ -56,6 +56,7 @@ Kernel kernel_named(const char* name) {
   if (strcmp(name, "Linear") == 0) return isa.linear;
   if (strcmp(name, "ShortConvolution") == 0) return isa.convolution;
   if (strcmp(name, "LinearAttention") == 0) return isa.linear_attention;
+  if (strcmp(name, "PackedAttention") == 0) return isa.packed_attention;
   if (strcmp(name, "Experts") == 0) return isa.experts;
   if (strcmp(name, "Sample") == 0) return isa.sample;
   return strcmp(name, "AddNormed") == 0 ? isa.add_normed : isa.attention;

@@ -26,3 +26,11 @@ def test_a_wrong_shape_is_an_error(run):
     for name, inputs in wrong.items():
         with pytest.raises(ValueError, match=f"{name} must"):
             run("AddNormed", inputs)
+
+
+def test_a_layer_norm_takes_off_the_mean_and_adds_a_shift(run):
+    actual = run("AddNormed", [X + 50, GAIN, None, RESIDUAL[0]], norm=2, epsilon=0.1, scale=1.0)
+    normed = (X - X.mean(axis=1, keepdims=True)) / np.sqrt(X.var(axis=1, keepdims=True) + 0.1)
+    np.testing.assert_allclose(actual, normed * GAIN + RESIDUAL[0], atol=5e-5)
+    with pytest.raises(ValueError, match="shift must"):
+        run("AddNormed", [X, GAIN, None, GAIN[1:]])

@@ -221,3 +221,14 @@ def test_a_soft_cap_follows_the_residual(run):
     inputs = [x, *pack_float32(Linear(np.float32([[1], [0.01]]))), x * 0 + 5]
     actual = run("Linear", inputs, bits=32, out_features=2, soft_cap=30.0)
     np.testing.assert_allclose(actual, 30 * np.tanh((x * [1, 0.01] + 5) / 30), atol=2e-5)
+
+
+@pytest.mark.parametrize(("bits", "tolerance"), [(32, 1e-5), (8, 0.05)])
+def test_a_layer_norm_and_bounds_come_before_the_activation(run, bits, tolerance):
+    x, linear = normal(19, 300) + 9, Linear(normal(40, 300) / 17, normal(40))
+    normed = (x - x.mean(axis=1, keepdims=True)) / np.sqrt(x.var(axis=1, keepdims=True) + 0.1)
+    matrix = pack_float32(linear) if bits == 32 else quantize(linear, normed, bits)
+    inputs = [x, *matrix, *[None] * 4, np.float32([-1, 1.5])]
+    options = {"out_features": 40, "norm": layout.LAYER_NORM, "epsilon": 0.1, "activation": 1}
+    expected = ACTIVATIONS["silu"]((normed @ linear.weight.T + linear.bias).clip(-1, 1.5))
+    assert_close(run("Linear", inputs, bits=bits, **options), expected, tolerance)

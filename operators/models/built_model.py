@@ -11,6 +11,7 @@ from operators.models.block_stores import ArrayBlocks
 from operators.models.info import ADAPTERS_FILE, Adapters, BuiltGraph
 from operators.models.model import Segment
 from operators.models.transformer import Floats
+from operators.models.vision.feeds import ImageFeeds
 
 
 class BuiltModel:
@@ -24,6 +25,7 @@ class BuiltModel:
         if graph.long_positions:
             is_long = graph.max_positions == graph.long_positions
             self._fixed_feeds["is_long"] = np.array(is_long, np.int32)
+        self._image_feeds = ImageFeeds(graph.images) if graph.images else None
         self._adapters = list(adapters.digests.values()) if adapters else []
         if adapters:
             weights = np.memmap(adapters.folder / ADAPTERS_FILE, np.float32, "r")
@@ -32,7 +34,7 @@ class BuiltModel:
     def forward(self, segments: Sequence[Segment]) -> list[Floats]:
         starts = [0, *accumulate(len(segment.tokens) for segment in segments)]
         positions, logit_rows, adapters = list[int](), list[int](), list[int]()
-        for (table, tokens, num_logits, adapter), end in zip(segments, starts[1:], strict=True):
+        for (table, tokens, num_logits, adapter, _), end in zip(segments, starts[1:], strict=True):
             adapters += [self._index_of(adapter) if adapter else -1] * len(tokens)
             positions += range(table.length, table.length + len(tokens))
             logit_rows += range(end - num_logits, end)
@@ -47,7 +49,12 @@ class BuiltModel:
         }
         if self._adapters:
             lists["token_adapters"] = adapters
-        feeds = {name: np.array(values, np.int32) for name, values in lists.items()}
+        feeds: dict[str, np.ndarray] = {}
+        if self._image_feeds:
+            feeds = self._image_feeds(segments, lists["input_ids"], positions)
+        elif any(segment.images for segment in segments):
+            raise ValueError("this model does not read images")
+        feeds |= {name: np.array(values, np.int32) for name, values in lists.items()}
         for number, group in enumerate(self._groups):
             feeds |= (_state_feeds if group.is_recurrent else _page_feeds)(number, segments)
         [logits] = self._session.run(None, feeds | self._fixed_feeds)

@@ -8,6 +8,8 @@ from typing import Any, Literal
 from operators.kernels.library import chosen_isa
 from operators.models.cache import Entry
 from operators.models.onnx.facts import UserGraph
+from operators.models.transformer import ImageInputs
+from operators.models.vision.facts import Vision
 from scheduler.cache.layers import CacheLayout, FullAttention, LayerGroup, Recurrent, SlidingWindow
 from scheduler.cache.prefixes import PAGE_TOKENS
 
@@ -54,6 +56,7 @@ class BuiltGraph:
     # The parts that needed more bits than the form gives them to pass the check, with their bits.
     promoted: Mapping[str, int] = field(default_factory=dict)
     has_experts: bool = False
+    images: ImageInputs | None = None
 
     @property
     def cache_layout(self) -> CacheLayout:
@@ -64,6 +67,7 @@ class BuiltGraph:
 class Adapters:
     folder: Path  # It holds their weights, and the graph that reads them.
     digests: Mapping[str, str]  # Of each one's content, by name and in the graph's order.
+    change_the_tower: Sequence[str] = ()  # The names of those that also have a part for it.
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,8 @@ class PreparedModel:
     # By the name of an adapter that was saved with its own chat template, or its own end token.
     adapter_templates: Mapping[str, str] = field(default_factory=dict)
     adapter_end_ids: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    vision: Vision | None = None
+    vision_problem: str | None = None  # Why a checkpoint that has a tower has no `vision`.
     # The cache keeps these for as long as this object lives.
     entries: list[Entry] = field(default_factory=list, compare=False)
 
@@ -91,6 +97,25 @@ class PreparedModel:
             return self
         fingerprint, longest = f"{graph.fingerprint}-long", graph.long_positions
         return replace(self, graph=replace(graph, fingerprint=fingerprint, max_positions=longest))
+
+    def for_image_tokens(self, most: int | None) -> "PreparedModel":
+        """It shrinks larger images to `most` embeddings, or else as far as the model allows."""
+        if not self.vision or not most or most >= self.vision.processor.most_embeddings:
+            return self
+        vision = replace(self.vision, processor=self.vision.processor.within(most))
+        graph = replace(self.graph, fingerprint=f"{self.graph.fingerprint}-{most}")
+        return replace(self, vision=vision, graph=graph)
+
+    def why_no_images(self, adapter: str = OWN_ADAPTER) -> str | None:
+        """Why a request for the adapter of this name cannot have images. None if it can."""
+        if not self.vision:
+            return self.vision_problem or "the model reads only text"
+        if self.adapters and adapter in self.adapters.change_the_tower:
+            return (
+                "the adapter also changes the image tower, which all adapters share; "
+                "serve it alone, as the model of an endpoint"
+            )
+        return None
 
     @property
     def suppressed_ids(self) -> list[int]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from operators.models.transformer import Floats
+from operators.models.vision.layout import PlacedImage
 from scheduler.engine.pool import BlockStore
 from scheduler.engine.tables import BlockTable
 
@@ -15,6 +16,9 @@ class Segment(NamedTuple):
     tokens: Sequence[int]
     num_logits: int = 1  # For this many of the last tokens.
     adapter: str | None = None  # The digest of its content.
+    # All images of the sequence, since earlier ones may move these tokens' positions. The ids of
+    # the tokens that take embeddings are not read.
+    images: Sequence[PlacedImage] = ()
 
 
 class LanguageModel(Protocol):

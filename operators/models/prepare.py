@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,10 @@ from operators.models.info import (
     PreparedModel,
 )
 from operators.models.inputs import Inputs
+from operators.models.multimodal import IMAGE_PROCESSOR_FILES, has_towers
 from operators.models.onnx.facts import UserGraph
 from operators.models.onnx.files import ModelFiles, find_decoder, graph_inputs, served_files
+from operators.models.pins import pinned
 from operators.models.source import locate, optional_json, pin, read_json
 from operators.models.tokenizer import (
     TOKENIZER_FILES,
@@ -29,6 +31,7 @@ from operators.models.tokenizer import (
     tokenizer_size,
     warn_of_extra_tokens,
 )
+from operators.models.vision.facts import Vision
 from operators.models.weights.files import checkpoint_inputs
 
 logger = logging.getLogger("tokenloom")
@@ -59,33 +62,56 @@ def _prepare_built_graph(model: str, precision: Precision, adapter: Path | None)
     source = locate(model)
 
     def build(folder: Path) -> None:
-        # Most starts find the model in the cache, and need not import the builder.
-        from operators.models.adapters.merged import MergedCheckpoint
-        from operators.models.build.builder import build_graph
-        from operators.models.build.calibration import sample_chat
-        from operators.models.build.size import Size
-        from operators.models.families import read_transformer
-
         logger.info(
             "Building the %s graph of %s; later starts reuse it", precision, adapter or model
         )
-        merged = MergedCheckpoint(source, adapter) if adapter else None
-        transformer, checkpoint = read_transformer(source, merged)
-        tokenizer, config = _tokenizer_of(source, adapter), read_json(source / "config.json")
-        size, chat = Size.of(source, checkpoint.vocab_size), sample_chat(tokenizer)
-        graph = build_graph(transformer, size, precision, tokenizer.encode, folder, chat)
-        checkpoint.refuse_unused()
-        tokenizer.chat_template = tokenizer.chat_template or _processor_template(source)
-        has_own = adapter is not None and (adapter / _GENERATION_CONFIG).exists()
-        _save(folder, graph, tokenizer, adapter if adapter and has_own else source, config)
+        _build(folder, source, precision, adapter)
 
     inputs = [checkpoint_inputs(source), Inputs(source, (*_SIDE_FILES, *_PROCESSOR_FILES))]
+    inputs += [Inputs(source, IMAGE_PROCESSOR_FILES)] if _has_towers(source) else []
     inputs += [adapter_inputs(adapter), Inputs(adapter, _SIDE_FILES)] if adapter else []
     entry = cached_build(adapter or source, [precision], build, precision, BUILDER_VERSION, inputs)
     facts = read_json(entry / _FACTS_FILE)
     graph = TypeAdapter(BuiltGraph).validate_python(facts["graph"])
     warn_of_extra_tokens(adapter or source, facts["tokenizer_size"], graph.vocab_size)
-    return _prepared(entry, source, graph, facts)
+    vision = TypeAdapter(Vision).validate_python(facts["vision"]) if facts.get("vision") else None
+    prepared = _prepared(entry, source, graph, facts)
+    return replace(prepared, vision=vision, vision_problem=facts.get("vision_problem"))
+
+
+@pinned
+def _has_towers(source: Path) -> bool:
+    return has_towers(optional_json(source / "config.json"))
+
+
+def _build(folder: Path, source: Path, precision: Precision, adapter: Path | None) -> None:
+    # Most starts find the model in the cache, and need not import the builder.
+    from operators.models.adapters.merged import MergedCheckpoint
+    from operators.models.build.builder import build_graph
+    from operators.models.build.calibration import sample_chat
+    from operators.models.build.size import Size
+    from operators.models.families import read_transformer
+    from operators.models.vision.build import BuiltTower, build_tower
+    from operators.models.weights.checkpoint import Checkpoint
+
+    def open_checkpoint() -> Checkpoint:
+        return MergedCheckpoint(source, adapter) if adapter else Checkpoint(source)
+
+    config = read_json(source / "config.json")
+    transformer, checkpoint = read_transformer(source, open_checkpoint() if adapter else None)
+    tokenizer, size = _tokenizer_of(source, adapter), Size.of(source, checkpoint.vocab_size)
+    tower = BuiltTower()
+    if has_towers(config):
+        tower = build_tower(source, open_checkpoint(), precision, tokenizer, folder)
+    transformer, chat = replace(transformer, images=tower.decoder_inputs), sample_chat(tokenizer)
+    graph = build_graph(transformer, size, precision, tokenizer.encode, folder, chat, tower.samples)
+    checkpoint.refuse_unused()
+    if tower.vision:  # The KV of an image depends on the tower too.
+        graph = replace(graph, fingerprint=f"{graph.fingerprint}-{tower.vision.fingerprint}")
+    tokenizer.chat_template = tokenizer.chat_template or _processor_template(source)
+    has_own = adapter is not None and (adapter / _GENERATION_CONFIG).exists()
+    more = {"vision": tower.vision and asdict(tower.vision), "vision_problem": tower.problem}
+    _save(folder, graph, tokenizer, adapter if adapter and has_own else source, config, **more)
 
 
 def _tokenizer_of(source: Path, adapter: Path | None) -> Any:
@@ -160,6 +186,7 @@ def _save(
     tokenizer: Any,
     source: Path,
     config: dict[str, Any],
+    **more_facts: object,
 ) -> None:
     tokenizer.save_pretrained(folder / TOKENIZER_FOLDER)
     generation_config = optional_json(source / _GENERATION_CONFIG)
@@ -172,7 +199,7 @@ def _save(
             t for t in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if t is not None
         ),
     }
-    (folder / _FACTS_FILE).write_text(json.dumps(facts, indent=2, default=str))
+    (folder / _FACTS_FILE).write_text(json.dumps(facts | more_facts, indent=2, default=str))
 
 
 def _end_ids(

@@ -229,6 +229,17 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class ImageInputs:
+    """How a decoder takes the embeddings of a tower."""
+
+    size: int
+    filler_id: int = 0  # An image's tokens have this one's embedding for each layer.
+    # M-RoPE: for each rotated pair, which of a token's three positions turns it.
+    rotary_axes: tuple[int, ...] = ()
+    is_bidirectional: bool = False  # In layers with a window, an image's tokens see each other.
+
+
+@dataclass(frozen=True)
 class Transformer:
     # These read a part when it is needed, so that a build never holds the whole model.
     embedding: Callable[[slice], Floats]  # [these tokens, hidden]
@@ -245,3 +256,5 @@ class Transformer:
     sharing_layers: int = 0  # So many at the end read the KV of earlier ones. No others do.
     layer_embeddings: LayerEmbeddings | None = None
     logit_cap: float | None = None  # The logits become cap x tanh(logits / cap).
+    stream_divisor: float = 1.0  # The residual stream is the checkpoint's, divided by this.
+    images: ImageInputs | None = None

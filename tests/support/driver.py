@@ -6,6 +6,7 @@ from operators.generation.engine.loading import load_models
 from operators.machine.cpus import Threads
 from operators.models.direct import DirectModel
 from operators.models.model import Segment
+from operators.models.vision.layout import run_cut_at
 
 
 class Driver:
@@ -29,6 +30,15 @@ class Driver:
         tables, size = self.tables(1), size or len(tokens)
         chunks = [tokens[start : start + size] for start in range(0, len(tokens), size)]
         return np.concatenate([self.forward(tables, [chunk], [adapter])[0] for chunk in chunks])
+
+    def with_images(self, tokens, images, size=None):
+        """All logits of a prompt, in chunks of about this size."""
+        [table], logits = self.tables(1), []
+        while table.length < len(tokens):
+            end = min(len(tokens), table.length + (size or len(tokens)))
+            chunk = tokens[table.length : run.stop if (run := run_cut_at(images, end)) else end]
+            logits += self.direct.forward([Segment(table, chunk, len(chunk), images=images)])
+        return np.concatenate(logits)
 
     def moved(self, table, transport=lambda contents: contents):
         """The same KV in other blocks, as after a handoff."""

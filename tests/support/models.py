@@ -29,6 +29,7 @@ _IMAGE_OPTIONS = {
     "gemma3": {"vision_config": _TOWER | _PATCHES, "mm_tokens_per_image": 4},
     "gemma4": {"vision_config": _GEMMA_TOWER},
     "gemma4_unified": {"vision_config": {"mm_embed_dim": 8, "output_proj_dims": 8}},
+    "idefics3": {"vision_config": _TOWER | _PATCHES},
     "mistral3": {"vision_config": _TOWER | _PATCHES | {"model_type": "pixtral", "head_dim": 8}},
     "qwen3_5": _QWEN_IMAGES,
     "qwen3_5_moe": _QWEN_IMAGES,
@@ -74,8 +75,17 @@ def sentencepiece_tokenizer():
 
 
 def save_tiny_model(
-    folder, model_type="llama", /, *, tokenizer=None, dtype=torch.float32, shard="1GB", **options
+    folder,
+    model_type="llama",
+    /,
+    *,
+    tokenizer=None,
+    dtype=torch.float32,
+    shard="1GB",
+    towers=None,
+    **options,
 ):
+    """In a model with towers, `options` are the text model's, and `towers` has all others."""
     sizes = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 64,
@@ -91,7 +101,7 @@ def save_tiny_model(
     options = copy.deepcopy(sizes | options)  # transformers edits nested options in place.
     if model_type in _IMAGE_OPTIONS:
         outer = {"text_config": options, "initializer_range": options["initializer_range"]}
-        options = outer | copy.deepcopy(_IMAGE_OPTIONS[model_type])
+        options = outer | copy.deepcopy(towers or _IMAGE_OPTIONS[model_type])
     torch.manual_seed(0)
     model = _auto_class(model_type).from_config(AutoConfig.for_model(model_type, **options))
     with torch.no_grad():
@@ -116,6 +126,12 @@ def _give_trained_values(model):
             tensor.uniform_(0.3, 0.9)
         elif name.endswith(("expert_bias", "_proj_bias")):
             tensor.normal_(0, 0.1)
+        elif name.endswith(("put_min", "put_max")):  # These bounds cut some of the values.
+            tensor.uniform_(1.5, 2.5).mul_(1 if name.endswith("max") else -1)
+        elif name.endswith(("position_embedding_table", "std_bias")):
+            tensor.normal_(0, 0.5)
+        elif name.endswith("std_scale"):
+            tensor.uniform_(0.5, 2)
         elif name.endswith("sinks"):
             tensor.normal_(1, 2)
         elif name.endswith("k_norm.weight") and "gemma4" in model.config.model_type:

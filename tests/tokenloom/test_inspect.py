@@ -4,11 +4,14 @@ import json
 import sys
 
 import pytest
+from safetensors.numpy import load_file
 
 from operators.generation.settings import GenerationSettings
 from operators.models.info import WEIGHTS_FILE
+from operators.models.multimodal import TOWER_PREFIXES
 from tests.operators.models.test_building import LARGER
 from tests.operators.models.test_families import edit_config, save_variant
+from tests.support.vision_models import FAMILIES, save_tiny_vision_model
 from tests.tokenloom.test_cli import run
 
 GEMMA_E2B = {
@@ -42,6 +45,23 @@ def test_its_figures_are_those_of_a_real_build(tmp_path, variant):
         assert needs["kv_cache_memory"] == settings.limits_for(built).kv_held(window)
         weights = (built.folder / WEIGHTS_FILE).stat().st_size
         assert weights == pytest.approx(needs["graph_bytes"] - 32e6, rel=0.4)
+
+
+@pytest.mark.parametrize(("family", "tokens"), zip(FAMILIES, [90, 100, 70], strict=True))
+def test_it_knows_the_tower_from_the_configs(tmp_path, family, tokens):
+    seeing = inspected(save_tiny_vision_model(tmp_path, family))
+    tensors = load_file(tmp_path / "model.safetensors")
+    weights = sum(t.size for name, t in tensors.items() if name.startswith(TOWER_PREFIXES))
+    assert seeing["images"]["tower_weights"] == pytest.approx(weights, rel=0.03)
+    assert f"up to {tokens} tokens each" in run("inspect", str(tmp_path)).stdout
+
+    for path in tmp_path.glob("*processor_config.json"):
+        path.unlink()
+    blind = inspected(tmp_path)
+    assert blind["can_be_served"]
+    assert "no preprocessor_config.json" in blind["images"]["problem"]
+    with_tower, without = (facts["needs"]["float32"]["graph_bytes"] for facts in (seeing, blind))
+    assert with_tower - without == 4 * seeing["images"]["tower_weights"]
 
 
 def test_a_hub_model_is_inspected_without_its_weights(hub, tmp_path):

@@ -125,6 +125,7 @@ def _describe(facts: dict[str, Any]) -> str:
     rows += [
         ("Weights", f"{facts['weights'] / 1e6:,.0f} million"),
         ("The model's context", f"{facts['max_positions']:,} tokens"),
+        ("Images", _describe_images(facts["images"])),
         ("Available memory", in_bytes(facts["available_memory_bytes"])),
         ("Free disk", in_bytes(facts["free_disk_bytes"])),
     ]
@@ -135,3 +136,10 @@ def _describe(facts: dict[str, Any]) -> str:
     megabytes = (-(-own["kv_cache_memory"] // 10**6) for own in each)
     needs.append(("kv_cache_memory for that", *(f"{n}MB" if n else "-" for n in megabytes)))
     return "\n\n".join([*lines, table(rows), table(needs)])
+
+
+def _describe_images(images: dict[str, Any] | None) -> str:
+    if not images or images["problem"]:
+        return f"no: {images['problem']}" if images else "no"
+    weights, tokens = images["tower_weights"] / 1e6, images["most_tokens"]
+    return f"up to {tokens:,} tokens each, from a tower of {weights:,.0f} million weights"

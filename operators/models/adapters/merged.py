@@ -65,6 +65,10 @@ class MergedCheckpoint(Checkpoint):
         super().ignore(*prefixes)
         self._adapter.ignore(*prefixes)
 
+    def keep_only(self, *prefixes: str) -> None:
+        super().keep_only(*prefixes)
+        self._adapter.keep_only(*prefixes)
+
     def refuse_unused(self) -> None:
         self._used.update(self._in_base.values())  # The adapter may have replaced them.
         super().refuse_unused()

@@ -129,8 +129,10 @@ def no_adapter_weights(adapter: Path | str) -> ModelLoadError:
 def adapter_to_merge(folders: Mapping[str, Path]) -> Path | None:
     """The adapter that is the model, if it cannot run over the unchanged build of its base."""
     own = folders.get(OWN_ADAPTER)
-    if own is None or _changes_only_projections(own):
+    if own is None:
         return None
+    if _changes_only_projections(own):
+        return own if len(folders) == 1 and _changes_the_tower(own) else None
     if others := sorted(folders.keys() - {OWN_ADAPTER}):
         raise ModelLoadError(
             f"the adapter in {own} changes more than projections, so the adapter {others[0]!r} "
@@ -142,6 +144,11 @@ def adapter_to_merge(folders: Mapping[str, Path]) -> Path | None:
 @pinned
 def _changes_only_projections(folder: Path) -> bool:
     return AdapterWeights(folder).changes_only_projections
+
+
+@pinned
+def _changes_the_tower(folder: Path) -> bool:
+    return AdapterWeights(folder).changes_the_tower
 
 
 def adapter_inputs(folder: Path) -> Inputs:
@@ -188,7 +195,8 @@ def with_adapters(base: PreparedModel, folders: Mapping[str, Path]) -> PreparedM
     digests = read_json(entry / _DIGESTS_FILE)
     of_all = hashlib.blake2b(" ".join(sorted(digests.values())).encode(), digest_size=4).hexdigest()
     graph = replace(base.graph, fingerprint=f"{base.graph.fingerprint}-{of_all}")
-    adapters = Adapters(entry.folder, digests)
+    of_tower = [name for name, folder in folders.items() if _changes_the_tower(folder)]
+    adapters = Adapters(entry.folder, digests, of_tower)
     return replace(base, graph=graph, adapters=adapters, entries=[*base.entries, entry])
 
 

@@ -17,7 +17,7 @@ from operators.models.weights.low_rank import LowRank
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 EMBEDDINGS, HEAD = ("embed_tokens", "wte"), "lm_head"
 # A checkpoint and the module that it is loaded into can nest the same layers differently.
-_ROOTS = re.compile(r"^((base_model|model|language_model|transformer)\.)*")
+_ROOTS = re.compile(r"^((base_model|model|language_model|text_model|transformer)\.)*")
 # peft adds these to the names of a module that it wraps, and some trainers save them.
 _PEFT_PARTS = re.compile(r"\.(default|modules_to_save|token_adapter)(?=\.|$)")
 _OF_A_PROJECTION = re.compile(
@@ -54,6 +54,16 @@ class AdapterWeights:
         towers = tuple(map(plain_name, TOWER_PREFIXES))
         for_text = (name for name in self._stored_name if not name.startswith(towers))
         return is_lora and all(map(_OF_A_PROJECTION.search, for_text))
+
+    @property
+    def changes_the_tower(self) -> bool:
+        """Training on text alone leaves LoRA's second matrices in a tower at zero."""
+        towers = tuple(map(plain_name, TOWER_PREFIXES))
+        return any(
+            not name.endswith(UP) or self._floats(stored).any()
+            for name, stored in self._stored_name.items()
+            if name.startswith(towers) and not name.endswith(DOWN) and "audio" not in name
+        )
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._shapes[self._stored_name[plain_name(name)]]
@@ -96,6 +106,10 @@ class AdapterWeights:
     def ignore(self, *prefixes: str) -> None:
         ignored = tuple(map(plain_name, prefixes))
         self.unread = {name for name in self.unread if not name.startswith(ignored)}
+
+    def keep_only(self, *prefixes: str) -> None:
+        kept = tuple(map(plain_name, prefixes))
+        self.unread = {name for name in self.unread if name.startswith(kept)}
 
     def digest(self) -> str:
         """A digest of all that decides its output, which saving it again does not change."""

@@ -43,6 +43,10 @@ class AttentionWriter:
         self._part: Part | None = None
         if model.long_positions:
             graph.input("is_long", np.int32, 0)
+        if model.images and model.images.rotary_axes:
+            graph.input("rotary_positions", np.int32, 2)
+        if model.images and model.images.is_bidirectional:
+            graph.input("last_visible", np.int32, 1)
 
     def attention(self, qkv: Value, layer: Attention) -> Value:
         plain, rows, samples = plain_transform(layer), qkv.samples, None
@@ -76,9 +80,23 @@ class AttentionWriter:
         names = [qkv.name, f"blocks_{group}", *sequences, f"page_table_{group}"]
         names += [self._frequencies(layer.rotary)]
         names += map(self._graph.constant, _constants(layer, transform))
+        names += self._image_inputs(layer, has_all_tokens=not source)
         attributes = _attributes(layer, self._bits)
         attributes.update(layer=place, shares_kv=int(bool(source)))
         return Value(self._graph.op("PagedAttention", *names, domain=DOMAIN, **attributes), samples)
+
+    def _image_inputs(self, layer: Attention, has_all_tokens: bool) -> list[str]:
+        if not (images := self._model.images):
+            return []
+
+        def by_token(name: str) -> str:
+            return name if has_all_tokens else self._graph.op("Gather", name, "logit_rows")
+
+        axes = ["", ""]
+        if images.rotary_axes:
+            constant = self._graph.constant(np.array(images.rotary_axes, np.int32))
+            axes = [by_token("rotary_positions"), constant]
+        return [*axes, by_token("last_visible") if images.is_bidirectional and layer.window else ""]
 
     def _kv_part(self, layer: Attention) -> Part:
         """The KV is one part in all layers. The first layer's size stands for the others'."""

@@ -16,6 +16,7 @@ from operators.models.build.resources import require_probe_memory, require_resou
 from operators.models.build.size import Size
 from operators.models.info import BuiltGraph, Precision
 from operators.models.transformer import Floats, Transformer
+from operators.models.vision.layout import ImageLayout
 
 logger = logging.getLogger("tokenloom")
 
@@ -36,9 +37,11 @@ def build_graph(
     encode: Callable[[str], list[int]],
     folder: Path,
     chat: Sequence[int] = (),
+    images: Sequence[tuple[ImageLayout, Floats]] = (),
 ) -> BuiltGraph:
-    """`chat` is a sample for calibration."""
-    calibration = None if precision == "float32" else Calibration(model, encode, precision, chat)
+    """`chat` and `images` are samples for calibration."""
+    is_exact = precision == "float32"
+    calibration = None if is_exact else Calibration(model, encode, precision, chat, images)
     require_resources(size, precision, calibration, folder)
     builder = _Builder(model, size, precision, calibration, folder)
     graph, expected = builder.write(f"Building {precision}", Plan(precision))

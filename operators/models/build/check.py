@@ -34,12 +34,12 @@ def check_graph(
     )
 
     def logits() -> Iterator[Floats]:
-        for ids, context in calibration.checks:
-            table = model.new_table()
+        for number, (ids, context) in enumerate(calibration.checks):
+            table, images = model.new_table(), [] if number else calibration.images
             for start in range(0, len(ids), _CHUNK_TOKENS):
                 chunk = ids[start : start + _CHUNK_TOKENS]
                 wanted = min(len(chunk), max(0, start + len(chunk) - context))
-                yield from model.forward([Segment(table, chunk, wanted)])[0]
+                yield from model.forward([Segment(table, chunk, wanted, images=images)])[0]
             table.release()
 
     kls = np.array([checked_kl(*rows) for rows in zip(expected, logits(), strict=True)])

@@ -7,6 +7,11 @@ Inputs, with the tokens of all sequences packed one after another:
     logit_rows            [wanted]         which tokens need logits
     logit_starts, logit_past               as starts and past, if only those tokens were new
     is_long               []               whether to use longrope's long factors; only with those
+A model that reads images has more:
+    image_rows            [embedded, 1]    the tokens that take a tower's embeddings
+    image_embeddings      [embedded, hidden]
+    rotary_positions      [tokens, 3]      only with M-RoPE
+    last_visible          [tokens]         only if an image's tokens see each other
 Each group g of layers in the KV cache has its own:
     blocks_g              [blocks, layers, ...] bytes, which the graph writes to
     page_table_g          [sequences, n]   for attention
@@ -71,5 +76,6 @@ def write_graph(
         long_positions=model.long_positions,
         promoted=plan.promoted,
         has_experts=graph.has_operator("Experts"),
+        images=model.images,
     )
     return facts, logits.samples

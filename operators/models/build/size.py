@@ -104,6 +104,11 @@ class Size:
         return _MXFP4_BYTES if is_kept else _LAYER_BYTES[precision]
 
 
+def tower_bytes(weights: int, precision: Precision) -> float:
+    """Under int4 a tower has int8. Its first and last matrices have 16 bits."""
+    return weights * (4 if precision == "float32" else 1.15)
+
+
 def _shapes(layer: Layer) -> list[tuple[int, int]]:
     return [_shape(parts) for parts in layer.matrices.values()]
 

@@ -44,6 +44,8 @@ class VocabularyWriter:
         if not calibration:
             return Value(_EMBEDDED, None)
         exact = samples = self._embedding.rows(calibration.ids).weight
+        for rows, embeddings in calibration.image_rows():
+            samples[rows] = embeddings / np.float32(model.stream_divisor)
         if model.position_embedding is not None:
             samples += model.position_embedding[calibration.positions]
         if self._probe:
@@ -114,11 +116,23 @@ class VocabularyWriter:
         else:
             slices = (rows.weight for rows in self._embedding.slices())
             rows = look_up(graph, slices, "input_ids", is_half=bits == 16)
+        if self._model.images:
+            rows = self._with_images(rows)
         if positions is not None:
             rows = graph.op(
                 "Add", rows, look_up(graph, [positions], "positions", is_half=bits < 32)
             )
         graph.op("Identity", rows, output=_EMBEDDED)
+
+    def _with_images(self, rows: str) -> str:
+        graph, embeddings = self._graph, "image_embeddings"
+        graph.input("image_rows", np.int64, 2)
+        graph.input(embeddings, np.float32, 2)
+        if (divisor := self._model.stream_divisor) != 1:
+            embeddings = graph.op(
+                "Div", embeddings, graph.constant(np.array([divisor], np.float32))
+            )
+        return graph.op("ScatterND", rows, "image_rows", embeddings)
 
     def _int8_embedding(self) -> Int8Rows:
         mean, energy = self._embedding.mean_and_energy()

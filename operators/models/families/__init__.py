@@ -44,16 +44,20 @@ def read_transformer(
 
 def read_config(folder: Path) -> Any:
     """The config of the text model."""
+    config = read_whole_config(folder)
+    text = config.get_text_config()
+    text.tie_word_embeddings = config.tie_word_embeddings or text.tie_word_embeddings
+    return text
+
+
+def read_whole_config(folder: Path) -> Any:
     from transformers import AutoConfig  # Slow to import, and only a build needs it.
 
     _family_of(folder)  # Its errors say more than those of transformers.
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Its validators raise many kinds.
         raise ModelLoadError(f"{folder / 'config.json'} is not valid: {error}") from None
-    text = config.get_text_config()
-    text.tie_word_embeddings = config.tie_word_embeddings or text.tie_word_embeddings
-    return text
 
 
 def model_types() -> list[str]:

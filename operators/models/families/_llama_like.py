@@ -23,8 +23,8 @@ from operators.models.transformer import (
 )
 from operators.models.weights.checkpoint import Checkpoint
 
-# A checkpoint with a tower for images keeps its text model under one of the last two.
-_ROOTS = "model", "model.language_model", "language_model.model"
+# A checkpoint with a tower for images keeps its text model under one of the last three.
+_ROOTS = "model", "model.language_model", "language_model.model", "model.text_model"
 _MLP_NAMES = "gate_proj", "up_proj", "down_proj"
 
 
@@ -83,6 +83,7 @@ class LlamaLike:
             long_positions=long_positions,
             norm_epsilon=config.rms_norm_eps / self.embedding_multiplier**2,
             activation=_options.activation(config, self.activation_option),
+            stream_divisor=self.embedding_multiplier,
         )
 
     def layer(self, index: int) -> Layer:

@@ -28,7 +28,7 @@ class PagedDecoder:
             [caches[n] for n in single], [segments[n].tokens[0] for n in single]
         )
         logits = {n: row[None] for n, row in zip(single, stepped, strict=True)}
-        for n, (table, tokens, num_logits, _) in enumerate(segments):
+        for n, (table, tokens, num_logits, *_) in enumerate(segments):
             if n not in logits:
                 logits[n] = self._decoder.extend(caches[n], tokens, all_logits=num_logits > 1)
             logits[n] = logits[n][len(logits[n]) - num_logits :]

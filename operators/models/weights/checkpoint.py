@@ -111,6 +111,10 @@ class Checkpoint:
         """Declare that these tensors play no part in generating text."""
         self.shapes = {n: shape for n, shape in self.shapes.items() if not n.startswith(prefixes)}
 
+    def keep_only(self, *prefixes: str) -> None:
+        """Declare that all other tensors play no part in the graph that is being built."""
+        self.shapes = {n: shape for n, shape in self.shapes.items() if n.startswith(prefixes)}
+
     def refuse_unused(self) -> None:
         """A weight that the graph never read means that it is not the model that was trained."""
         filled = {name for name, shape in self.shapes.items() if all(shape)}

@@ -8,6 +8,8 @@ from operators.models.weights.low_rank import LowRank
 
 
 class ShapesOnly(Checkpoint):
+    """Its `shapes` are those of the tensors that were read."""
+
     def __init__(self, vocab_size: int | None = None) -> None:
         self.shapes, self.vocab_size = {}, vocab_size
 
@@ -15,8 +17,10 @@ class ShapesOnly(Checkpoint):
         return False
 
     def tensor(self, name: str, *shape: int, rows: slice = slice(None)) -> Floats:
-        return np.broadcast_to(np.float32(1), shape)[rows]
+        self.shapes[name] = shape
+        return np.broadcast_to(np.float32(1), shape or (1,))[rows]
 
     def linear(self, name: str, outputs: int, inputs: int, **_: object) -> LowRank:
         """A matrix of rank 0 has a shape, and no weights."""
+        self.shapes[f"{name}.weight"] = outputs, inputs
         return LowRank(np.zeros((outputs, 0), np.float32), down=np.zeros((0, inputs), np.float32))

@@ -178,6 +178,7 @@ VARIANTS = {
     | {"mamba_n_groups": 2, "mamba_proj_bias": True, "mamba_conv_bias": False},
     "ministral": SLIDING_FIRST | {"sliding_window": 7, "head_dim": 16},
     "ministral3": MINISTRAL_3,
+    "idefics3": {"model_type": "llama"},
     "mistral3": MINISTRAL_3 | {"model_type": "ministral3"},
     "gpt2": {},
     "gpt2-untied": {"tie_word_embeddings": False},

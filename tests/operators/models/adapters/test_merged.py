@@ -75,11 +75,14 @@ def test_other_families_equal_peft_too(tmp_path, variant, options):
     check_against_peft(base, save_adapter(tmp_path / "adapter", base, **options))
 
 
-def test_lora_on_a_tower_needs_no_graph_of_its_own(tmp_path):
+def test_lora_on_a_tower_needs_a_graph_of_its_own_only_for_images(tmp_path):
     base = save_variant(tmp_path / "base", "gemma4")
     targets = r".*(language_model.*_proj|vision_tower.*\.linear|embedding_projection)"
     adapter = save_adapter(tmp_path / "adapter", base, target_modules=targets)
-    assert adapter_to_merge({OWN_ADAPTER: adapter}) is None
+    untrained = save_adapter(tmp_path / "untrained", base, size=0, target_modules=targets)
+    assert adapter_to_merge({OWN_ADAPTER: adapter}) == adapter
+    assert adapter_to_merge({OWN_ADAPTER: untrained}) is None
+    assert adapter_to_merge({OWN_ADAPTER: adapter, "other": untrained}) is None
     expected = reference_logits(load_adapted_reference(base, adapter), IDS)
     settings = GenerationSettings(precision="float32", adapters={"a": adapter})
     actual = Driver(settings.prepare(str(base))).in_chunks(IDS, adapter="a")

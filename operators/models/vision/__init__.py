@@ -1,0 +1,1 @@
+"""Images in prompts: from pixels to embeddings, and their places among the tokens."""

@@ -24,10 +24,13 @@ INLINE Floats pair_peaks(Floats x) { return maximum(magnitude(x), magnitude(x + 
 template <class Peaks>
 INLINE float bounded_step(const Floats* x, int64_t count, Peaks peaks_of, float length) {
   Floats peaks = {}, squares = {};
-  UNROLL for (int64_t i = 0; i < count; ++i) {
-    Floats sums = x[i] * x[i];
-    sums += swapped<8>(sums), sums += swapped<4>(sums), sums += swapped<1>(sums);
-    peaks = maximum(peaks, peaks_of(x[i])), squares = maximum(squares, sums);
+  UNROLL for (int64_t i = 0; i < count; ++i) peaks = maximum(peaks, peaks_of(x[i]));
+  UNROLL for (int64_t first = 0; first < count; first += 4) {
+    // Four parts share the additions. One that is missing repeats the last.
+    auto part = [&](int64_t i) { return x[lesser(i, count - 1)] * x[lesser(i, count - 1)]; };
+    Floats sums = pair_sums<4>(pair_sums<8>(part(first), part(first + 1)),
+                               pair_sums<8>(part(first + 2), part(first + 3)));
+    squares = maximum(squares, sums + swapped<1>(sums));
   }
   float longest = __builtin_sqrtf(lane_maximum(squares));
   return step_size(maximum(peaks, splat(longest * (127 / length))), 127);
@@ -95,7 +98,7 @@ template <int Rows, int Vectors, class Levels, class OnPart>
 INLINE void multiply_levels(Bits (&sums)[Rows][Vectors], InputRows rows, int64_t width,
                             Levels levels, OnPart on_part) {
   using Sums = PartialSums<Rows, Vectors>;
-  auto add_part = [&](Sums& partials, int64_t start) {
+  auto add_part = [&](Sums& partials, int64_t start) __attribute__((always_inline)) {
     on_part(start);
     UNROLL for (int64_t k = start; k < start + kPartWidth; k += Sums::kWidth) {
       auto from_k = [&](int step, int v) { return levels(k + 4 * step, v); };

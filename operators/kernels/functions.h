@@ -46,13 +46,17 @@ INLINE auto lane_sum(V x) {
   return reduce(x, [](V a, V b) { return a + b; });
 }
 
+// Adds each lane to the one D away, in both vectors. The sums of `a` get the lanes without bit D.
+template <int D>
+INLINE Floats pair_sums(Floats a, Floats b) {
+  Ints is_second = (kLaneIndex & D) != 0;
+  return (is_second ? b : a) + swapped<D>(is_second ? a : b);
+}
+
 // Lane i of the result is the sum of the lanes of x[i]. It overwrites `x`.
 template <int D = kLanes / 2>
 INLINE Floats lane_sums(Floats (&x)[kLanes]) {
-  UNROLL for (int i = 0; i < D; ++i) {
-    Ints is_second = (kLaneIndex & D) != 0;
-    x[i] = (is_second ? x[i + D] : x[i]) + swapped<D>(is_second ? x[i] : x[i + D]);
-  }
+  UNROLL for (int i = 0; i < D; ++i) x[i] = pair_sums<D>(x[i], x[i + D]);
   if constexpr (D > 1) return lane_sums<D / 2>(x);
   return x[0];
 }
@@ -142,6 +146,18 @@ INLINE Floats normal_cdf(Floats x) {
   return x > 0 ? 1 - tail : tail;
 }
 
+// Either GELU within 0.0002, in under half of the operations. It is ReLU less |x| times the tail of
+// the distribution, whose eighth root is close to a cubic.
+INLINE Floats rough_gelu(Floats x, bool is_tanh) {
+  constexpr float kCubics[2][4] = {{0.0053487716f, -0.040559941f, -0.086653949f, 0.91621281f},
+                                   {0.0046522971f, -0.038595798f, -0.088074043f, 0.91648745f}};
+  const float* cubic = kCubics[is_tanh];
+  Floats size = minimum(splat(4.5f), magnitude(x));
+  Floats tail = ((cubic[0] * size + cubic[1]) * size + cubic[2]) * size + cubic[3];
+  tail *= tail, tail *= tail, tail *= tail;
+  return maximum(Floats{}, x) - size * tail;
+}
+
 INLINE Floats activate(Floats x, int64_t activation) {
   switch (activation) {
     case kSilu:
@@ -216,10 +232,11 @@ inline float dot(const float* a, const float* b, int64_t width) {
   return lane_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
+// A product with 1 or -1 is exact, so fusing it changes no bit.
 template <int Distance>
 INLINE Floats butterfly(Floats x) {
-  Bits signs = Bits(kLaneIndex & Distance) * (0x80000000 / Distance);
-  return swapped<Distance>(x) + Floats(Bits(x) ^ signs);
+  Floats signs = (kLaneIndex & Distance) != 0 ? splat(-1) : splat(1);
+  return multiply_add(swapped<Distance>(x), x, signs);
 }
 
 // The largest power of two that divides `count`.

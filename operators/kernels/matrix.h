@@ -112,9 +112,33 @@ struct Matrix : MatrixOptions {
   void write(const PanelRow* sums, int64_t count, int64_t panel, float* y,
              const float* addend = nullptr, int64_t addend_width = 0) const {
     int64_t start = panel * panel_outputs, end = lesser(outputs, start + panel_outputs);
+    // Inputs of 8 bits err far more than a rough GELU does.
+    const bool is_rough = Format::kBlockBytes <= Int8::kBlockBytes &&
+                          (activation == kGelu || activation == kGeluTanh);
+    // The usual cases get loops without branches.
+    auto write_whole = [&, stride = outputs](auto finish) {
+      for (int64_t r = 0, at = start; r < count; ++r, at += stride) {
+        UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          store(y + at + v * kLanes, finish(sums[r][v], at + v * kLanes));
+        }
+      }
+    };
+    if (end - start == kPanelColumns && !soft_cap) {
+      if (is_rough && !addend) {
+        bool is_tanh = activation == kGeluTanh;
+        return write_whole([is_tanh](Floats x, int64_t) { return rough_gelu(x, is_tanh); });
+      }
+      if (activation == kIdentity && !addend)
+        return write_whole([](Floats x, int64_t) { return x; });
+      if (activation == kIdentity && addend_width == outputs) {
+        return write_whole(
+            [addend](Floats x, int64_t at) { return x + load<Floats>(addend + at); });
+      }
+    }
     for (int64_t r = 0; r < count; ++r) {
       for (int64_t v = 0, column = start; column < end; ++v, column += kLanes) {
-        Floats value = activate(sums[r][v], activation);
+        Floats value = is_rough ? rough_gelu(sums[r][v], activation == kGeluTanh)
+                                : activate(sums[r][v], activation);
         if (gated) value *= sums[r][1];
         if (activation == kClampedSwiglu) value = clamped_swiglu(sums[r][0], sums[r][1], clamp);
         if (addend) {

@@ -14,7 +14,7 @@ from operators.models.build.progress import progress_bar
 from operators.models.build.writer import GraphWriter
 from operators.models.encoder.form import Encoder, EncoderPrecision, Tokens
 from operators.models.encoder.graph import write_encoder
-from operators.models.encoder.nodes import NodeWriter
+from operators.models.encoder.nodes import NodeWriter, relative_error
 from operators.models.encoder.runner import EncoderRunner, packed
 from operators.models.info import GRAPH_FILE, WEIGHTS_FILE
 from operators.models.session import open_built_session
@@ -22,8 +22,7 @@ from operators.models.transformer import Floats
 
 logger = logging.getLogger("tokenloom")
 
-# Of the output's squared error, over its sum of squares. Vectors at this limit have a cosine of
-# 0.998, and a text's mean vector is closer than its tokens' are.
+# Of `relative_error`. Rows at this limit have a cosine of 0.998 to those of float32.
 ERROR_LIMIT = 0.004
 # What each further build aims for, as a share of the limit. The last raises every part.
 _GOALS = (0.7, 0.4, 0)
@@ -37,27 +36,31 @@ class BuiltEncoder:
 
 
 def build_encoder(
-    model: Encoder, precision: EncoderPrecision, folder: Path, samples: Sequence[Tokens] = ()
+    model: Encoder,
+    precision: EncoderPrecision,
+    folder: Path,
+    samples: Sequence[Tokens] = (),
+    limit: float = ERROR_LIMIT,
 ) -> BuiltEncoder:
-    """`samples` are typical inputs, which only int8 needs."""
+    """`samples` are typical inputs, which only int8 needs. `limit` bounds its error on them."""
     if precision == "float32":
         return _write(model, Plan(precision), folder, ())[0]
     built, losses = _write(model, Plan(precision), folder, samples)
     promotion = Promotion(precision, losses)
     for goal in _GOALS:
-        if built.error <= ERROR_LIMIT or promotion.is_exhausted:
+        if built.error <= limit or promotion.is_exhausted:
             break
         logger.info(
             "int8 has a squared error of %.2g, over its limit of %s. The parts that lose the most "
             "will get more bits.",
-            *(built.error, ERROR_LIMIT),
+            *(built.error, limit),
         )
-        promotion.cut_loss_to(goal * ERROR_LIMIT / built.error)
+        promotion.cut_loss_to(goal * limit / built.error)
         built = _write(model, promotion.plan, folder, samples)[0]
-    if built.error > ERROR_LIMIT:
+    if built.error > limit:
         raise ModelLoadError(
             f"int8 changes this model too much: even with 16 bits for every part, its squared "
-            f"error is {built.error:.2g}, and the limit is {ERROR_LIMIT}. "
+            f"error is {built.error:.2g}, and the limit is {limit}. "
             "Set precision to 'float32'."
         )
     logger.info("int8 is within a squared error of %.2g from float32", built.error)
@@ -79,6 +82,4 @@ def _write(
 
 def _error(folder: Path, samples: Sequence[Tokens], expected: Floats) -> float:
     runner = EncoderRunner(open_built_session(folder / GRAPH_FILE, available_cpus()))
-    errors = np.concatenate(runner.run(samples), dtype=np.float64) - expected
-    error = np.square(errors).sum() / (np.square(expected, dtype=np.float64).sum() + 1e-30)
-    return float(error) if np.isfinite(error) else 1.0
+    return relative_error(expected, np.concatenate(runner.run(samples)))

@@ -148,10 +148,18 @@ class NodeWriter:
         return np.delete(rows, self.samples[STARTS][:-1], axis=0) if self.model.causal else rows
 
     def _record(self, part: Part, exact: Floats, rounded: Floats, share: float = 1) -> None:
-        exact, errors = self._typical(exact), self._typical(rounded - exact)
-        # The median of each channel's variance is blind to a few huge channels.
-        usual = np.median(exact.var(axis=0)) + 1e-30
-        self.losses.append((part, share * float(np.square(errors).mean() / usual)))
+        exact, rounded = self._typical(exact), self._typical(rounded)
+        mean = exact.mean(axis=0)
+        self.losses.append((part, share * relative_error(exact - mean, rounded - mean)))
+
+
+def relative_error(exact: Floats, rounded: Floats) -> float:
+    """The mean over the rows of the squared error, as a share of the row's sum of squares. A small
+    row counts as one of the median size."""
+    sizes = np.square(exact, dtype=np.float64).sum(axis=1)
+    errors = np.square(rounded - exact, dtype=np.float64).sum(axis=1)
+    error = (errors / (np.maximum(sizes, np.median(sizes)) + 1e-30)).mean()
+    return float(error) if np.isfinite(error) else 1.0
 
 
 def _norm_attributes(norm: Norm | None) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from operators.models.encoder.form import STARTS, Tokens
 from operators.models.transformer import Floats
 
 # Neighbouring sequences share a run up to this size, with which its rows stay in the CPU's cache.
-_RUN_TOKENS = 512
+_RUN_TOKENS = 256
 
 
 class EncoderRunner:

@@ -6,7 +6,6 @@ import torch
 from transformers import Gemma4VisionConfig, Gemma4VisionModel
 
 from operators.interface.errors import ModelLoadError
-from operators.models.encoder import build
 from operators.models.encoder.build import build_encoder
 from operators.models.encoder.form import (
     Clamped,
@@ -111,13 +110,11 @@ def test_a_tower_equals_transformers_with_the_same_bits_in_any_batch(
         np.testing.assert_array_equal(alone.run([sequence])[0], rows)
 
 
-def test_a_build_that_fails_its_check_gets_more_bits_or_is_refused(tower, tmp_path, monkeypatch):
+def test_a_build_that_fails_its_check_gets_more_bits_or_is_refused(tower, tmp_path):
     plain = build_encoder(form_of(tower), "int8", tmp_path, SEQUENCES)
     assert not plain.promoted
-    monkeypatch.setattr(build, "ERROR_LIMIT", plain.error / 2)
-    promoted = build_encoder(form_of(tower), "int8", tmp_path, SEQUENCES)
+    promoted = build_encoder(form_of(tower), "int8", tmp_path, SEQUENCES, plain.error / 2)
     assert promoted.promoted
     assert promoted.error <= plain.error / 2
-    monkeypatch.setattr(build, "ERROR_LIMIT", 1e-15)
     with pytest.raises(ModelLoadError, match="Set precision to 'float32'"):
-        build_encoder(form_of(tower), "int8", tmp_path, SEQUENCES)
+        build_encoder(form_of(tower), "int8", tmp_path, SEQUENCES, limit=1e-15)

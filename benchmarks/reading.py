@@ -20,7 +20,7 @@ from benchmarks.common import default_chunk, open_model, print_table, spread
 from benchmarks.scans import INSTRUCTION, READER, Page, character_errors, render_pages
 from benchmarks.sides import peer_process
 from operators.machine.cpus import Threads, available_cores
-from operators.models.info import Precision
+from operators.models.info import PreparedModel
 from operators.models.model import Segment
 from operators.models.prepare import prepare_model
 from operators.models.tokenizer import load_tokenizer
@@ -40,18 +40,22 @@ class Reading:
 
 
 class Reader:
-    def __init__(self, model: str, precision: Precision) -> None:
-        self.prepared = prepared = prepare_model(model, precision)
+    def __init__(self, prepared: PreparedModel) -> None:
+        self.prepared = prepared
         self.tokenizer, self.model = load_tokenizer(prepared.tokenizer_folder), open_model(prepared)
         self.encoder = VisionEncoder(prepared.vision, prepared.folder, Threads(available_cores()))
+
+    def chat(self) -> str:
+        content = [{"type": "image"}, {"type": "text", "text": INSTRUCTION}]
+        messages = [{"role": "user", "content": content}]
+        return self.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False
+        )
 
     def read(self, image: Image.Image, most_tokens: int = MOST_TOKENS) -> Reading:
         """Greedily, and without speculation."""
         processor, chunk = self.prepared.vision.processor, default_chunk(self.prepared)
-        content = [{"type": "image"}, {"type": "text", "text": INSTRUCTION}]
-        ids = self.tokenizer.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True, return_dict=False
-        )
+        ids = self.tokenizer.encode(self.chat(), add_special_tokens=False)
         times = [time.perf_counter()]
         prompt, [placed] = place_images(
             ids, processor.placeholder_id, [processor.layout(*image.size)]
@@ -78,7 +82,7 @@ class Reader:
 def accuracy(model: str) -> None:
     pages, counts = render_pages(), []
     for precision in ("float32", "int8"):
-        reader = Reader(model, precision)
+        reader = Reader(prepare_model(model, precision))
         own = [character_errors(page, reader.read(page.image).text) for page in pages]
         counts.append([*own, np.sum(own, axis=0)])
     errors, characters = np.transpose(counts)  # Each is [pages and their sum, precisions].
@@ -92,7 +96,8 @@ def accuracy(model: str) -> None:
 
 
 def speed(model: str, peer: str | None, rounds: int) -> None:
-    reader, page, rows = Reader(model, "int8"), render_pages()[0], dict[str, list[float]]()
+    reader, page = Reader(prepare_model(model, "int8")), render_pages()[0]
+    rows: dict[str, list[float]] = {}
     with peer_process(peer) if peer else contextlib.nullcontext((None, 0)) as (url, _):
         for _ in range(rounds):
             reading = reader.read(page.image)

@@ -79,7 +79,8 @@ class Page:
 
 
 def render_pages() -> list[Page]:
-    paragraphs = HELD_OUT.read_text(encoding="utf-8").split("\n\n")
+    text = HELD_OUT.read_text(encoding="utf-8")
+    paragraphs = [paragraph for paragraph in text.split("\n\n") if len(paragraph) > 300]
     return [
         Page("Prose", "A Town by the River").prose(paragraphs[:4]),
         Page("Small print", "Notes and Queries").prose(paragraphs[4:8], "DejaVuSans", 17),

@@ -132,11 +132,11 @@ def embedded_prompt(prepared, ids, images, threads=1):
     return tokens, [own._replace(embeddings=e) for own, e in zip(placed, embeddings, strict=True)]
 
 
-def reference_inputs(folder, text, images):
+def reference_inputs(folder, text, images, **image_settings):
     """The model's inputs, from transformers' processor."""
     config = transformers.AutoConfig.from_pretrained(folder)
     family, tokenizer = config.model_type, transformers.AutoTokenizer.from_pretrained(folder)
-    image_processor = IMAGE_PROCESSORS[family].from_pretrained(folder)
+    image_processor = IMAGE_PROCESSORS[family].from_pretrained(folder, **image_settings)
     if family == "idefics3":
         length = json.loads((folder / "processor_config.json").read_text())["image_seq_len"]
         processor = transformers.Idefics3Processor(image_processor, tokenizer, length)

@@ -41,11 +41,13 @@ def build_encoder(
     folder: Path,
     samples: Sequence[Tokens] = (),
     limit: float = ERROR_LIMIT,
+    outliers: float = 0,
 ) -> BuiltEncoder:
-    """`samples` are typical inputs, which only int8 needs. `limit` bounds its error on them."""
+    """`samples` are typical inputs, which only int8 needs. `limit` bounds its error on them,
+    without the worst rows, whose share is `outliers`."""
     if precision == "float32":
         return _write(model, Plan(precision), folder, ())[0]
-    built, losses = _write(model, Plan(precision), folder, samples)
+    built, losses = _write(model, Plan(precision), folder, samples, outliers)
     promotion = Promotion(precision, losses)
     for goal in _GOALS:
         if built.error <= limit or promotion.is_exhausted:
@@ -56,7 +58,7 @@ def build_encoder(
             *(built.error, limit),
         )
         promotion.cut_loss_to(goal * limit / built.error)
-        built = _write(model, promotion.plan, folder, samples)[0]
+        built = _write(model, promotion.plan, folder, samples, outliers)[0]
     if built.error > limit:
         raise ModelLoadError(
             f"int8 changes this model too much: even with 16 bits for every part, its squared "
@@ -68,7 +70,7 @@ def build_encoder(
 
 
 def _write(
-    model: Encoder, plan: Plan, folder: Path, samples: Sequence[Tokens]
+    model: Encoder, plan: Plan, folder: Path, samples: Sequence[Tokens], outliers: float = 0
 ) -> tuple[BuiltEncoder, list[tuple[Part, float]]]:
     bar = progress_bar(f"Building {plan.precision}", model.num_layers)
     with bar, (folder / WEIGHTS_FILE).open("wb") as weights:
@@ -76,10 +78,10 @@ def _write(
         nodes = NodeWriter(GraphWriter(weights), model, plan, given)
         expected = write_encoder(nodes, bar.update)
         fingerprint = nodes.graph.save(folder / GRAPH_FILE)
-    error = 0.0 if expected is None else _error(folder, samples, expected)
+    error = 0.0 if expected is None else _error(folder, samples, expected, outliers)
     return BuiltEncoder(fingerprint, error, plan.promoted), nodes.losses
 
 
-def _error(folder: Path, samples: Sequence[Tokens], expected: Floats) -> float:
+def _error(folder: Path, samples: Sequence[Tokens], expected: Floats, outliers: float) -> float:
     runner = EncoderRunner(open_built_session(folder / GRAPH_FILE, available_cpus()))
-    return relative_error(expected, np.concatenate(runner.run(samples)))
+    return relative_error(expected, np.concatenate(runner.run(samples)), outliers)

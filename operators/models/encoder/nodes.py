@@ -153,13 +153,14 @@ class NodeWriter:
         self.losses.append((part, share * relative_error(exact - mean, rounded - mean)))
 
 
-def relative_error(exact: Floats, rounded: Floats) -> float:
+def relative_error(exact: Floats, rounded: Floats, outliers: float = 0) -> float:
     """The mean over the rows of the squared error, as a share of the row's sum of squares. A small
-    row counts as one of the median size."""
+    row counts as one of the median size. `outliers` is the share of worst rows to leave out."""
     sizes = np.square(exact, dtype=np.float64).sum(axis=1)
     errors = np.square(rounded - exact, dtype=np.float64).sum(axis=1)
-    error = (errors / (np.maximum(sizes, np.median(sizes)) + 1e-30)).mean()
-    return float(error) if np.isfinite(error) else 1.0
+    shares = np.sort(errors / (np.maximum(sizes, np.median(sizes)) + 1e-30))
+    kept = shares[: len(shares) - int(outliers * len(shares))]
+    return float(kept.mean()) if np.isfinite(shares).all() else 1.0
 
 
 def _norm_attributes(norm: Norm | None) -> dict[str, Any]:

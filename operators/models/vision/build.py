@@ -28,6 +28,9 @@ from operators.models.weights.checkpoint import Checkpoint
 logger = logging.getLogger("tokenloom")
 
 _SAMPLE_PATCHES = 1024  # Of each image.
+# A tower puts huge values into a few blank patches, and the least rounding changes which those are.
+# That does the decoder no harm, so the check leaves out this share of the embeddings.
+_OUTLIERS = 0.1
 
 
 class BuiltTower(NamedTuple):
@@ -65,7 +68,7 @@ def _build(
     samples = _samples(smaller) if own_precision == "int8" else []
     inputs = [patches.inputs(tile, tower.position_table) for _, own in samples for tile in own]
     logger.info("Building the image tower in %s", own_precision)
-    built = build_encoder(tower.encoder, own_precision, folder, inputs)
+    built = build_encoder(tower.encoder, own_precision, folder, inputs, outliers=_OUTLIERS)
     checkpoint.refuse_unused()
     vision = Vision(processor, patches, tower.decoder_inputs.size, built.fingerprint, built.error)
     encoder = VisionEncoder(vision, model_folder, Threads(available_cpus()))

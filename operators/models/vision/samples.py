@@ -12,8 +12,10 @@ _SIDE = 512
 
 def sample_images() -> list[Image.Image]:
     """A part of a scanned page, a screen, and something like a photograph."""
-    text, rng = read_text("calibration.txt"), np.random.default_rng(0)
-    return [_page(text, rng), _screen(text[len(text) // 2 :]), _photograph(rng)]
+    # Pillow's own font has few other letters.
+    text = read_text("calibration.txt").encode("ascii", "ignore").decode()
+    rng = np.random.default_rng(0)
+    return [_page(text, rng), _screen(text), _photograph(rng)]
 
 
 def _page(text: str, rng: np.random.Generator) -> Image.Image:
@@ -31,11 +33,11 @@ def _page(text: str, rng: np.random.Generator) -> Image.Image:
 def _screen(text: str) -> Image.Image:
     image = Image.new("RGB", (_SIDE, _SIDE), "white")
     draw = ImageDraw.Draw(image)
-    _write(draw, text, (30, 50), size=9, lines=18, colour="#202020")
+    _write(draw, text[200:], (30, 50), size=9, lines=18, colour="#202020")
     draw.rectangle((0, 0, _SIDE, 36), fill="#1f5fbf")
     _write(draw, text[900:], (12, 8), size=16, lines=1, colour="white")
     draw.rectangle((0, 300, 360, _SIDE), fill="#1e1e28")
-    _write(draw, text[300:], (10, 310), size=14, lines=10, colour="#b0e0a0", right=350)
+    _write(draw, text[-600:], (10, 310), size=14, lines=10, colour="#b0e0a0", right=350)
     for number, colour in enumerate(("#d62728", "#2ca02c", "#ff9f0e")):
         left = 380 + 42 * number
         draw.rectangle((left, 340 + 45 * number, left + 30, 490), fill=colour)

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from scheduler.cache.layers import BlockKey
 from scheduler.cache.prefixes import PAGE_TOKENS, Prefixes
+from scheduler.shares import NO_KEY, Tenant
 
 Stage = Literal["prefill", "decode"]
 FinishReason = Literal["length", "max_new_tokens", "callback", "stop", "capacity"]
@@ -37,15 +38,16 @@ class Prompt:
     score_from: int | None = None  # The first of its own tokens to be scored. At least 1.
     session: str | None = None
     messages: Messages | None = None  # For a session to keep, if the tokens came from messages.
-    owner: str = ""  # Only prompts of the same owner share cached prefixes.
+    tenant: Tenant = NO_KEY  # Only prompts of the same owner share cached prefixes.
     adapter: str | None = None  # The digest of a LoRA adapter's content.
     salt: str | None = None  # The caller's own way to keep its prefixes apart.
+    priority: int = 0  # Among its tenant's prompts, the lowest goes first.
 
     @cached_property
     def digests(self) -> list[bytes]:
         """Of its scope and its whole pages. The router hashes them once for all copies, and they
         travel with the prompt to the engines."""
-        scope = repr((self.owner, self.adapter, self.salt))
+        scope = repr((self.tenant.owner, self.adapter, self.salt))
         return Prefixes.of(scope, self.tokens).digests(len(self.tokens) // PAGE_TOKENS)
 
     def reusable_length(self, generated: int) -> int:

@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from deployments.config.keys import as_digests, digests_from_environment
+from deployments.config.keys import ApiKey, keys_from_environment, read_keys
 from deployments.config.origins import Hosts, Origins
 from operators.generation.settings import StorePlace
 from operators.interface.validation import Schema, without_ignored
@@ -67,8 +67,10 @@ class ServerConfig(Schema):
     num_cores: PositiveInt | None = Field(None, description="The default for every built-in task.")
     num_workers: PositiveInt | None = Field(None, description="The default `num_streams` of tasks.")
     integration: Literal["local", "sagemaker"] = Field("local", description="The route layout.")
-    api_keys: Annotated[list[str], BeforeValidator(as_digests)] = Field(
-        [], exclude=True, description="Keys that clients must send, or their `sha256:` digests."
+    api_keys: Annotated[list[ApiKey], BeforeValidator(read_keys)] = Field(
+        [],
+        exclude=True,
+        description="Each is a key, its `sha256:` digest, or `{key, name, weight}`.",
     )
     cors_origins: Origins = Field([], description="Origins whose pages may call it, or `*`.")
     allowed_hosts: Hosts = Field(
@@ -95,6 +97,11 @@ class ServerConfig(Schema):
         """New each time that a config is read."""
         return self._build_id
 
+    @property
+    def key_names(self) -> set[str]:
+        """The empty one stands for calls through a handle, and for keys without a name."""
+        return {"", *(key.name for key in self.api_keys)}
+
     @classmethod
     def translate(cls, fields: dict[str, Any]) -> dict[str, Any]:
         ignored = ("engine_thread_pinning", "loggers", "pytorch_num_threads", "system_logging")
@@ -117,7 +124,7 @@ class ServerConfig(Schema):
 
     @model_validator(mode="after")
     def _add_keys_from_environment(self) -> Self:
-        self.api_keys = [*self.api_keys, *digests_from_environment()]
+        self.api_keys = [*self.api_keys, *keys_from_environment()]
         return self
 
     @model_validator(mode="after")

@@ -13,6 +13,7 @@ from deployments.bodies.slow_work import LARGE_BYTES
 from deployments.config.server import EndpointConfig
 from deployments.endpoints.base import Endpoint
 from deployments.endpoints.generation import ChatEndpoint, GenerationEndpoint
+from deployments.endpoints.large_bodies import note_size
 from deployments.http.openapi import OpenApiSpec, json_schema, request_body
 from deployments.http.probes import add_probe
 from deployments.http.responses import ChunkStream, json_response, read_json
@@ -63,7 +64,7 @@ def endpoint_routes(config: EndpointConfig, endpoint: Endpoint, spec: OpenApiSpe
 
 
 async def answer(endpoint: Endpoint, request: Request) -> Response:
-    raw = await request.body()
+    note_size(len(raw := await request.body()))
     is_large_task = len(raw) > LARGE_BYTES and not isinstance(endpoint, GenerationEndpoint)
     # Such a body may be an image with a list for each pixel, which would take long to parse here.
     body = Unparsed(raw) if is_large_task and not _STREAMS.search(raw) else await read_json(request)

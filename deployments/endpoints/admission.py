@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -11,14 +12,17 @@ import orjson
 from pydantic_core import to_jsonable_python
 
 from deployments.config.server import ServerConfig
-from deployments.endpoints.large_bodies import is_large, note_size, off_loop_if_large
+from deployments.endpoints.large_bodies import is_large, note_size, off_loop_if_large, request_size
 from deployments.endpoints.other_queues import OtherQueues
 from deployments.monitoring.records import current_record
 from operators.generation.request.request import GenerationRequest
 from operators.generation.request.schemas import TextGenerationInput
+from operators.graph.remote import TENANT
 from operators.interface.errors import DeadlineError, FieldError, OverloadedError, UnavailableError
 from scheduler.limits import Limits
 from scheduler.messages import Request
+from scheduler.router.queue_limit import Queued, has_place
+from scheduler.shares import Tenant
 
 T = TypeVar("T")
 
@@ -36,7 +40,8 @@ class Admission:
     def __init__(self, config: ServerConfig, endpoint: str = "") -> None:
         self.is_closed = False
         self._config, self._endpoint = config, endpoint
-        self._queued: dict[object, float] = {}  # With the time of arrival, oldest first.
+        # Each with its tenant, its bytes and its time of arrival, oldest first.
+        self._queued: dict[object, tuple[Tenant, int, float]] = {}
         self._open: set[object] = set()
         self._others = OtherQueues(endpoint, config.max_queued_requests)
         self._last_deadline = math.inf
@@ -58,22 +63,25 @@ class Admission:
         """Holds a place in the queue for the whole block, which gets a request's deadline."""
         ticket = object()
         try:
-            async with self.until(await self.enter(ticket)):
+            async with self.until(await self.enter(ticket, TENANT.get())):
                 yield
         finally:
             self.end(ticket)
 
-    async def enter(self, request: object) -> float:
+    async def enter(self, request: object, tenant: Tenant) -> float:
         """Takes a place in the queue, and returns the request's deadline. Always call `end`."""
         current_record().endpoint = self._endpoint
         if self.is_closed:
             raise UnavailableError("the server is stopping; try another, or again later")
-        if len(self._queued) >= self._config.max_queued_requests:
-            raise self._refusal()
-        self._queued[request] = time.monotonic()
+        size, limit = request_size(), self._config.max_queued_requests
+        own = self._by_tenant()
+        self._queued[request] = tenant, size, time.monotonic()
         self._open.add(request)
-        if not await self._others.have_room_for(len(self._queued)):
-            raise self._refusal()
+        # A flood that this replica's queue is enough to refuse costs no call to the others.
+        fills_it_alone = any(each.tenant == tenant and each.requests >= limit for each in own)
+        others = [] if fills_it_alone else await self._others.queued(len(self._queued))
+        if not has_place(tenant, size, [*own, *others], limit):
+            raise self._refusal(tenant)
         return asyncio.get_running_loop().time() + self._config.request_timeout
 
     def leave(self, request: object) -> None:
@@ -84,9 +92,9 @@ class Admission:
         self.leave(request)
         self._open.discard(request)
 
-    def exchange_lengths(self, other_ingress: str, length: int) -> int:
+    def exchange_lengths(self, other_ingress: str, length: int) -> list[Queued]:
         self._others.lengths[other_ingress] = length
-        return len(self._queued)
+        return self._by_tenant()
 
     def end_within(self, seconds: float) -> None:
         """Brings the deadline of every request forward to then."""
@@ -141,9 +149,17 @@ class Admission:
                 f"sequences, or raise that limit.{aside}",
             )
 
-    def _refusal(self) -> OverloadedError:
-        # The longer the queue takes to move, the less use an early retry is.
-        waited = time.monotonic() - next(iter(self._queued.values()))
+    def _by_tenant(self) -> list[Queued]:
+        requests, sizes = Counter[Tenant](), Counter[Tenant]()
+        for tenant, size, _ in self._queued.values():
+            requests[tenant] += 1
+            sizes[tenant] += size
+        return [Queued(tenant, count, sizes[tenant]) for tenant, count in requests.items()]
+
+    def _refusal(self, tenant: Tenant) -> OverloadedError:
+        # The longer its part of the queue takes to move, the less use an early retry is.
+        arrivals = (arrival for own, _, arrival in self._queued.values() if own == tenant)
+        waited = time.monotonic() - next(arrivals)
         wait, limit = min(30, max(1, math.ceil(waited / 2))), self._config.max_queued_requests
         return OverloadedError(
             f"the endpoint's queue is full (max_queued_requests is {limit}); try again in {wait} s",

@@ -31,7 +31,7 @@ from operators.generation.request.validator import RequestValidator
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.chat_template import Conversation
 from operators.generation.text.tokenizer import Encodable, describe_tokenizer, vocabulary_digest
-from operators.graph.remote import OWNER, owned
+from operators.graph.remote import TENANT, owned
 from operators.interface.validation import parse
 from operators.models.copies import errors_naming_originals
 from operators.models.info import OWN_ADAPTER, PreparedModel
@@ -110,7 +110,7 @@ class GenerationEndpoint:
         self._client = RouterClient(OwnRouter(router))
         self.admission = Admission(server, name)
         self.responses = StoredResponses(name, self._client, settings.session_memory)
-        self._metrics = IngressMetrics(name)
+        self._metrics = IngressMetrics(name, server.key_names)
         self._spellings: list[bytes] = []
         self.tokenizer_info = tokenizer_info
         self.window, self.end_ids = self._validator.limits.window, model.end_ids
@@ -130,15 +130,15 @@ class GenerationEndpoint:
         """Every API calls this. `repeated_bytes` is the prompts' size, if every chunk has them."""
         if self._adapter:
             request = replace(request, adapter=self._adapter)
-        owner = OWNER.get()
-        sessions = [owned(owner, session) for session in request.sessions]
+        tenant = TENANT.get()
+        sessions = [owned(tenant.owner, session) for session in request.sessions]
         channel = RemoteChannel(
             self._client, self._tokenizer, self.admission, self._metrics, sessions
         )
         current_record().generation_id = channel.request_id
         limits = self._validator.limits
         check = partial(self.admission.check_reply, request, limits, repeated_bytes)
-        return run_request(request, self._validator, channel, owner, check)
+        return run_request(request, self._validator, channel, tenant, check)
 
     async def infer(self, body: Any) -> schemas.TextGenerationOutput:
         return await deepsparse.only_output(self._outputs(body, streaming=False))
@@ -168,7 +168,7 @@ class GenerationEndpoint:
 
     async def stats(self) -> dict[str, Any]:
         stats: dict[str, Any] = await self._client.ask("stats")
-        hide_other_owners(stats, OWNER.get())
+        hide_other_owners(stats, TENANT.get().owner)
         stats["replicas"][:0] = await self._tokenizer_replicas.ask_all("stats")
         return stats
 
@@ -204,14 +204,14 @@ class ChatEndpoint(GenerationEndpoint):
     output_schema = schemas.ChatOutput
 
     async def list_sessions(self) -> list[SessionSummary]:
-        prefix = owned(OWNER.get(), "")
-        summaries = await self._client.ask("list_sessions", OWNER.get() or None)
+        prefix = owned(TENANT.get().owner, "")
+        summaries = await self._client.ask("list_sessions", TENANT.get().owner or None)
         return [replace(summary, id=summary.id.removeprefix(prefix)) for summary in summaries]
 
     async def get_session(self, session_id: str) -> History | None:
-        session = owned(OWNER.get(), session_id)
+        session = owned(TENANT.get().owner, session_id)
         history: History | None = await self._client.ask("get_session", session)
         return history
 
     async def delete_session(self, session_id: str) -> bool:
-        return bool(await self._client.ask("delete_session", owned(OWNER.get(), session_id)))
+        return bool(await self._client.ask("delete_session", owned(TENANT.get().owner, session_id)))

@@ -7,6 +7,8 @@ from ray.exceptions import RayActorError
 
 from deployments.ray_internals.replicas import call_replica
 from deployments.transport.roster import roster
+from scheduler.router.queue_limit import Queued
+from scheduler.shares import NO_KEY
 
 _ANSWER_SECONDS = 1
 
@@ -19,21 +21,23 @@ class OtherQueues:
         self._endpoint, self._limit = endpoint, limit
         self.lengths: dict[str, int] = {}  # By replica, as last heard.
 
-    async def have_room_for(self, own_length: int) -> bool:
+    async def queued(self, own_length: int) -> list[Queued]:
+        """What the others have, or nothing if all queues together are surely within the limit."""
         others = [peer.name for peer in roster.peers()]
         share = self._limit // (len(others) + 1)
         # One that has not been heard yet may be beyond its share.
         self.lengths = {name: self.lengths.get(name, share + 1) for name in others}
-        if max([own_length, *self.lengths.values()]) <= share:
-            return True
-        lengths = await asyncio.gather(*(self._ask(name, own_length, share) for name in others))
-        return own_length + sum(lengths) <= self._limit
+        if not others or max([own_length, *self.lengths.values()]) <= share:
+            return []
+        queues = await asyncio.gather(*(self._ask(name, own_length, share) for name in others))
+        return [each for queue in queues for each in queue]
 
-    async def _ask(self, other: str, own_length: int, share: int) -> int:
-        length = share  # If it is dead or cut off, later requests need not wait for it again.
+    async def _ask(self, other: str, own_length: int, share: int) -> list[Queued]:
+        # If it is dead or cut off, later requests need not wait for it again.
+        queue = [Queued(NO_KEY, share, 0)]
         with contextlib.suppress(RayActorError, TimeoutError):
             async with asyncio.timeout(_ANSWER_SECONDS):
                 told = self._endpoint, roster.me.name, own_length
-                length = await call_replica(other, "exchange_queue_lengths", *told)
-        self.lengths[other] = length
-        return length
+                queue = await call_replica(other, "exchange_queue_lengths", *told)
+        self.lengths[other] = sum(each.requests for each in queue)
+        return queue

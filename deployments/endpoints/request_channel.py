@@ -27,6 +27,7 @@ from scheduler.messages import (
     TurnStored,
     Update,
 )
+from scheduler.shares import Tenant
 
 _MAX_RESUMES = 3  # In a row, with no token between them.
 
@@ -51,9 +52,9 @@ class RemoteChannel:
         self._lost = False
         self._resumes = 0
 
-    async def open(self) -> None:
+    async def open(self, tenant: Tenant) -> None:
         """Takes a place in the queue, until every sequence has a first token or it is closed."""
-        self._deadline = await self._admission.enter(self)
+        self._deadline = await self._admission.enter(self, tenant)
         async with self._admission.until(self._deadline):
             await self._client.wait_until_connected()
             if self._sessions:

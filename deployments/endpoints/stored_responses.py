@@ -5,7 +5,7 @@ import hashlib
 import secrets
 
 from deployments.transport.router_client import RouterClient
-from operators.graph.remote import OWNER, owned
+from operators.graph.remote import TENANT, owned
 from operators.interface.errors import UnavailableError
 
 
@@ -26,13 +26,13 @@ class StoredResponses:
     async def put(self, id: str, record: str) -> None:
         # A stream outlives its router, so its last step must too.
         with contextlib.suppress(UnavailableError):
-            await self._client.ask("put_response", owned(OWNER.get(), id), record)
+            await self._client.ask("put_response", owned(TENANT.get().owner, id), record)
             return
-        await self._client.ask("put_response", owned(OWNER.get(), id), record)
+        await self._client.ask("put_response", owned(TENANT.get().owner, id), record)
 
     async def get(self, id: str) -> str | None:
-        record: str | None = await self._client.ask("get_response", owned(OWNER.get(), id))
+        record: str | None = await self._client.ask("get_response", owned(TENANT.get().owner, id))
         return record
 
     async def delete(self, id: str) -> bool:
-        return bool(await self._client.ask("delete_response", owned(OWNER.get(), id)))
+        return bool(await self._client.ask("delete_response", owned(TENANT.get().owner, id)))

@@ -1,28 +1,34 @@
 """An endpoint of any task but generation: its one deployment, and its part of the ingress."""
 
 import contextlib
+import re
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
+from deployments.bodies.json_bodies import Unparsed
 from deployments.config.options import deployment
 from deployments.config.server import EndpointConfig, ServerConfig
 from deployments.endpoints.admission import Admission
 from deployments.endpoints.base import ChunkGroups, EndpointPlan
+from deployments.monitoring.metrics import prompt_tokens
 from deployments.monitoring.records import current_record
 from deployments.replicas.task import TaskReplica
 from deployments.transport.own_version import OwnReplicas
-from operators.graph.remote import OWNER
+from operators.graph.remote import TENANT
+from operators.graph.scheduling import in_tier
 from operators.interface.errors import InvalidRequestError, UnavailableError
 from operators.models.copies import errors_naming_originals
 from operators.models.pins import Pins, pinning
 from operators.tasks.pipeline import Pipeline
 from operators.tasks.pipelines.base import TaskPipeline
 from operators.tasks.registry import find_task, registered_tasks
+
+_FLEX = re.compile(rb'"service_tier"\s*:\s*"flex"')
 
 
 def plan_task(config: EndpointConfig, server: ServerConfig) -> EndpointPlan:
@@ -38,7 +44,7 @@ def plan_task(config: EndpointConfig, server: ServerConfig) -> EndpointPlan:
         }
     declared = deployment(TaskReplica, f"{config.name}-pipeline", server)
     # Users' classes travel with the deployment: nothing else would register them in a replica.
-    replicas = declared.bind(config.task, arguments, registered_tasks(), pins)
+    replicas = declared.bind(config.name, config.task, arguments, registered_tasks(), pins)
     return (
         config,
         TaskEndpoint,
@@ -75,18 +81,21 @@ class TaskEndpoint:
         self.input_schema, self.output_schema = input_schema, output_schema
         self._replicas, self._metadata = OwnReplicas(replicas), metadata
         self.admission = Admission(server, name)
+        self._prompt_tokens = prompt_tokens(name, server.key_names)
 
     async def infer(self, body: Any) -> Any:
-        async with self._admitted() as deadline, self.admission.until(deadline):
-            output = _unless_refused(await self._replicas.infer.remote(body, OWNER.get()))
+        async with self._admitted(body) as deadline, self.admission.until(deadline):
+            output = _unless_refused(await self._replicas.infer.remote(body, TENANT.get()))
         match getattr(output, "prompt_tokens", None):  # Embeddings and reranking count them.
             case [int(), *_] as counts:
-                current_record().prompt_tokens = sum(counts)
+                record = current_record()
+                record.prompt_tokens = sum(counts)
+                self._prompt_tokens[record.key_name].record(record.prompt_tokens)
         return output
 
     async def stream(self, body: Any) -> ChunkGroups:
-        groups = self._replicas.stream("stream", body, OWNER.get())
-        async with self._admitted() as deadline, contextlib.aclosing(groups):
+        groups = self._replicas.stream("stream", body, TENANT.get())
+        async with self._admitted(body) as deadline, contextlib.aclosing(groups):
             while True:
                 async with self.admission.until(deadline):
                     group = await anext(groups, None)
@@ -112,17 +121,24 @@ class TaskEndpoint:
         return self._metadata
 
     @contextlib.asynccontextmanager
-    async def _admitted(self) -> AsyncIterator[float]:
+    async def _admitted(self, body: Any) -> AsyncIterator[float]:
         """Gives the deadline. A call counts as queued until it ends, since its start is unseen."""
         ticket = object()
         try:
-            yield await self.admission.enter(ticket)
+            yield await self.admission.enter(ticket, in_tier(TENANT.get(), _service_tier(body)))
         except (RayActorError, BackPressureError, DeploymentUnavailableError) as error:
             raise UnavailableError(
                 f"the endpoint's replica is down or full ({type(error).__name__}); try again"
             ) from None
         finally:
             self.admission.end(ticket)
+
+
+def _service_tier(body: Any) -> object:
+    """Only the replica checks the body, but the queue must know this before."""
+    if isinstance(body, Unparsed):
+        return "flex" if _FLEX.search(body.raw) else None
+    return body.get("service_tier") if isinstance(body, Mapping) else None
 
 
 def _unless_refused(answer: Any) -> Any:

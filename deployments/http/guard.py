@@ -8,11 +8,13 @@ from starlette.requests import Request
 from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from deployments.config.keys import owner_of
+from deployments.config.keys import find_key
 from deployments.config.server import ServerConfig
 from deployments.http.hosts import HostCheck
 from deployments.http.responses import error_response
-from operators.graph.remote import OWNER
+from deployments.monitoring.records import current_record
+from operators.graph.remote import TENANT
+from scheduler.shares import NO_KEY, Tenant
 
 # Each part of this size gets `body_timeout`, so a slow upload passes and a trickle does not.
 _PART_BYTES = 64_000
@@ -21,7 +23,7 @@ _PART_BYTES = 64_000
 class GuardMiddleware:
     def __init__(self, app: ASGIApp, config: ServerConfig, open_paths: Collection[str]) -> None:
         self._app, self._open_paths, self._hosts = app, open_paths, HostCheck(config)
-        self._digests, self._max_body = config.api_keys, config.max_body_size
+        self._keys, self._max_body = config.api_keys, config.max_body_size
         self._body_timeout = config.body_timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -30,7 +32,7 @@ class GuardMiddleware:
         request = Request(scope)
         try:
             self._hosts.check(request)
-            OWNER.set(self._owner(request))
+            TENANT.set(self._identify(request))
             declared = request.headers.get("content-length", "")
             self._check_size(int(declared) if declared.isdecimal() else 0)
         except HTTPException as refusal:
@@ -67,14 +69,16 @@ class GuardMiddleware:
             {"Connection": "close"},
         )
 
-    def _owner(self, request: Request) -> str:
-        if not self._digests or get_route_path(request.scope) in self._open_paths:
-            return ""
+    def _identify(self, request: Request) -> Tenant:
+        if not self._keys or get_route_path(request.scope) in self._open_paths:
+            return NO_KEY
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         keys = bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
         for key in filter(None, keys):
-            if owner := owner_of(key.strip().encode("latin-1"), self._digests):
-                return owner
+            if found := find_key(key.strip().encode("latin-1"), self._keys):
+                record = current_record()
+                record.owner, record.key_name = found.tenant.owner, found.name
+                return found.tenant
         raise HTTPException(
             401,
             "the API key is missing or wrong; "

@@ -11,7 +11,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from deployments.http.errors import note_failure
 from deployments.monitoring.publisher import Publisher
 from deployments.monitoring.records import CLIENT_LEFT, RequestRecord, begin_record
-from operators.graph.remote import NO_KEY, OWNER
 
 GENERATION_HEADER = "X-Generation-ID"
 
@@ -31,8 +30,7 @@ def recording(
             record.status = CLIENT_LEFT
         raise
     finally:
-        # A request that was refused at the door has no owner.
-        record.ended, record.owner = time.monotonic(), OWNER.get(NO_KEY)
+        record.ended = time.monotonic()
         if not routine or record.status >= 400:
             publisher.publish(record)
 

@@ -23,7 +23,7 @@ def access_line(record: RequestRecord, trace_id: str | None, *, as_json: bool) -
         "param": record.param and _harmless(record.param),
         "setting": record.setting,
         "endpoint": record.endpoint,
-        "key": record.owner,
+        "key": record.key_name or record.owner,
         "prompt_tokens": record.prompt_tokens,
         "cached_tokens": record.cached_tokens,
         "generated_tokens": record.generated_tokens if queue else None,

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from scheduler.router.stats import Stats
 # Prometheus Operator gives every target a label `endpoint`, which would displace ours. An
 # endpoint's name is the `model` of its requests, and this is vLLM's label for that.
 ENDPOINT_LABEL = "model_name"
+KEY_LABEL = "key"  # The name of an API key. Every key can read the page, so it is never a digest.
 _REGISTRY = prometheus.CollectorRegistry()
 _SECONDS = [0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 300]
 _COUNT_EVERY_SECONDS = 1
@@ -91,17 +92,27 @@ class RouterMetrics:
             self._levels[name].record(level)
 
 
+def _by_key(name: str, text: str, endpoint: str, keys: Collection[str]) -> dict[str, _Series]:
+    """Each starts at 0, since `rate()` would miss the first request of a series that it made."""
+    labels = ({ENDPOINT_LABEL: endpoint, KEY_LABEL: key} for key in keys)
+    return {own[KEY_LABEL]: _Series("Counter", name, text, **own) for own in labels}
+
+
+def prompt_tokens(endpoint: str, keys: Collection[str]) -> dict[str, _Series]:
+    return _by_key("prompt_tokens", "Tokens in accepted prompts.", endpoint, keys)
+
+
 class IngressMetrics:
     """What callers see, measured in the ingress."""
 
-    def __init__(self, endpoint: str) -> None:
+    def __init__(self, endpoint: str, keys: Collection[str]) -> None:
         def series(kind: Kind, name: str, text: str) -> _Series:
             return _Series(kind, name, text, **{ENDPOINT_LABEL: endpoint})
 
         self.first_token = series("Histogram", "first_token_seconds", "Time to first token.")
         self.token_gap = series("Histogram", "token_gap_seconds", "Inter-token latency.")
-        self.prompt_tokens = series("Counter", "prompt_tokens", "Tokens in accepted prompts.")
-        self.generated_tokens = series("Counter", "generated_tokens", "Tokens generated.")
+        self.prompt_tokens = prompt_tokens(endpoint, keys)
+        self.generated_tokens = _by_key("generated_tokens", "Tokens generated.", endpoint, keys)
 
 
 class GenerationMeter:
@@ -115,7 +126,7 @@ class GenerationMeter:
     def submit(self, request: Request) -> None:
         self._record.submitted, self._record.cached_tokens = time.monotonic(), 0
         self._record.prompt_tokens = tokens = sum(len(prompt.tokens) for prompt in request.prompts)
-        self._metrics.prompt_tokens.record(tokens)
+        self._metrics.prompt_tokens[self._record.key_name].record(tokens)
 
     def admit(self, waited: float) -> None:
         if self._record.submitted and not self._record.first_token:
@@ -142,7 +153,7 @@ class GenerationMeter:
     def count_tokens(self) -> None:
         """Call it at the end. Not for every frame, since Ray's counters are slow."""
         if self._uncounted:
-            self._metrics.generated_tokens.record(self._uncounted)
+            self._metrics.generated_tokens[self._record.key_name].record(self._uncounted)
         self._counted_at, self._uncounted = time.monotonic(), 0
 
     def _note_first_tokens(self, updates: Sequence[Update], now: float) -> None:
@@ -153,8 +164,9 @@ class GenerationMeter:
 
 def count_request(record: RequestRecord) -> None:
     """Only for `/metrics`. In Ray's, Serve counts requests itself."""
-    requests = _family("Counter", "requests", "Requests that have ended.", ENDPOINT_LABEL, "status")
-    requests.labels(record.endpoint, record.status).inc()
+    labels = ENDPOINT_LABEL, KEY_LABEL, "status"
+    requests = _family("Counter", "requests", "Requests that have ended.", *labels)
+    requests.labels(record.endpoint, record.key_name, record.status).inc()
     seconds = _family("Histogram", "request_seconds", "From arrival to end.", ENDPOINT_LABEL)
     seconds.labels(record.endpoint).observe(record.ended - record.arrived)
 

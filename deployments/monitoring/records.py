@@ -16,7 +16,8 @@ class RequestRecord:
     path: str = ""
     route: str | None = None  # The path's pattern.
     headers: dict[str, str] = field(default_factory=dict)  # Only those that name the request.
-    owner: str = ""
+    owner: str = ""  # It stands for the API key.
+    key_name: str = ""
     endpoint: str = ""
     generation_id: str | None = None  # Its name in replies and in `stats`.
     status: int = 200  # If a stream ends with an error, that error's.

@@ -17,7 +17,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "length_penalty": (1,),
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
-    "priority": (0,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "repetition_detection": ({},),

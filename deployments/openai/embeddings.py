@@ -11,12 +11,13 @@ from deployments.endpoints.base import Endpoint
 from deployments.http.bodies import Body
 from deployments.http.openapi import with_example
 from deployments.http.responses import json_response
+from operators.graph.scheduling import PRIORITY_HELP, SERVICE_TIER_HELP, Priority, ServiceTier
 from operators.interface.errors import FieldError, PromptTooLongError
 from operators.tasks.engine import MAX_REMOTE_ROWS
 
 
 class TruncatingBody(Body):
-    """The ways in which other servers' clients ask for a long text to be cut."""
+    """When a request runs, and the ways in which clients ask for a long text to be cut."""
 
     model: str | None = None
     truncate: Literal[False, True, "NONE", "START", "END"] = Field(
@@ -26,14 +27,17 @@ class TruncatingBody(Body):
         None, description="Cuts a text at this many tokens. -1 is the model's limit."
     )
     truncation_side: Literal["left", "right"] = Field("right", description="The end that is cut.")
+    priority: Priority = Field(0, description=PRIORITY_HELP)
+    service_tier: ServiceTier = Field("auto", description=SERVICE_TIER_HELP)
 
     def truncation(self) -> dict[str, Any]:
-        """As a task's input has it."""
+        """As a task's call has them."""
         limit = self.truncate_prompt_tokens
         if limit is None and self.truncate not in (False, "NONE"):
             limit = -1
         side = "left" if self.truncate == "START" else self.truncation_side
-        return {"truncate_prompt_tokens": limit, "truncation_side": side}
+        scheduling = {"priority": self.priority, "service_tier": self.service_tier}
+        return {"truncate_prompt_tokens": limit, "truncation_side": side, **scheduling}
 
 
 class EmbeddingBody(TruncatingBody):

@@ -71,7 +71,7 @@ class _ReplyObjects:
         self._reply = reply
         self._unfinished.update(range(len(started.prompts) * started.copies))
         self._envelope = _envelope(body, body.request_id or started.id)
-        self._envelope |= {"created": int(time.time()), "model": self._model}
+        self._envelope |= {"created": int(time.time()), "model": self._model, **body.tier_used()}
         has_prompt = body.return_token_ids and isinstance(body, ChatBody)
         # Only the first chunk has these fields.
         self._once = {"prompt_token_ids": started.prompts[0]} if has_prompt else {}

@@ -69,6 +69,11 @@ class GenerationBody(SharedOptions[None], Body):
         stop = as_list(stop)
         return [string for string in stop if string != ""] if isinstance(stop, list) else stop
 
+    def tier_used(self) -> dict[str, str]:
+        """As at OpenAI, the reply names the tier if the request did."""
+        tier = "flex" if self.service_tier == "flex" else "default"
+        return {"service_tier": tier} if self.service_tier else {}
+
     def options(self, max_tokens: int | None, logprobs: int | None) -> GenerationOptions:
         own = {"max_new_tokens": max_tokens, "num_return_sequences": self.n, "logprobs": logprobs}
         return vendor_options(self, **own)

@@ -49,6 +49,7 @@ class EngineReplica(VersionedReplica):
         self._cores = EngineCores(
             stage,
             run_file(f"{node}-cores"),
+            endpoint=router.deployment_name,
             num_cores=settings.num_cores,
             reserved=context.get_assigned_resources().get("CPU", 0),
             is_exact=prepared.is_exact,
@@ -126,17 +127,24 @@ class EngineReplica(VersionedReplica):
             if not self._engine.can_step:
                 self._cores.lend()
             if not self._engine.is_busy:
-                with suppress(queue.Empty):
-                    self._do(self._inbox.get(timeout=self._engine.longest_sleep))
+                self._sleep(self._engine.longest_sleep)
             self._take_news()
-            if self._engine.can_step:
-                prefers_half = self._engine.prefers_half_of_the_cores()
-                with self._cores.turn(self._engine.backlog_tokens, prefers_half) as others_seconds:
-                    if not self._inbox.empty():  # Some came while it waited for the cores.
-                        self._take_news()
-                    with self._watched():
-                        frame = self._engine.step(others_seconds)
-                self._send(frame)
+            if not (tenants := self._engine.tenants):
+                continue
+            if seconds := self._cores.rest_seconds(tenants):
+                self._sleep(0 if self._engine.has_kv_to_move else seconds)
+                continue
+            prefers_half = self._engine.prefers_half_of_the_cores()
+            with self._cores.turn(self._engine.backlog_tokens, prefers_half) as others_seconds:
+                if not self._inbox.empty():  # Some came while it waited for the cores.
+                    self._take_news()
+                with self._watched():
+                    frame = self._engine.step(others_seconds)
+            self._send(frame)
+
+    def _sleep(self, seconds: float | None) -> None:
+        with suppress(queue.Empty):
+            self._do(self._inbox.get(timeout=seconds))
 
     def _take_news(self) -> None:
         while not self._inbox.empty():

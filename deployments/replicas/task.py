@@ -9,7 +9,9 @@ import ray
 
 from deployments.bodies.json_bodies import Unparsed, parse_json
 from deployments.monitoring.logs import show_logs
-from deployments.replicas.cores import within_reservation
+from deployments.ray_internals.run_folder import run_file
+from deployments.replicas.cores import EngineCores, within_reservation
+from deployments.replicas.task_cores import TaskCores
 from deployments.replicas.versioned import VersionedReplica
 from operators.generation.request.deepsparse import parse_remote
 from operators.generation.request.schemas import TextGenerationInput
@@ -20,25 +22,44 @@ from operators.interface.errors import FieldError, InvalidRequestError
 from operators.models.pins import Pins, pinning
 from operators.tasks.pipeline import Pipeline
 from operators.tasks.registry import Task, adopt_tasks
+from operators.tasks.runtime.batcher import SHARED_CORES
+from scheduler.shares import Tenant
 
 
 class TaskReplica(VersionedReplica):
     """It returns an InvalidRequestError, since Serve would log a traceback for a raised one."""
 
     async def __init__(  # type: ignore[misc]  # Serve awaits a constructor.
-        self, task: str, arguments: dict[str, Any], registered: list[Task], pins: Pins
+        self,
+        endpoint: str,
+        task: str,
+        arguments: dict[str, Any],
+        registered: list[Task],
+        pins: Pins,
     ) -> None:
         show_logs()
         adopt_tasks(registered)
-        reserved = ray.get_runtime_context().get_assigned_resources().get("CPU", 0)
+        context = ray.get_runtime_context()
+        reserved = context.get_assigned_resources().get("CPU", 0)
         arguments = within_reservation(arguments, reserved)
+        asked = arguments.get("num_cores")
+        cores = EngineCores(
+            "prefill",  # A task waits for arithmetic, as that stage does.
+            run_file(f"{context.get_node_id()}-cores"),
+            endpoint=endpoint,
+            num_cores=asked if isinstance(asked, int) else None,
+            reserved=reserved,
+            is_exact=False,
+        )
+        # A task that takes only a few cores runs beside the others.
+        SHARED_CORES.set(TaskCores(cores) if cores.are_the_nodes else None)
         with pinning(pins) as self._pins:
             self._pipeline = await asyncio.to_thread(Pipeline.create, task, **arguments)
         self._requests = 0
 
-    async def infer(self, body: Any, owner: str) -> Any:
+    async def infer(self, body: Any, tenant: Tenant) -> Any:
         try:
-            with serving(owner):
+            with serving(tenant):
                 output = await self._call(body, streaming=False)
         except InvalidRequestError as error:
             return error
@@ -49,10 +70,10 @@ class TaskReplica(VersionedReplica):
             )
         return output
 
-    async def stream(self, body: Any, owner: str) -> AsyncIterator[Any]:
+    async def stream(self, body: Any, tenant: Tenant) -> AsyncIterator[Any]:
         """Lists of chunks. The first is empty, and says that the request has been accepted."""
         try:
-            with serving(owner):
+            with serving(tenant):
                 output = await self._call(body, streaming=True)
             if not isinstance(output, Generator | AsyncGenerator):
                 yield []
@@ -60,11 +81,11 @@ class TaskReplica(VersionedReplica):
                 return
             async with aclosing(AsyncWaiter().read(output)) as chunks:
                 # Generators check their input only when they are first read.
-                group = await _next_group(chunks, owner)
+                group = await _next_group(chunks, tenant)
                 yield []
                 while group:
                     yield group
-                    group = await _next_group(chunks, owner)
+                    group = await _next_group(chunks, tenant)
         except InvalidRequestError as error:
             yield error
 
@@ -96,9 +117,9 @@ class TaskReplica(VersionedReplica):
         return await self._pipeline.run_async(**fields)
 
 
-async def _next_group(chunks: AsyncIterator[Any], owner: str) -> list[Any]:
+async def _next_group(chunks: AsyncIterator[Any], tenant: Tenant) -> list[Any]:
     """One chunk, or none at the end."""
-    with serving(owner):
+    with serving(tenant):
         async for chunk in chunks:
             return [chunk]
     return []

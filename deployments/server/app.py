@@ -8,7 +8,7 @@ import ray
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
-from deployments.config.keys import DIGEST_PREFIX
+from deployments.config.keys import has_plain_keys
 from deployments.config.options import INGRESS, deployment
 from deployments.config.server import EndpointConfig, ServerConfig
 from deployments.endpoints.base import EndpointPlan
@@ -66,9 +66,7 @@ def _warn_if_keys_were_logged(args: Mapping[str, Any]) -> None:
     builder, in a Ray task. To refuse the config would not take the keys out of that log."""
     in_task = ray.is_initialized() and ray.get_runtime_context().get_task_id()
     was_logged = in_task and logging.getLogger("ray.serve").isEnabledFor(logging.INFO)
-    keys = args.get("api_keys") or []
-    listed = [keys] if isinstance(keys, str) else keys
-    if was_logged and not all(key.startswith(DIGEST_PREFIX) for key in listed):
+    if was_logged and has_plain_keys(args.get("api_keys")):
         logger.warning(
             "Ray Serve has logged this config with its api_keys, since it was started without "
             "the controller_options that `tokenloom config` prints. Add those, and change the keys."

@@ -31,8 +31,10 @@ from deployments.server.announce import announce_when_ready
 from deployments.server.routes import build_routes
 from deployments.transport.roster import REFRESH_SECONDS, roster
 from deployments.transport.router_connection import background
-from operators.graph.remote import NO_KEY, OWNER
+from operators.graph.remote import TENANT
 from operators.interface.errors import FieldError, InvalidRequestError, unknown_name
+from scheduler.router.queue_limit import Queued
+from scheduler.shares import NO_KEY
 
 
 class Ingress(VersionedReplica):
@@ -78,7 +80,7 @@ class Ingress(VersionedReplica):
             admission.end_within(0 if at_once else self._config.drain_timeout)
         return sum(admission.num_open for admission in self._admissions)
 
-    async def exchange_queue_lengths(self, endpoint: str, other: str, length: int) -> int:
+    async def exchange_queue_lengths(self, endpoint: str, other: str, length: int) -> list[Queued]:
         return self._endpoints[endpoint].admission.exchange_lengths(other, length)
 
     async def _collect_metrics(self) -> list[Metric]:
@@ -119,7 +121,7 @@ class Ingress(VersionedReplica):
 
     def _endpoint(self, name: str | None) -> Endpoint:
         """For a call through a handle. Ray has checked the caller, so it needs no key."""
-        OWNER.set(NO_KEY)
+        TENANT.set(NO_KEY)
         if name is None:
             if len(self._endpoints) > 1:
                 names = ", ".join(self._endpoints)

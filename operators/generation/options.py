@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from operators.graph.remote import is_remote
+from operators.graph.scheduling import PRIORITY_HELP, SERVICE_TIER_HELP, Priority, ServiceTier
 from operators.interface.validation import JsonObject, Schema, Text, as_list, check_encodable
 
 CONSTRAINTS = ("response_format", "json_schema", "regex", "choice", "grammar")
@@ -128,6 +129,8 @@ class SharedOptions(BaseModel, Generic[Unset]):
     cache_salt: Text | None = option(
         None, "Only prompts with the same salt share cached prefixes.", max_length=1024
     )
+    priority: Priority | Unset = option(0, PRIORITY_HELP)
+    service_tier: ServiceTier | Unset = option("auto", SERVICE_TIER_HELP)
     json_schema: JsonSchema | None = option(None, "The text is JSON of this schema.")
     response_format: JsonObject | None = option(None, "A JSON constraint in OpenAI's form.")
     regex: Text | None = option(None, "The whole text matches this regular expression.")

@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+from scheduler.shares import Tenant
+
 _remote = ContextVar("remote", default=False)
-# The owner names a request's API key, and scopes its sessions, responses and cached prefixes. It
-# has no default, so a path into a server that forgets to set it fails, and mixes no keys' data.
-OWNER: ContextVar[str] = ContextVar("owner")
-NO_KEY = ""  # The owner of a call that needs no key, such as one through a handle.
+# A tenant's owner stands for a request's API key, and scopes its sessions, responses and cached
+# prefixes. There is no default, so a path that forgets to set it fails, and mixes no keys' data.
+TENANT: ContextVar[Tenant] = ContextVar("tenant")
 
 
 def is_remote() -> bool:
@@ -26,14 +27,14 @@ def remote_request() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def serving(owner: str) -> Iterator[None]:
-    """For a task's pipeline, whose operators may call a generating one for the same owner."""
-    had_owner = OWNER.set(owner)
+def serving(tenant: Tenant) -> Iterator[None]:
+    """For a task's pipeline, whose operators may call a generating one for the same tenant."""
+    had_tenant = TENANT.set(tenant)
     try:
         with remote_request():
             yield
     finally:
-        OWNER.reset(had_owner)
+        TENANT.reset(had_tenant)
 
 
 def owned(owner: str, id: str) -> str:

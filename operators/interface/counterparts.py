@@ -54,6 +54,7 @@ SETTINGS = (
 )
 SERVER_KEYS = (
     Row("--api-key VLLM_API_KEY", "", "api_keys"),
+    Row("--scheduling-policy", "", "", "A request's `priority` always counts, within its key."),
     Row("--allowed-origins", "OLLAMA_ORIGINS", "cors_origins"),
     Row("", "OLLAMA_MAX_QUEUE", "max_queued_requests"),
     Row("--disable-uvicorn-access-log", "", "access_log"),
@@ -130,7 +131,6 @@ FIELDS = (
     ),
     Row("prompt_embeds", "", "prompt", "It is text or token ids."),
     Row("return_prompt_text", "", "", "`/tokenize` and `/detokenize` show the prompt."),
-    Row("priority", "", "", "Requests have no priorities."),
 )
 ROUTES = (
     Row("", "/api/chat", "/v1/chat/completions"),

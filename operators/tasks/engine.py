@@ -45,7 +45,8 @@ class BatchedModel(Operator):
         self.max_batch_size = self.model.fixed_batch_size or max(
             settings.max_batch_size, settings.batch_size
         )
-        self._batcher = Batcher(self.model.run, self.max_batch_size, streams)
+        is_fixed = bool(self.model.fixed_batch_size)
+        self._batcher = Batcher(self.model.run, self.max_batch_size, streams, is_fixed=is_fixed)
         self._close = weakref.finalize(self, self._batcher.close)
 
     def submit(self, rows: list[Row]) -> Future[list[Row]]:

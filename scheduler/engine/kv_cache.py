@@ -11,6 +11,7 @@ from scheduler.engine.pool import Block, BlockPool, BlockStore
 from scheduler.engine.tables import BlockTable
 from scheduler.limits import Limits
 from scheduler.messages import Prompt
+from scheduler.shares import Tenant
 
 
 @dataclass(eq=False)
@@ -18,6 +19,7 @@ class SequenceKv:
     prefixes: Prefixes
     table: BlockTable
     reusable: int  # How many of its tokens' KV it may take from elsewhere.
+    tenant: Tenant
     branch_points: set[int] = field(default_factory=set)
     # The open sequences that begin like this one, each with the length that the two share.
     relatives: dict["SequenceKv", int] = field(default_factory=dict)
@@ -39,15 +41,13 @@ class KvCache:
         self.pool = BlockPool(
             limits.layout, stores, budget=limits.kv_bytes, most_idle=limits.prefix_bytes or 0
         )
-        self.pool.last_resorts.append(self._unpin_oldest)
-        self._pins: dict[str, list[Block]] = {}  # By chat session, least recently used first.
-        self.pinned_bytes = 0
 
     def open(
         self, prompt: Prompt, tokens: Sequence[int], reusable: int, others: Iterable[SequenceKv]
     ) -> SequenceKv:
         """`tokens` is the sequence's growing list. `others` have prompts left to compute."""
-        kv = SequenceKv(Prefixes(tokens, prompt.digests), BlockTable(self.pool), reusable)
+        prefixes = Prefixes(tokens, prompt.digests)
+        kv = SequenceKv(prefixes, BlockTable(self.pool), reusable, prompt.tenant)
         if self._interval and self._shares:
             kv.branch_points = branch_points(prompt.tokens, self._markers)
             for other in others:
@@ -93,7 +93,7 @@ class KvCache:
             for number, group in enumerate(self._layout.groups):
                 if group.keeps_every_block or not self._interval:
                     own = table.blocks[number]
-                    own[page] = self.pool.publish(own[page], BlockKey(number, name))
+                    own[page] = self.pool.publish(own[page], BlockKey(number, name), kv.tenant)
         for length in self._snapshots_between(kv, start, table.length):
             self._take_snapshot(kv, length)
         table.commit(table.length)
@@ -109,7 +109,8 @@ class KvCache:
         The caller releases them after `close`, which sets the order in which they are evicted.
         """
         self._take_snapshot(kv, kv.table.length)
-        return self.pool.acquire(self.keys_of(kv))
+        self.pool.adopt(blocks := self.pool.acquire(self.keys_of(kv)), kv.tenant)
+        return blocks
 
     def close(self, kv: SequenceKv) -> None:
         kv.table.release()
@@ -121,27 +122,6 @@ class KvCache:
         length = kv.table.length
         lengths = [*self._snapshots_between(kv, 0, length), length]
         return self._layout.keys_for(kv.prefixes, lengths, skip)
-
-    def pin(self, session: str, blocks: Sequence[Block]) -> None:
-        """Keeps a chat session's blocks until its next turn, ahead of all other cached ones."""
-        held = [self.pool.retain(block) for block in blocks]
-        self.unpin(session)
-        self._pins[session] = held
-        self.pinned_bytes += self.pool.size_of(held)
-
-    def unpin(self, session: str) -> None:
-        blocks = self._pins.pop(session, [])
-        self.pinned_bytes -= self.pool.size_of(blocks)
-        self.pool.release(blocks)
-
-    def unpin_all(self) -> None:
-        while self._unpin_oldest():
-            pass
-
-    def _unpin_oldest(self) -> bool:
-        if had_one := bool(self._pins):
-            self.unpin(next(iter(self._pins)))
-        return had_one
 
     def _snapshots_between(self, kv: SequenceKv, start: int, stop: int) -> Sequence[int]:
         """The lengths after `start`, up to and including `stop`, that get a snapshot."""
@@ -161,9 +141,9 @@ class KvCache:
                 if pool.has(key):
                     continue
                 if end == group.end_of(index, table.length):
-                    own[index] = pool.publish(own[index], key)
+                    own[index] = pool.publish(own[index], key, kv.tenant)
                 else:  # The page has later tokens too, and will be cached under their name.
-                    pool.release([pool.publish(pool.copy(own[index]), key)])
+                    pool.release([pool.publish(pool.copy(own[index]), key, kv.tenant)])
 
 
 def _shared_length(one: SequenceKv, other: SequenceKv) -> int:

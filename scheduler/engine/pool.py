@@ -1,13 +1,14 @@
 """Who holds which block of an engine's KV cache, under one budget for all groups of layers."""
 
 import heapq
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from scheduler.cache.index import PrefixIndex
 from scheduler.cache.layers import BlockKey, CacheLayout
+from scheduler.engine.eviction import EvictionOrder, Kept
+from scheduler.shares import NO_KEY, Tenant
 
 
 class BlockStore(Protocol):
@@ -34,6 +35,7 @@ class Block:
     id: int
     references: int = 1
     key: BlockKey | None = None  # Set once it is cached. From then on it is never written.
+    tenant: Tenant = NO_KEY  # Whose share of the cache it counts against while it is idle.
 
 
 class BlockPool:
@@ -45,13 +47,14 @@ class BlockPool:
         """Idle blocks give way beyond `budget`. Held ones may go up to their store's capacity."""
         self.layout, self.stores, self.index = layout, stores, PrefixIndex(layout)
         self.budget, self._most_idle = budget, most_idle
-        self.held_bytes = self._idle_bytes = 0
-        # When no idle block is left to evict, each of these is asked in turn to release something.
+        self.held_bytes = 0
+        # When no idle block or pin is left, each of these is asked in turn to release something.
         # It returns False if it has nothing.
         self.last_resorts: list[Callable[[], bool]] = []
         self._sizes = [group.block_bytes for group in layout.groups]
         self._cached: dict[BlockKey, Block] = {}
-        self._idle: OrderedDict[Block, None] = OrderedDict()  # Least recently used first.
+        self._idle, self._pinned, self._order = Kept[Block](), Kept[str](), EvictionOrder()
+        self._pins: dict[str, tuple[Tenant, list[Block]]] = {}  # By chat session.
         self._changes: dict[BlockKey, bool] = {}
         # Free ids are heaps, since reusing the lowest keeps the touched memory together.
         self._free: list[list[int]] = [[] for _ in stores]
@@ -62,6 +65,10 @@ class BlockPool:
     @property
     def has_changes(self) -> bool:
         return bool(self._changes)
+
+    @property
+    def pinned_bytes(self) -> int:
+        return self._pinned.total
 
     def size_of(self, blocks: Iterable[Block]) -> int:
         return sum(self._sizes[block.group] for block in blocks)
@@ -87,8 +94,7 @@ class BlockPool:
 
     def retain(self, block: Block) -> Block:
         if not block.references:
-            del self._idle[block]
-            self._idle_bytes -= self._sizes[block.group]
+            self._idle.remove(block.tenant, block)
             self.held_bytes += self._sizes[block.group]
         block.references += 1
         return block
@@ -105,17 +111,16 @@ class BlockPool:
                 continue
             self.held_bytes -= self._sizes[block.group]
             if block.key:
-                self._idle[block] = None
-                self._idle_bytes += self._sizes[block.group]
+                self._idle.add(block.tenant, block, self._sizes[block.group])
             else:
                 heapq.heappush(self._free[block.group], block.id)
-        while self._idle_bytes > max(0, min(self._most_idle, self.budget - self.held_bytes)):
-            self._evict()
+        while self._idle.total > max(0, min(self._most_idle, self.budget - self.held_bytes)):
+            self._evict(self._order.first(self._idle))
 
     def has(self, key: BlockKey) -> bool:
         return key in self._cached
 
-    def publish(self, block: Block, key: BlockKey) -> Block:
+    def publish(self, block: Block, key: BlockKey, tenant: Tenant) -> Block:
         """Caches a block. Returns the one to hold from now on: an equal one, if that came first."""
         if earlier := self._cached.get(key):
             self.retain(earlier)
@@ -123,7 +128,33 @@ class BlockPool:
             return earlier
         block.key, self._cached[key], self._changes[key] = key, block, True
         self.index.add(key)
+        block.tenant = tenant
+        self._order.note(tenant)
         return block
+
+    def adopt(self, held: Iterable[Block], tenant: Tenant) -> None:
+        """The tenant has used these blocks. Flex work takes none over, or they would go first."""
+        self._order.note(tenant)
+        for block in () if tenant.is_flex else held:
+            block.tenant = tenant
+
+    def pin(self, session: str, blocks: Sequence[Block], tenant: Tenant) -> None:
+        """Keeps a chat session's blocks until its next turn, ahead of its tenant's idle ones."""
+        held = [self.retain(block) for block in blocks]
+        self.unpin(session)
+        self._pins[session] = tenant, held
+        self._pinned.add(tenant, session, self.size_of(held))
+        self._order.note(tenant)
+
+    def unpin(self, session: str) -> None:
+        if session in self._pins:
+            tenant, blocks = self._pins.pop(session)
+            self._pinned.remove(tenant, session)
+            self.release(blocks)
+
+    def unpin_all(self) -> None:
+        for session in list(self._pins):
+            self.unpin(session)
 
     def take_changes(self) -> dict[BlockKey, bool]:
         """Each key that came or went since the last call, and whether it is here now."""
@@ -135,19 +166,21 @@ class BlockPool:
         self._changes = dict.fromkeys(self._cached, True)
 
     def _make_room(self, size: int) -> None:
-        while self.held_bytes + self._idle_bytes + size > self.budget:
-            if self._idle:
-                self._evict()
-            elif not any(release() for release in self.last_resorts):
-                return
+        while self.held_bytes + self._idle.total + size > self.budget:
+            if not (self._idle.sizes or self._pins):
+                if not any(release() for release in self.last_resorts):
+                    return
+            elif (tenant := self._order.first(self._idle, self._pinned)) in self._idle.sizes:
+                self._evict(tenant)
+            else:
+                self.unpin(self._pinned.oldest(tenant))
 
-    def _evict(self) -> None:
-        block, _ = self._idle.popitem(last=False)
+    def _evict(self, tenant: Tenant) -> None:
+        self._idle.remove(tenant, block := self._idle.oldest(tenant))
         assert block.key
         del self._cached[block.key]
         self.index.discard(block.key)
         self._changes[block.key] = False
-        self._idle_bytes -= self._sizes[block.group]
         heapq.heappush(self._free[block.group], block.id)
 
     def _untouched_id(self, group: int) -> int:

@@ -9,6 +9,7 @@ from scheduler.cache.layers import BlockKey
 from scheduler.engine.kv_cache import SequenceKv
 from scheduler.engine.pool import Block, BlockPool
 from scheduler.messages import Parcel, ParcelId
+from scheduler.shares import Tenant
 
 # An engine copies one parcel in between two steps, so this bounds the pause of its streams.
 _PARCEL_BYTES = 32 * 2**20
@@ -120,7 +121,7 @@ class Receiver:
             if not (incoming := self._transfers.get(parcel.id.transfer)):
                 continue
             if parcel.contents is not None:
-                blocks = self._write(parcel)
+                blocks = self._write(parcel, incoming.sequences[0].tenant)
                 incoming.held += blocks
                 size += self._pool.size_of(blocks)
             incoming.parts += 1
@@ -146,12 +147,12 @@ class Receiver:
         """A new router numbers its transfers afresh, and must not hear of the old ones' parcels."""
         self._parcels.clear()
 
-    def _write(self, parcel: Parcel) -> list[Block]:
+    def _write(self, parcel: Parcel, tenant: Tenant) -> list[Block]:
         held = self._pool.acquire(parcel.keys)
         for group, contents in parcel.contents.items():
             for place, key in enumerate(key for key in parcel.keys if key.group == group):
                 if not self._pool.has(key):
                     block = self._pool.allocate(group)
                     self._pool.stores[group].write([block.id], contents[place : place + 1])
-                    held.append(self._pool.publish(block, key))
+                    held.append(self._pool.publish(block, key, tenant))
         return held

@@ -24,28 +24,29 @@ class Placement:
 
     def refusal(self, group: Group, running: int) -> Answer | None:
         """Why the group cannot start. `running` counts its request's admitted sequences."""
-        limits, size = self._limits, len(group)
-        open_replicas = [replica for replica in self.decode if replica.count < limits.sequences]
-        if not open_replicas or not self.prefill:
+        if not self.decode or not self.prefill:
             return Answer.FULL
+        if running and self._has_its_part(group, running):
+            return Answer.NOT_NOW
+        if all(replica.count >= self._limits.sequences for replica in self.decode):
+            return Answer.FULL
+        if self.lacks_job(group):
+            return Answer.NO_JOB
+        return None if self.has_room(group) else Answer.NO_ROOM
+
+    def lacks_job(self, group: Group) -> bool:
         # A job holds its KV until that has been sent, so it counts until then.
         jobs = min(replica.count + replica.sending for replica in self.prefill)
         # A warm prompt needs no prefill replica, so it passes the cold ones that wait for one.
-        most_jobs = PREFILL_JOBS * (_SHARE_OF_PREFILL if running else 1)
-        if jobs >= most_jobs and not self._skips_prefill(group):
-            return Answer.NOT_NOW
-        replicas = len(self.decode)
-        if running and (
-            running + size > limits.sequences * replicas * _SHARE_OF_SEQUENCES
-            or self._kv_of_request(group, running) > limits.kv_bytes * replicas * _SHARE_OF_KV
-        ):
-            return Answer.NOT_NOW
-        need = self.kv_need(group[0])
-        for replica in open_replicas:
+        return jobs >= PREFILL_JOBS and not self._skips_prefill(group)
+
+    def has_room(self, group: Group) -> bool:
+        size, need = len(group), self.kv_need(group[0])
+        for replica in self.decode:
             size -= self._room(replica, group[0], need)
             if size <= 0:
-                return None
-        return Answer.NO_ROOM
+                return True
+        return False
 
     def kv_need(self, sequence: ScheduledSequence) -> KvNeed:
         lengths = len(sequence.prompt.tokens), len(sequence.generated)
@@ -91,6 +92,18 @@ class Placement:
         )
         return source if has_more else None
 
+    def _has_its_part(self, group: Group, running: int) -> bool:
+        """Whether a request that is running already must leave the rest to later ones."""
+        limits, replicas = self._limits, len(self.decode)
+        if (
+            running + len(group) > limits.sequences * replicas * _SHARE_OF_SEQUENCES
+            or self._kv_of_request(group, running) > limits.kv_bytes * replicas * _SHARE_OF_KV
+        ):
+            return True
+        line = group[0].prompt.tenant, group[0].prompt.priority
+        jobs = min(replica.jobs[line] + replica.sending for replica in self.prefill)
+        return jobs >= PREFILL_JOBS * _SHARE_OF_PREFILL and not self._skips_prefill(group)
+
     def _skips_prefill(self, group: Group) -> bool:
         first = group[0]
         if not first.holders(self.decode) or not (decode := self.decode_for(first)):
@@ -117,11 +130,6 @@ class Placement:
     def _kv_of_request(self, group: Group, running: int) -> int:
         """An estimate, as if its running sequences were groups like this one."""
         return self.kv_need(group[0]).of(len(group)) * (running + len(group)) // len(group)
-
-
-def to_preempt(sequences: Sequence[ScheduledSequence]) -> ScheduledSequence:
-    """The youngest, so that the oldest always gets to its end."""
-    return max(sequences, key=lambda sequence: sequence.arrival)
 
 
 def _like(model: Replica, replicas: Iterable[Replica]) -> list[Replica]:

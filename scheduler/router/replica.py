@@ -11,6 +11,7 @@ from scheduler.cache.prefixes import PAGE_TOKENS
 from scheduler.limits import KvNeed
 from scheduler.messages import Batch, Frame, Job, Plan, SequenceId, Stage
 from scheduler.router.batching import regroup
+from scheduler.shares import Tenant
 
 
 @dataclass
@@ -18,6 +19,7 @@ class _RunningJob:
     sequences: int
     tokens: int
     digests: Sequence[bytes]
+    line: tuple[Tenant, int]
     is_sent: bool = False
 
 
@@ -44,11 +46,13 @@ class Replica:
     coming: Counter[bytes] = field(default_factory=Counter)
     # How many of the admitted sequences share each prompt's pages, by request and prompt.
     copies: Counter[tuple[str, int]] = field(default_factory=Counter)
+    jobs: Counter[tuple[Tenant, int]] = field(default_factory=Counter)  # By tenant and priority.
     _running: dict[SequenceId, _RunningJob] = field(default_factory=dict)  # In arrival order.
     _unsent: dict[str, list[Any]] | None = None  # The next plan's fields, if anything has changed.
 
     def start(self, job: Job) -> None:
-        running = _RunningJob(len(job.sequences), len(job.prompt.tokens), job.prompt.digests[1:])
+        prompt, line = job.prompt, (job.prompt.tenant, job.prompt.priority)
+        running = _RunningJob(len(job.sequences), len(prompt.tokens), prompt.digests[1:], line)
         self._running |= dict.fromkeys(job.sequences, running)
         self._count(running, +1)
         self.tell(start=job)
@@ -71,17 +75,22 @@ class Replica:
             self._unsent.setdefault(name, []).append(item)
         self.on_change(self.id)
 
-    def reserve(self, prompt_id: tuple[str, int], need: KvNeed) -> None:
+    def reserve(self, prompt_id: tuple[str, int], need: KvNeed) -> int:
+        """Returns the bytes that this takes."""
+        size = need.own if self.copies[prompt_id] else need.of(1)
         self.count += 1
-        self.load += need.own if self.copies[prompt_id] else need.of(1)
+        self.load += size
         self.copies[prompt_id] += 1
+        return size
 
-    def unreserve(self, prompt_id: tuple[str, int], need: KvNeed) -> None:
+    def unreserve(self, prompt_id: tuple[str, int], need: KvNeed) -> int:
+        """Returns the bytes that this frees."""
         self.count -= 1
         self.copies[prompt_id] -= 1
-        self.load -= need.own if self.copies[prompt_id] else need.of(1)
+        self.load -= (size := need.own if self.copies[prompt_id] else need.of(1))
         if not self.copies[prompt_id]:
             del self.copies[prompt_id]
+        return size
 
     def observe(self, frame: Frame) -> None:
         self.tokens_processed += frame.tokens_processed
@@ -119,3 +128,6 @@ class Replica:
         if self.stage == "prefill":
             self.count += sign
             self.load += sign * job.tokens
+            self.jobs[job.line] += sign
+            if not self.jobs[job.line]:
+                del self.jobs[job.line]

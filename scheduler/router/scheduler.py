@@ -6,7 +6,7 @@ KV is cached already, the sequence goes straight there. Whichever engine compute
 gets the longest prefix that any other has (transfers.py).
 
 Tokens are kept here, so a sequence can start again from them at any time: when its replica is
-lost, or when older sequences have grown and need its room.
+lost, or when another sequence has a better claim to its room (preemption.py).
 """
 
 import itertools
@@ -18,8 +18,10 @@ from scheduler.cache.index import PrefixIndex
 from scheduler.cache.prefixes import PAGE_TOKENS
 from scheduler.limits import Limits
 from scheduler.messages import Frame, Handoff, Job, Plan, Request, SequenceId, Stage, Update
-from scheduler.router.placement import Placement, to_preempt
+from scheduler.router.placement import Placement
+from scheduler.router.preemption import Preemption
 from scheduler.router.replica import Replica
+from scheduler.router.reservations import Reservations
 from scheduler.router.sequence import Group, ScheduledSequence, groups_of, sequences_of
 from scheduler.router.transfers import Transfers
 from scheduler.router.waiting import Answer, WaitingQueue
@@ -42,6 +44,8 @@ class Scheduler:
         self.requests: dict[str, dict[SequenceId, ScheduledSequence]] = {}
         self.preemptions = 0
         self._on_admit = on_admit
+        self._reservations = Reservations(limits)
+        self._preemption = Preemption(self.placement, self._reservations)
         self._arrivals, self._runs = itertools.count(), itertools.count(1)
         self._running_suspects: set[ScheduledSequence] = set()
         self._replanned: set[str] = set()
@@ -96,13 +100,13 @@ class Scheduler:
         replica = self.replicas.pop(replica_id)
         self._stage_of(replica).remove(replica)
         self.transfers.remove_replica(replica)
-        for sequence in self._youngest_first():
+        for sequence in sorted(self._sequences(), key=lambda sequence: -sequence.arrival):
             if sequence.running_on is replica:
                 sequence.crashes += crashed
                 sequence.crashes_in_a_row += crashed
                 self._requeue(sequence)
             elif sequence.decode is replica:
-                self._withdraw(sequence)  # It is in prefill, and is placed again after that.
+                self._reservations.withdraw(sequence)  # It is placed again after its prefill.
         killers = [sequence for sequence in self._sequences() if sequence.kills_engines]
         return self._fail(killers, "replicas died again and again while they ran it", False)
 
@@ -138,7 +142,7 @@ class Scheduler:
                 self._finish(sequence)
                 made_room = True
             elif sequence.length % PAGE_TOKENS == 1 and sequence.decode:  # It has begun a page.
-                self._grow_reservation(sequence, sequence.decode)
+                self._reservations.grow(sequence, sequence.decode, self.placement.kv_need(sequence))
                 grown[sequence.decode] = None
         for handoff in frame.handoffs:
             self._hand_off(handoff, replica)
@@ -153,9 +157,9 @@ class Scheduler:
         return bool(self.placement.prefill and self.placement.decode)
 
     def _admit(self) -> None:
-        self.waiting.offer(self._try_to_start)
+        self.waiting.offer(self._try_to_start, self._reservations.order)
 
-    def _try_to_start(self, group: Group) -> Answer:
+    def _try_to_start(self, group: Group, may_preempt: bool) -> Answer:
         first, request = group[0], group[0].id.request
         if first.is_suspect and any(
             other.id.request != request for other in self._running_suspects
@@ -163,7 +167,14 @@ class Scheduler:
             return Answer.NOT_NOW
         running = len(self.requests[request]) - self.waiting.sequences_of(request)
         if refusal := self.placement.refusal(group, running):
-            return refusal
+            may_preempt &= refusal is not Answer.NOT_NOW and self.can_serve()
+            if not may_preempt or not (found := self._preemption.to_admit(group)):
+                return refusal
+            size, victims = found
+            group = self.waiting.split(request, size)
+            self._requeue(*victims)
+            self.preemptions += len(victims)
+        self._reservations.turns.charge(first.prompt.tenant, first.length)
         if self._on_admit and first.id.run == 0:
             self._on_admit(first, time.monotonic() - first.queued_at)
         decodes: defaultdict[Replica, Group] = defaultdict(list)
@@ -180,25 +191,14 @@ class Scheduler:
 
     def _reserve(self, sequence: ScheduledSequence) -> Replica | None:
         if decode := self.placement.decode_for(sequence):
-            sequence.decode, sequence.reserved = decode, self.placement.kv_need(sequence)
-            decode.reserve(sequence.prompt_id, sequence.reserved)
+            self._reservations.reserve(sequence, decode, self.placement.kv_need(sequence))
         return decode
-
-    def _grow_reservation(self, sequence: ScheduledSequence, decode: Replica) -> None:
-        need = self.placement.kv_need(sequence)
-        decode.load += need.own - sequence.reserved.own
-        sequence.reserved = need
-
-    def _withdraw(self, sequence: ScheduledSequence) -> None:
-        if decode := sequence.decode:
-            decode.unreserve(sequence.prompt_id, sequence.reserved)
-            sequence.decode = None
 
     def _keep_to_budget(self, decode: Replica) -> bool:
         """Returns whether any sequence was preempted."""
         before = self.preemptions
         while decode.load > self.limits.kv_bytes:
-            self._requeue(to_preempt([s for s in self._sequences() if s.decode is decode]))
+            self._requeue(self._preemption.to_keep_budget(decode))
             self.preemptions += 1
         return self.preemptions > before
 
@@ -216,7 +216,7 @@ class Scheduler:
         generated = tuple(first.generated)
         replica.start(Job(ids, first.prompt, generated, first.options, handoffs, awaits))
         for sequence in group:
-            sequence.running_on = replica
+            sequence.running_on, sequence.prefill_job = replica, group if handoffs else None
             if sequence.is_suspect:
                 self._running_suspects.add(sequence)
 
@@ -245,22 +245,25 @@ class Scheduler:
         self._running_suspects.discard(sequence)
         if replica := sequence.running_on:
             replica.remove(sequence.id, tell_engine=tell_engine)
-            sequence.running_on = None
+            sequence.running_on = sequence.prefill_job = None
 
     def _release(self, sequence: ScheduledSequence, *, tell_engine: bool) -> None:
         self._stop(sequence, tell_engine=tell_engine)
-        self._withdraw(sequence)
+        self._reservations.withdraw(sequence)
         self.transfers.leave(sequence)
 
-    def _requeue(self, sequence: ScheduledSequence) -> None:
-        self._release(sequence, tell_engine=True)
-        siblings = self.requests[sequence.id.request]
-        del siblings[sequence.id]
-        sequence.id = sequence.id._replace(run=next(self._runs))
-        siblings[sequence.id] = sequence
-        self.waiting.add([sequence], first=True)
+    def _requeue(self, *sequences: ScheduledSequence) -> None:
+        for sequence in sequences:
+            self._release(sequence, tell_engine=True)
+            siblings = self.requests[sequence.id.request]
+            del siblings[sequence.id]
+            sequence.id = sequence.id._replace(run=next(self._runs))
+            siblings[sequence.id] = sequence
+        for group in groups_of(sequences, self.placement.most_copies):
+            self.waiting.add(group, first=True)
 
     def _finish(self, sequence: ScheduledSequence) -> None:
+        self._reservations.turns.charge(sequence.prompt.tenant, len(sequence.generated))
         self._release(sequence, tell_engine=False)
         siblings = self.requests[sequence.id.request]
         del siblings[sequence.id]
@@ -289,9 +292,6 @@ class Scheduler:
 
     def _sequences(self) -> list[ScheduledSequence]:
         return [sequence for request in self.requests.values() for sequence in request.values()]
-
-    def _youngest_first(self) -> list[ScheduledSequence]:
-        return sorted(self._sequences(), key=lambda sequence: -sequence.arrival)
 
     def _stage_of(self, replica: Replica) -> list[Replica]:
         return self.placement.prefill if replica.stage == "prefill" else self.placement.decode

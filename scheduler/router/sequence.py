@@ -26,6 +26,7 @@ class ScheduledSequence:
     decode: Replica | None = None  # Holds its reservation, from admission on.
     reserved: KvNeed = field(default_factory=KvNeed)
     running_on: Replica | None = None
+    prefill_job: "Group | None" = None  # While it is in prefill: all that started with it.
     transfers: list[int] = field(default_factory=list)  # Those that bring its KV to an engine.
     _prefixes: Prefixes | None = None
 
@@ -104,7 +105,7 @@ def groups_of(
 ) -> Iterator[Group]:
     alike = defaultdict(list)
     for sequence in sequences:
-        alike[sequence.id.prompt, *sequence.generated].append(sequence)
+        alike[sequence.prompt_id, *sequence.generated].append(sequence)
     for copies in alike.values():
         size = most_copies(copies[0])
         yield from (copies[start : start + size] for start in range(0, len(copies), size))

@@ -89,7 +89,7 @@ class Stats:
                 "copy": s.id.copy,
                 "generated": len(s.generated),
             }
-            | ({"owner": s.prompt.owner} if s.prompt.owner else {})
+            | ({"owner": s.prompt.tenant.owner} if s.prompt.tenant.owner else {})
             for s in planned
             if s
         ]

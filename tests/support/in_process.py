@@ -12,9 +12,10 @@ from deployments.endpoints import generation
 from deployments.server.routes import build_routes
 from operators.generation.local.channels import AsyncChannel
 from operators.generation.text.tokenizer import describe_tokenizer
-from operators.graph.remote import NO_KEY, OWNER
+from operators.graph.remote import TENANT
 from operators.stores.sqlite import SqliteBackend
 from operators.stores.store import Store
+from scheduler.shares import NO_KEY
 from tokenloom import Pipeline
 
 APIS = ("pipeline", "handle", "infer", "completions", "chat")
@@ -46,7 +47,7 @@ class Apis:
 
     def handle(self, body):
         async def call():
-            OWNER.set(NO_KEY)
+            TENANT.set(NO_KEY)
             return await self.endpoint.infer(body)
 
         return asyncio.run(call())

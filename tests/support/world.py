@@ -17,6 +17,7 @@ from scheduler.limits import Limits
 from scheduler.messages import Options, Prompt, Request
 from scheduler.router.scheduler import Scheduler
 from scheduler.router.stats import Stats
+from scheduler.shares import Tenant
 from tests.support.models import VOCAB_SIZE
 from tests.support.scripted import read_tokens, scripted_context, write_tokens
 
@@ -150,6 +151,8 @@ class World:
     def submit(
         self, name, new=10, prompts=1, copies=1, length=5, client="client", tokens=None, **fields
     ):
+        if "owner" in fields:
+            fields["tenant"] = Tenant(fields.pop("owner"))
         prompt = Prompt(tuple(tokens or [7] * length), seed=0, **fields)
         self.scheduler.submit(client, Request(name, (prompt,) * prompts, copies, Options(new)))
 
@@ -207,10 +210,12 @@ class World:
     def assert_nothing_is_left(self):
         assert self.counts() == (0, 0, 0)
         assert not self.scheduler.transfers
+        held = self.scheduler._reservations
+        assert not any((held.sequences, held.priorities, held._kv_bytes))
         for name, replica in self.scheduler.replicas.items():
             node = self.engines[name]
             assert not any((replica.count, replica.load, replica.sending))
-            assert not any((replica.coming, replica.copies, node.rows))
+            assert not any((replica.coming, replica.copies, replica.jobs, node.rows))
             assert (
                 node.pool.held_bytes == replica.held_bytes == node.kv._sender.bytes_under_way == 0
             )

@@ -11,9 +11,9 @@ from operators.generation.local.pipeline import TextGenerationPipeline
 from operators.generation.request.events import EventStream
 from operators.generation.request.request import GenerationRequest
 from operators.generation.request.run import run_request
-from operators.graph.remote import NO_KEY
 from operators.interface.errors import GenerationError
 from operators.tasks.pipeline import Pipeline
+from scheduler.shares import NO_KEY
 
 
 class _UnstoredResponses:

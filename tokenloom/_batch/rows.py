@@ -38,7 +38,8 @@ _ONLY_IN_OPENAI_LINES = (
     *("add_generation_prompt", "continue_final_message", "structured_outputs"),
     *("guided_choice", "guided_grammar", "guided_json", "guided_regex"),
 )
-_NOT_FOR_ROWS = {"streaming", "interleave", "callback", "return_input_tokens", "model"}
+# A table's `priority` is far more likely to be the user's own column than an option.
+_NOT_FOR_ROWS = {"streaming", "interleave", "callback", "return_input_tokens", "model", "priority"}
 _INPUT_FIELDS = TextGenerationInput.model_fields.keys() - _NOT_FOR_ROWS | UNSUPPORTED_KEYS.keys()
 READ_FIELDS = frozenset((*_INPUT_FIELDS, *ALIASES, *_ONLY_IN_OPENAI_LINES))
 # A name that is nearly one of these cannot be a field of the user's own, as `prompts` can.

@@ -62,6 +62,7 @@ class ResponseWriter:
             "text": body.text.model_dump(by_alias=True, exclude_none=True),
             **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
             **body.model_dump(include=_ECHOED),
+            **body.tier_used(),
             **body.model_dump(include={"tools"}, exclude_none=True),
         }
         self._as_created = self.response

@@ -129,7 +129,8 @@ class DiskTier:
         self._is_loading, whole = False, reading.result()
         if damaged := [key for key in new if key not in whole]:
             self._write(self._store.remove_damaged, damaged)
-        held += [self._pool.publish(b, key) if key in whole else b for key, b in new.items()]
+        for key, block in new.items():
+            held.append(self._pool.publish(block, key, kv.tenant) if key in whole else block)
         self._end_wait(kv)
         self._pool.release(held)
 

@@ -41,7 +41,7 @@ class KvManager:
 
     @property
     def _levels(self) -> tuple[int, int]:
-        return self._pool.held_bytes, self.cache.pinned_bytes
+        return self._pool.held_bytes, self._pool.pinned_bytes
 
     def apply(self, plan: Plan) -> None:
         """All of a plan but its jobs, its batches and its aborted transfers."""
@@ -50,7 +50,7 @@ class KvManager:
         for id in plan.arrived:
             self._sender.acknowledge(id)
         for session in plan.forget:
-            self.cache.unpin(session)
+            self._pool.unpin(session)
             if self._disk:
                 self._disk.forget(session)
         for parcel in plan.parcels:
@@ -77,7 +77,7 @@ class KvManager:
             if handoff.transfer is not None:
                 self._sender.start(handoff.transfer, blocks, self.cache.keys_of(kv, handoff.skip))
         if session and blocks and not handoffs:
-            self.cache.pin(session, blocks)
+            self._pool.pin(session, blocks, kv.tenant)
         if self._disk:
             self._disk.cancel(kv)
             self._disk.save(blocks, session)
@@ -110,7 +110,7 @@ class KvManager:
         """For a new router, which knows of no transfer or session, but can use what is cached."""
         self._sender.abort_all()
         self._receiver.clear()
-        self.cache.unpin_all()
+        self._pool.unpin_all()
         self._pool.announce_all()
 
     def flush(self) -> None:

@@ -1,6 +1,7 @@
 """Executes the scheduler's plans on a model. Prefill and decode are both this class."""
 
 import logging
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,9 +18,10 @@ from operators.models.model import LanguageModel, Segment
 from operators.models.transformer import Floats
 from scheduler.engine.pacing import ThreadChoice, paced_budget
 from scheduler.engine.step_cost import StepCost
-from scheduler.engine.step_planner import WaitingPrompt, choose_chunks, draft_room, due_batches
+from scheduler.engine.step_planner import Batches, StepPlanner, draft_room
 from scheduler.limits import Limits
 from scheduler.messages import Batch, Frame, Parcel, Plan, SequenceId, Update
+from scheduler.shares import Tenant, foremost
 
 logger = logging.getLogger("tokenloom")
 
@@ -46,17 +48,26 @@ class Engine:
         self._kv, self._cache = kv, kv.cache
         self._rows: dict[SequenceId, Row] = {}
         self._batches: tuple[Batch, ...] = ()
-        self._thread_choice = ThreadChoice(threads.spans_nodes)
-        self._steps = self._prefill_steps = self._last_step_tokens = 0
+        self._thread_choice, self._planner = ThreadChoice(threads.spans_nodes), StepPlanner(limits)
+        self._steps = self._last_step_tokens = 0
 
     @property
     def can_step(self) -> bool:
         return any(row.is_ready for row in self._rows.values())
 
     @property
+    def tenants(self) -> list[Tenant]:
+        """Those that its next step may work for."""
+        return foremost(row.tenant for row in self._rows.values() if row.is_ready)
+
+    @property
+    def has_kv_to_move(self) -> bool:
+        return self._kv.has_work
+
+    @property
     def is_busy(self) -> bool:
         """If not, the host can sleep until a plan comes, or the disk wakes it."""
-        return self.can_step or self._kv.has_work
+        return self.can_step or self.has_kv_to_move
 
     @property
     def longest_sleep(self) -> float | None:
@@ -116,11 +127,11 @@ class Engine:
 
         `others_seconds` is how long other engines have had its cores since its last step.
         """
-        frame = Frame()
-        prompts = self._ready_prompts()
-        batches = self._next_batches()
+        frame, tenants = Frame(), self.tenants
+        prompts = self._ready_prompts(tenants)
+        batches, spare = self._choose_rows(self._ready_batches(tenants), prompts)
         rows = [row for _, batch in batches for row in batch]
-        if segments := self._plan(rows, prompts, others_seconds):
+        if segments := self._plan(rows, prompts, spare, others_seconds):
             self._run(segments, frame)
         for size, batch in batches:
             frame.steps_by_batch_size[size] += 1
@@ -131,29 +142,39 @@ class Engine:
     def _prompts(self) -> list[Row]:
         return [row for row in dict.fromkeys(self._rows.values()) if row.needs_prefill]
 
-    def _ready_prompts(self) -> list[Row]:
-        rows = [row for row in self._prompts() if row.is_ready]
+    def _ready_prompts(self, tenants: list[Tenant]) -> list[Row]:
+        rows = [row for row in self._prompts() if row.tenant in tenants and row.is_ready]
         for row in rows:
             self._cache.catch_up(row.kv)
         return [row for row in rows if row.needs_prefill]
 
-    def _next_batches(self) -> list[tuple[int, list[Row]]]:
-        """The size of each planned batch that is due, and its rows that are ready."""
+    def _ready_batches(self, tenants: list[Tenant]) -> Batches[Row]:
         ready = []
         for batch in self._batches:
-            planned = (self._rows.get(sequence_id) for sequence_id in batch.sequences)
-            if rows := [row for row in planned if row and not row.needs_prefill and row.is_ready]:
+            planned = (row for id in batch.sequences if (row := self._rows.get(id)))
+            served = (row for row in planned if row.tenant in tenants)
+            if rows := [row for row in served if not row.needs_prefill and row.is_ready]:
                 ready.append((batch.size, rows))
-        ready.sort(key=lambda batch: min(row.last_turn for row in batch[1]))
-        return ready[: due_batches([len(rows) for _, rows in ready], self._limits.shared_rows)]
+        return ready
 
-    def _plan(self, rows: list[Row], prompts: list[Row], others: float) -> dict[Row, Segment]:
+    def _choose_rows(self, ready: Batches[Row], prompts: list[Row]) -> tuple[Batches[Row], int]:
+        """Also gives the tokens that the step can spare for drafts and prompts."""
+        waiting, most = [row.as_prompt() for row in prompts], sys.maxsize
+        if self._paces_chunks:
+            most = self._planner.fair_tokens(ready, waiting, self._cost)
+        for_prompts = min(most // 2, sum(prompt.tokens for prompt in waiting))
+        batches = self._planner.choose_rows(ready, most - for_prompts)
+        return batches, most - sum(len(rows) for _, rows in batches)
+
+    def _plan(
+        self, rows: list[Row], prompts: list[Row], spare: int, others: float
+    ) -> dict[Row, Segment]:
         # Each token of a scored prompt has a row of logits, which a large chunk would multiply.
         is_scored = any(row.prompt_scores is not None for row in prompts)
         budget = self._limits.chunk_tokens if is_scored else self._limits.largest_chunk
         if prompts and self._paces_chunks:
             budget = paced_budget(self._cost, len(rows), others, budget)
-        waiting = [WaitingPrompt(row.behind, row.kv.next_page) for row in prompts]
+        budget, waiting = min(budget, spare), [row.as_prompt() for row in prompts]
         drafts: Sequence[Sequence[int]] = [()] * len(rows)
         if self._speculator and rows:
             drafts = self._speculator.propose(
@@ -162,9 +183,8 @@ class Engine:
                 room=draft_room(waiting, budget, self._limits.draft_tokens),
                 prompt_tokens=min(budget, sum(prompt.tokens for prompt in waiting)),
             )
-        chunks = choose_chunks(waiting, budget - sum(map(len, drafts)), self._prefill_steps)
+        chunks = self._planner.choose_chunks(waiting, budget - sum(map(len, drafts)))
         self._steps += 1
-        self._prefill_steps += bool(prompts)
         segments = {}
         for row, draft in zip(rows, drafts, strict=True):
             tokens = [row.tokens[-1], *draft]

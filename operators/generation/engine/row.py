@@ -7,6 +7,7 @@ from operators.generation.engine.sequence import RunningSequence
 from operators.generation.engine.turns import Turn
 from operators.models.transformer import Floats
 from scheduler.engine.kv_cache import SequenceKv
+from scheduler.engine.step_planner import WaitingPrompt
 from scheduler.messages import Job
 
 
@@ -22,6 +23,7 @@ class Row:
 
     def __post_init__(self) -> None:
         self.tokens = self.sequences[0].tokens  # That sequence's own list, which grows.
+        self.tenant, self.priority = self.job.prompt.tenant, self.job.prompt.priority
         is_scored = self.job.prompt.score_from and not self.sequences[0].num_generated
         # Filled while the prompt is computed, if its own tokens are to be scored.
         self.prompt_scores: list[Scores] | None = [] if is_scored else None
@@ -45,6 +47,9 @@ class Row:
     @property
     def needs_prefill(self) -> bool:
         return self.behind > 1 or self.is_for_prompt or self.prompt_scores is not None
+
+    def as_prompt(self) -> WaitingPrompt:
+        return WaitingPrompt(self.behind, self.kv.next_page, self.tenant, self.priority)
 
     def score_chunk(self, logits: Floats) -> None:
         """If its prompt is scored, `logits` has a row for each token that was just computed."""

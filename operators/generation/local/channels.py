@@ -9,6 +9,7 @@ from operators.generation.local.host import LocalHost
 from operators.generation.text.constraints import Constraint
 from operators.generation.text.tokenizer import Encodable, Encoded, PromptTokenizer
 from scheduler.messages import Command, Event
+from scheduler.shares import Tenant
 
 
 class BlockingChannel:
@@ -19,7 +20,7 @@ class BlockingChannel:
         self._host, self._tokenizer = host, tokenizer
         self._inbox: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
 
-    async def open(self) -> None:
+    async def open(self, tenant: Tenant) -> None:
         """A pipeline admits every request."""
 
     async def encode(self, texts: list[Encodable], grammar: Constraint | None) -> Encoded:
@@ -41,7 +42,7 @@ class BlockingChannel:
 class AsyncChannel(BlockingChannel):
     """Replaces each call that would block the event loop."""
 
-    async def open(self) -> None:
+    async def open(self, tenant: Tenant) -> None:
         self._loop = asyncio.get_running_loop()
         self._queue: asyncio.Queue[list[Event]] = asyncio.Queue()
 

@@ -9,6 +9,7 @@ from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from functools import partial
 
+from operators.generation.engine.engine import Engine
 from operators.generation.engine.loading import EngineMaker
 from operators.interface.errors import GenerationError
 from scheduler.messages import Cancel, Command, Event, Frame, Plan, Stage, Update
@@ -119,7 +120,7 @@ class LocalHost:
         if plan:
             engine.apply(plan)
         worked = self._report(stage, engine.exchange())
-        if engine.can_step:
+        if engine.can_step and not self._leaves_the_cores(engine):
             start = time.perf_counter()
             frame = engine.step(others)
             if stage == "decode" and engine.can_step:
@@ -127,6 +128,12 @@ class LocalHost:
             worked = self._report(stage, frame)
             self._report(stage, engine.exchange())
         return worked or bool(plan) or engine.is_busy
+
+    def _leaves_the_cores(self, engine: Engine) -> bool:
+        """True if it has only flex work, and the other engine has standard work."""
+        if not all(tenant.is_flex for tenant in engine.tenants):
+            return False
+        return any(not t.is_flex for other in self._engines.values() for t in other.tenants)
 
     def _report(self, stage: Stage, frame: Frame | None) -> bool:
         if frame:

@@ -17,7 +17,7 @@ from operators.generation.request.schemas import TextGenerationInput, TextGenera
 from operators.generation.request.validator import RequestValidator
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.tokenizer import PromptTokenizer
-from operators.graph.remote import NO_KEY, OWNER
+from operators.graph.remote import TENANT
 from operators.graph.waiting import drive, next_of
 from operators.interface.errors import FieldError, GenerationError
 from operators.interface.validation import parse
@@ -28,6 +28,7 @@ from operators.stores.store import Store
 from operators.tasks.pipeline import Pipeline
 from scheduler.router.scheduler import Scheduler
 from scheduler.router.session_store import SessionStore
+from scheduler.shares import NO_KEY
 
 MAX_SCORE_VALUES = 2**28  # 1 GiB of float32.
 
@@ -117,8 +118,8 @@ class TextGenerationPipeline(Pipeline):
         return {"prompt": args[0], **kwargs} if args else kwargs
 
     def _outputs(self, inp: TextGenerationInput, channel: RequestChannel) -> deepsparse.Outputs:
-        owner = OWNER.get(NO_KEY)  # It is set only if a served task has called this pipeline.
-        events = run_request(deepsparse.to_request(inp), self._validator, channel, owner)
+        tenant = TENANT.get(NO_KEY)  # It is set only if a served task has called this pipeline.
+        events = run_request(deepsparse.to_request(inp), self._validator, channel, tenant)
         return deepsparse.to_outputs(inp, events, self.sequence_length, self._model.pad_id)
 
     # These two are methods so that an open stream keeps its pipeline alive.

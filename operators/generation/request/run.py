@@ -9,8 +9,10 @@ from operators.generation.request.validator import RequestValidator, to_encode
 from operators.generation.text.constraints import Constraint, grammar_of
 from operators.generation.text.tokenizer import Encodable, Encoded
 from operators.graph.remote import owned
+from operators.graph.scheduling import in_tier
 from operators.interface.errors import FieldError
 from scheduler.messages import Command, Commit, Event, History, OpenTurn, Request, TurnOpened
+from scheduler.shares import Tenant
 
 
 class RequestChannel(Protocol):
@@ -18,7 +20,7 @@ class RequestChannel(Protocol):
 
     request_id: str
 
-    async def open(self) -> None:
+    async def open(self, tenant: Tenant) -> None:
         """Admission control may refuse the request here."""
 
     async def encode(self, texts: list[Encodable], grammar: Constraint | None) -> Encoded:
@@ -36,20 +38,20 @@ async def run_request(
     request: GenerationRequest,
     validator: RequestValidator,
     channel: RequestChannel,
-    owner: str,
+    tenant: Tenant,
     check: Callable[[Request], None] | None = None,
 ) -> EventStream:
     """A bad request raises before the first event. `check` may refuse the validated request."""
     finished = False
     try:
-        await channel.open()
         options = validator.resolve(request)
+        await channel.open(tenant := in_tier(tenant, options.service_tier))
         constraint = grammar_of(options)
-        histories = await _open_turn(request, channel, owner)
+        histories = await _open_turn(request, channel, tenant.owner)
         texts = to_encode(request, histories)
         encoded = await channel.encode(texts, constraint) if texts or constraint else Encoded([])
         valid, cut = validator.validate(
-            channel.request_id, owner, request, options, encoded, histories
+            channel.request_id, tenant, request, options, encoded, histories
         )
         if check:
             check(valid)

@@ -26,6 +26,7 @@ from operators.interface.errors import (
 )
 from operators.models.info import OWN_ADAPTER, PreparedModel
 from scheduler.messages import History, Messages, Options, Prompt, Request
+from scheduler.shares import Tenant
 
 _SESSION_BYTES_PER_TOKEN = 128
 _NO_ADAPTERS = "names one of `adapters`, and none are set; leave it out"
@@ -106,7 +107,7 @@ class RequestValidator:
     def validate(
         self,
         request_id: str,
-        owner: str,
+        tenant: Tenant,
         request: GenerationRequest,
         resolved: ResolvedOptions,
         encoded: Encoded,
@@ -118,7 +119,7 @@ class RequestValidator:
             raise InvalidRequestError("chat needs a graph with a KV cache, and this one has none")
         given = encoded.prompts or [ids for ids in request.prompts if isinstance(ids, list)]
         prompts = tuple(
-            self._prompt(owner, request, index, tokens, histories[index], resolved)
+            self._prompt(tenant, request, index, tokens, histories[index], resolved)
             for index, tokens in enumerate(given)
         )
         valid = Request(request_id, prompts, resolved.num_return_sequences, options)
@@ -166,7 +167,7 @@ class RequestValidator:
 
     def _prompt(
         self,
-        owner: str,
+        tenant: Tenant,
         request: GenerationRequest,
         index: int,
         tokens: Sequence[int],
@@ -211,11 +212,12 @@ class RequestValidator:
             tokens[:room],
             seed=secrets.randbits(63) if resolved.seed is None else resolved.seed,
             score_from=max(1, len(earlier)) if request.score_prompt else None,
-            session=session and owned(owner, session),
+            session=session and owned(tenant.owner, session),
             messages=messages if session else None,
-            owner=owner,
+            tenant=tenant,
             adapter=self._adapter(request.adapter, history),
             salt=resolved.cache_salt,
+            priority=resolved.priority,
         )
 
     def _adapter(self, name: str | None, history: History) -> str | None:

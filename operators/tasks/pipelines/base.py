@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from operators.graph.routers import LinearRouter
+from operators.graph.scheduling import scheduled
 from operators.interface.errors import ModelLoadError
 from operators.interface.validation import parse
 from operators.models.onnx.files import ModelFiles
@@ -79,6 +80,14 @@ class TaskPipeline(Pipeline):
         settings = parse(self.settings_schema, kwargs)
         files = self.find(os.fspath(model_path), settings)
         self._assemble(files, settings, self.encode, settings)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with scheduled(kwargs) as fields:
+            return super().__call__(*args, **fields)
+
+    async def run_async(self, /, *args: Any, **kwargs: Any) -> Any:
+        with scheduled(kwargs) as fields:
+            return await super().run_async(*args, **fields)
 
     @classmethod
     def find(cls, model: str, settings: Any) -> ModelFiles:

@@ -1,36 +1,59 @@
 """Dynamic batching: gathers the rows of concurrent requests into batches."""
 
 import contextlib
+import math
 import threading
+import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, InvalidStateError
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, Protocol
 
 import numpy as np
 
+from operators.graph.remote import TENANT
+from operators.graph.scheduling import PRIORITY
 from operators.interface.errors import GenerationError
+from scheduler.shares import NO_KEY, Tenant, Turns, foremost
 
 # One example's arrays by name, without a batch axis.
 Row = dict[str, np.ndarray]
 _Shape = tuple[tuple[int, ...], ...]
+# On shared cores, a batch holds up every stream. A longer one would hardly be more efficient.
+_TURN_SECONDS = 0.2
+
+
+class SharedCores(Protocol):
+    """Cores on which other processes run their models too."""
+
+    def turn(
+        self, tenants: Callable[[], Collection[Tenant]]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Waits until a batch may run. `tenants` gives those that have rows waiting."""
+
+    def lend(self) -> None:
+        """Says that no rows are waiting."""
+
+
+# A server sets it while it creates a pipeline.
+SHARED_CORES: ContextVar[SharedCores | None] = ContextVar("shared_cores", default=None)
 
 
 class _Request:
     def __init__(self, rows: Sequence[Row]) -> None:
-        self.rows = rows
+        self.rows, self.tenant, self.priority = rows, TENANT.get(NO_KEY), PRIORITY.get()
         self.future: Future[list[Row]] = Future()
         self.outputs: dict[int, Row] = {}
-        self.waiting: dict[_Shape, list[int]] = {}
+        self.waiting: dict[_Shape, deque[int]] = {}
         for index, row in enumerate(rows):
-            self.waiting.setdefault(tuple(a.shape for a in row.values()), []).append(index)
+            self.waiting.setdefault(tuple(a.shape for a in row.values()), deque()).append(index)
 
-    def take(self, shape: _Shape, count: int) -> list[int]:
-        indices = self.waiting.get(shape, [])
-        taken, indices[:count] = indices[:count], []
-        if not indices:
-            self.waiting.pop(shape, None)
-        return taken
+    def take(self, shape: _Shape) -> int:
+        index = self.waiting[shape].popleft()
+        if not self.waiting[shape]:
+            del self.waiting[shape]
+        return index
 
     def fail(self, error: Exception) -> None:
         with contextlib.suppress(InvalidStateError):  # Cancelled, or failed before.
@@ -43,12 +66,23 @@ _Batch = dict[_Request, list[int]]
 class Batcher:
     """Never waits for a batch to fill: rows queue up while the previous batch runs.
 
-    Only rows of one shape share a batch, so batching adds no padding. Requests are served
-    round-robin, so a large one does not block the others.
+    Only rows of one shape share a batch, so batching adds no padding. Tenants take turns by their
+    tokens. A tenant's most urgent requests go round-robin, so a large one blocks no other.
     """
 
-    def __init__(self, run: Callable[[list[Row]], list[Row]], max_size: int, workers: int) -> None:
+    def __init__(
+        self,
+        run: Callable[[list[Row]], list[Row]],
+        max_size: int,
+        workers: int,
+        *,
+        is_fixed: bool = False,
+    ) -> None:
+        """With `is_fixed`, a smaller batch takes as long as a full one."""
         self._run, self._max_size = run, max_size
+        self._cores, self._turns = SHARED_CORES.get(), Turns()
+        self._is_paced = bool(self._cores) and not is_fixed
+        self._most_tokens = 0.0 if self._is_paced else math.inf  # A first row always runs.
         self._requests: deque[_Request] = deque()
         self._sizes: Counter[int] = Counter()
         self._closed = False
@@ -93,28 +127,55 @@ class Batcher:
     def _open_requests(self) -> deque[_Request]:
         return deque(r for r in self._requests if r.waiting and not r.future.done())
 
-    def _work(self) -> None:
-        while batch := self._next_batch():
-            self._execute(batch)
+    def _tenants(self) -> list[Tenant]:
+        with self._changed:
+            return foremost(request.tenant for request in self._open_requests())
 
-    def _next_batch(self) -> _Batch:
-        """Empty once the batcher is closed."""
+    def _work(self) -> None:
+        while self._wait_for_rows():
+            with self._cores.turn(self._tenants) if self._cores else contextlib.nullcontext():
+                batch, tokens = self._next_batch()
+                start = time.perf_counter()
+                if batch:  # Another stream may have taken the rows.
+                    self._execute(batch)
+                if batch and self._is_paced:
+                    self._most_tokens = tokens * _TURN_SECONDS / (time.perf_counter() - start)
+
+    def _wait_for_rows(self) -> bool:
+        """False once the batcher is closed."""
+        while not self._tenants():
+            if self._cores:
+                self._cores.lend()
+            with self._changed:
+                if self._closed:
+                    return False
+                if not (requests := self._open_requests()):
+                    self._requests = requests  # The rows of those that have ended are freed.
+                    self._changed.wait()
+        return True
+
+    def _next_batch(self) -> tuple[_Batch, int]:
+        """Also gives the batch's tokens."""
         with self._changed:
             self._requests = self._open_requests()
-            while not self._requests:
-                if self._closed:
-                    return {}
-                self._changed.wait()
-                self._requests = self._open_requests()
-            shape = next(iter(self._requests[0].waiting))
+            if not (tenants := self._turns.order(self._tenants())):
+                return {}, 0
+            served = (request for request in self._requests if request.tenant in tenants)
+            ordered = sorted(served, key=lambda r: (tenants.index(r.tenant), r.priority))
+            shape = next(iter(ordered[0].waiting))
             batch: _Batch = {}
-            room = self._max_size
-            for request in self._requests:
-                if room and (indices := request.take(shape, room)):
-                    batch[request] = indices
-                    room -= len(indices)
-            self._requests.rotate(-1)
-            return batch
+            size = tokens = 0
+            for request in ordered:
+                while shape in request.waiting and size < self._max_size:
+                    more = _tokens_of(request.rows[request.waiting[shape][0]])
+                    if size and tokens + more > self._most_tokens:
+                        break
+                    batch.setdefault(request, []).append(request.take(shape))
+                    self._turns.charge(request.tenant, more)
+                    size, tokens = size + 1, tokens + more
+            self._requests.remove(ordered[0])
+            self._requests.append(ordered[0])
+            return batch, tokens
 
     def _execute(self, batch: _Batch) -> None:
         slots = [(request, index) for request, indices in batch.items() for index in indices]
@@ -134,3 +195,8 @@ class Batcher:
                 if len(request.outputs) == len(request.rows):
                     with contextlib.suppress(InvalidStateError):
                         request.future.set_result([o for _, o in sorted(request.outputs.items())])
+
+
+def _tokens_of(row: Row) -> int:
+    """For a row that is no text, such as an image, its number of values stands in."""
+    return max([1, *(array.size for array in row.values())])

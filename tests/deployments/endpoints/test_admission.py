@@ -13,6 +13,7 @@ from deployments.config.server import ServerConfig
 from deployments.endpoints import other_queues
 from deployments.endpoints.admission import Admission
 from operators.interface.errors import DeadlineError, OverloadedError, UnavailableError
+from scheduler.shares import NO_KEY, Tenant
 from tests.support.in_process import in_process
 
 
@@ -34,7 +35,7 @@ def admission(**keys):
 def test_the_earlier_limit_ends_a_waiting_request(request_timeout, drain_timeout, error):
     async def run():
         own = admission(request_timeout=request_timeout)
-        async with own.until(await own.enter("request")):
+        async with own.until(await own.enter("request", NO_KEY)):
             own.end_within(drain_timeout)
             own.end_within(60)
             await asyncio.sleep(30)
@@ -56,10 +57,10 @@ class Ingresses:
         monkeypatch.setattr(other_queues, "roster", self.roster)
         monkeypatch.setattr(other_queues, "call_replica", self._call)
 
-    def admits(self, name):
+    def admits(self, name, tenant=NO_KEY):
         self.roster.me.name, request = name, object()
         try:
-            asyncio.run(self.alive[name].enter(request))
+            asyncio.run(self.alive[name].enter(request, tenant))
         except OverloadedError:
             self.alive[name].end(request)
             return False
@@ -76,6 +77,12 @@ def test_the_queue_limit_is_exact_however_requests_are_spread(monkeypatch):
     for order in itertools.product("012", repeat=5):
         ingresses = Ingresses(monkeypatch, 3, limit=4)
         assert [ingresses.admits(name) for name in order] == [True] * 4 + [False]
+
+
+def test_a_flood_on_any_ingress_refuses_only_its_own_key(monkeypatch):
+    ingresses, flood, other = Ingresses(monkeypatch, 2, limit=4), Tenant("a"), Tenant("b")
+    assert [ingresses.admits(name, flood) for name in "000101"] == [True] * 4 + [False] * 2
+    assert [ingresses.admits(name, other) for name in "010"] == [True, True, False]
 
 
 def test_within_their_shares_ingresses_ask_only_once(monkeypatch):
@@ -109,7 +116,7 @@ def test_a_large_body_is_admitted_first_and_validated_off_the_loop(apis, monkeyp
     threads, real, own = [], BaseModel.model_validate.__func__, apis.endpoint.admission
     monkeypatch.setattr(BaseModel, "model_validate", classmethod(validate))
     body = {"model": "m", field: [{"role": 7}] * 5000}
-    asyncio.run(own.enter("another"))
+    asyncio.run(own.enter("another", NO_KEY))
     assert (apis.http.post(route, json=body).status_code, threads) == (429, [])
     own.end("another")
     assert apis.http.post(route, json=body).status_code == 400
@@ -128,7 +135,7 @@ def test_a_large_body_is_admitted_first_and_validated_off_the_loop(apis, monkeyp
 )
 def test_counting_passes_admission(apis, route, body):
     own, body = apis.endpoint.admission, body | {"model": "m"}
-    asyncio.run(own.enter("another"))
+    asyncio.run(own.enter("another", NO_KEY))
     assert apis.http.post(route, json=body).status_code == 429
     own.end("another")
     assert apis.http.post(route, json=body).status_code == 200

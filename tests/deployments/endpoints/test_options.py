@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -39,6 +40,17 @@ def test_the_callers_limit_beats_the_endpoints_which_beats_the_apis(configured, 
             assert apis.text(api, "[count]") == words(20), api
             for count in (0, 3, 25):
                 assert apis.text(api, "[count]", **{own: count}) == words(count), api
+
+
+def test_priority_and_tier_reach_the_scheduler_through_every_api(configured, monkeypatch):
+    with configured(priority=7, max_new_tokens=1) as apis:
+        scheduler = apis.pipeline._host._core.scheduler
+        monkeypatch.setattr(scheduler, "submit", submit := Mock(wraps=scheduler.submit))
+        for api in APIS:
+            apis.text(api, "[count]")
+            apis.text(api, "[count]", priority=-2, service_tier="flex")
+    prompts = [call.args[1].prompts[0] for call in submit.mock_calls]
+    assert [(p.priority, p.tenant.is_flex) for p in prompts] == [(7, False), (-2, True)] * len(APIS)
 
 
 def test_each_api_keeps_its_own_default_limit(configured):

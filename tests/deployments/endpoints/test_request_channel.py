@@ -1,7 +1,7 @@
 """A chat turn's channel, with the router lost at each point. Router cores stand in for it."""
 
 import asyncio
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import pytest
 
@@ -23,6 +23,7 @@ from scheduler.messages import (
 )
 from scheduler.router.core import RouterCore
 from scheduler.router.scheduler import Scheduler
+from scheduler.shares import NO_KEY
 from tests.support.stores import instant_store, turn
 
 
@@ -51,9 +52,9 @@ class Client:
 
 async def generated_turn(client):
     channel = RemoteChannel(
-        client, None, Admission(Mock(request_timeout=60, max_queued_requests=1)), Mock()
+        client, None, Admission(Mock(request_timeout=60, max_queued_requests=1)), MagicMock()
     )
-    await channel.open()
+    await channel.open(NO_KEY)
     channel.send(OpenTurn(channel.request_id, ("s",)))
     await channel.receive()
     channel.send(Request(channel.request_id, (Prompt((5,), 0, session="s"),), 1, Options(1)))

@@ -100,7 +100,7 @@ def test_json_object_asks_for_any_object(apis):
         ({"bad_words": ["a"]}, "bad_words", "mean 'logit_bias'"),
         ({"prompt_logprobs": 0}, "prompt_logprobs", "`echo` with `logprobs`"),
         ({"chat_template": "{{ 1 }}"}, "chat_template", "a setting in an endpoint's `kwargs`"),
-        ({"priority": 1}, "priority", "leave it out"),
+        ({"priority": "high"}, "priority", "integer"),
         ({"num_predict": 5}, "num_predict", "mean 'max_tokens'"),
         ({"repeat_penalty": 1.1}, "repeat_penalty", "mean 'repetition_penalty'"),
         ({"format": "json"}, "format", "mean 'json_schema'"),

@@ -1,6 +1,7 @@
 """Keys, limits and overload, on one server."""
 
 import json
+import math
 import re
 import socket
 import subprocess
@@ -19,8 +20,9 @@ from deployments.config.keys import digest_of
 from tests.support.browser import chat, chromium, needs_browser, try_out, watched_page
 from tests.support.faulty import IS_SLOW
 from tests.support.monitoring import logged, samples, total
-from tests.support.server import RAYS_RUN, serve_run, shipped_config
-from tests.support.serving import Endpoint
+from tests.support.prometheus import prometheus
+from tests.support.server import RAYS_RUN, ROOT, serve_run, shipped_config
+from tests.support.serving import Endpoint, streamed_ids
 from tests.support.waiting import wait_until
 
 ALICE, BOB = "key-of-alice", "key-of-bob"
@@ -35,7 +37,7 @@ def server(tiny_llama):
     config["applications"][0]["import_path"] = "tests.support.faulty:build_app"
     config["applications"][0]["args"] = {
         "endpoints": [{"task": "chat", "name": "c", "model": str(tiny_llama), "kwargs": kwargs}],
-        "api_keys": [ALICE],
+        "api_keys": [{"key": ALICE, "name": "alice", "weight": 2}],
         "max_queued_requests": 3,
         "request_timeout": 10,
         "body_timeout": 4,
@@ -162,6 +164,58 @@ def test_a_full_queue_answers_429_and_a_deadline_ends_what_takes_too_long(server
         assert "request_timeout (10 s)" in list(stream)[-1]["error"]["message"]
     assert alice.infer(prompt="a", max_new_tokens=1)["generations"][0]["finished"]
     assert alice.stats()["active_sequences"] == alice.stats()["waiting_sequences"] == 0
+
+
+def test_a_flood_gets_the_429s_and_gives_a_row_to_another_key(server, alice, bob):
+    slow = ENDLESS | {"max_new_tokens": 30}
+    before, flood = alice.stats()["preemptions"], [alice.stream(**slow) for _ in range(2)]
+    firsts = [next(stream) for stream in flood]
+    with ThreadPoolExecutor() as pool:
+        queued = [pool.submit(alice.infer, prompt="a", max_new_tokens=1) for _ in range(3)]
+        wait_until(lambda: alice.stats()["waiting_sequences"] == 3)
+        replies = [caller.post({"prompt": "a", "max_new_tokens": 2}) for caller in (alice, bob)]
+        assert [reply.status_code for reply in replies] == [429, 200]
+        assert alice.stats()["preemptions"] == before + 1
+        assert all(each.result() for each in queued)
+    kept, preempted = (streamed_ids([a, *rest]) for a, rest in zip(firsts, flood, strict=True))
+    assert (preempted, len(kept)) == (kept, 30)
+    ids = (reply.headers["x-request-id"] for reply in replies)
+    keys = [logged(lambda: server.log, f"request_id={id}")["key"] for id in ids]
+    assert keys == ["alice", digest_of(BOB.encode())[7:23]]
+
+
+def test_every_query_of_the_dashboard_gives_numbers_in_prometheus(server, alice, bob):
+    def filled(query):
+        query = re.sub(r"label_values\((.*), (\w+)\)", r"sum by (\2) (\1)", query)
+        return (
+            query.replace("$__rate_interval", "1m").replace("$job", ".*").replace("$endpoint", "c")
+        )
+
+    def use(caller):
+        caller.infer(**ENDLESS | {"max_new_tokens": 3})
+
+    dashboard = json.loads((ROOT / "deploy/grafana.json").read_text())
+    targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
+    targets += [{"expr": variable["query"]} for variable in dashboard["templating"]["list"][1:]]
+    use(alice)
+    with prometheus(server.port, BOB) as query:
+        [(_, before)] = query('tokenloom_generated_tokens_total{key="alice"}')
+        for caller in (alice, alice, bob):
+            use(caller)
+        wait_until(
+            lambda: query(f'tokenloom_generated_tokens_total{{key="alice"}} == {before + 6}')
+        )
+        wait_until(lambda: query('rate(tokenloom_generated_tokens_total{key=""}[1m]) > 0'))
+        for target in targets:
+            series = query(filled(target["expr"]))
+            named = set(re.findall(r"{{(\w+)}}", target.get("legendFormat", "")))
+            assert series, target
+            assert all(math.isfinite(value) and named <= own.keys() for own, value in series), (
+                target
+            )
+            if "key" in named:
+                assert {own["key"] for own, value in series if value} >= {"alice"}
+                assert {own["key"] for own, _ in series} <= {"alice", "no name"}
 
 
 @pytest.mark.parametrize(

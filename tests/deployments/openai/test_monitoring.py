@@ -1,10 +1,8 @@
-"""The access log, the spans and the dashboard, on a real server."""
+"""The access log, the spans and the metrics, on a real server."""
 
-import json
 import re
 
 import httpx
-import promql_parser
 import pytest
 
 from tests.support.monitoring import PARENT, TRACE, attributes, logged, samples, total
@@ -99,44 +97,15 @@ def test_queue_prefill_and_decode_continue_the_callers_trace(server, http, spans
     assert not [span for span in spans if b"Quokkas" in span.SerializeToString()]
 
 
-def selections(expression, grouped=frozenset()):
-    """Each metric that a query reads, with the labels that it filters or groups by."""
-    match expression:
-        case promql_parser.VectorSelector():
-            return [(expression.name, grouped | {m.name for m in expression.matchers.matchers})]
-        case promql_parser.MatrixSelector():
-            return selections(expression.vector_selector, grouped)
-        case promql_parser.AggregateExpr():
-            by = expression.modifier.labels if expression.modifier else ()
-            return selections(expression.expr, grouped | set(by))
-        case promql_parser.Call():
-            return [each for part in expression.args for each in selections(part, grouped)]
-        case promql_parser.BinaryExpr():
-            return selections(expression.lhs, grouped) + selections(expression.rhs, grouped)
-    assert isinstance(expression, promql_parser.NumberLiteral)
-    return []
-
-
-def test_the_dashboard_and_the_manual_name_real_metrics_and_labels(http):
+def test_the_manual_names_the_real_metrics(http):
     http.post("/v1/completions", json={"model": "parrot", "prompt": "[answer]"})
+    http.post("/v1/embeddings", json={"input": "a"})
     page = http.get("/metrics").text
     found = samples(page)
     assert total(found, "requests_total", model_name="parrot", status="200") > 0
+    assert total(found, "prompt_tokens_total", model_name="minilm") > 0
     of_prometheus_operator = {"container", "endpoint", "instance", "namespace", "pod", "service"}
     assert not [sample for sample in found if sample.labels.keys() & of_prometheus_operator]
-    labels = {sample.name: {*sample.labels, "job"} for sample in found}  # Prometheus adds that.
-
-    dashboard = json.loads((ROOT / "deploy/grafana.json").read_text())
-    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
-    for variable in dashboard["templating"]["list"][1:]:
-        queries.append(
-            re.sub(r"label_values\((.*), (\w+)\)", r"sum by (\2) (\1)", variable["query"])
-        )
-    for query in queries:
-        used = selections(promql_parser.parse(query.replace("$__rate_interval", "1m")))
-        assert used, query
-        for name, wanted in used:
-            assert wanted <= labels[name], query
 
     table = (ROOT / "docs/monitoring.md").read_text().partition("| Name | Kind |")[2]
     rows = re.findall(r"^\| (`.*?) \| (?:Counter|Gauge|Histogram) \|", table, re.MULTILINE)

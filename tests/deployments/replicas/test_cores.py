@@ -1,7 +1,12 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from deployments.replicas.cores import EngineCores, within_reservation
+from deployments.replicas.task_cores import TaskCores
+from scheduler.shares import Tenant
 from tests.support.topologies import invent_machine
+from tests.support.waiting import wait_until
 
 LARGE = {"nodes": [0] * 32 + [1] * 32, "smt": 2}
 SMALL = {"nodes": [0], "smt": 2}
@@ -13,7 +18,8 @@ def node(tmp_path, monkeypatch):
 
     def with_machine(machine):
         root = invent_machine(tmp_path, monkeypatch, **machine)
-        defaults = {"num_cores": None, "reserved": 0, "is_exact": True, "root": root}
+        defaults = {"endpoint": "e", "num_cores": None, "reserved": 0, "is_exact": True}
+        defaults["root"] = root
         return lambda stage, **options: EngineCores(stage, root / "cores", **defaults | options)
 
     return with_machine
@@ -105,3 +111,31 @@ def test_the_stages_of_an_endpoint_share_its_num_cores(node):
 def test_a_task_keeps_to_its_reserved_cpus(asked, reserved, expected):
     assert within_reservation({"num_cores": asked}, reserved) == {"num_cores": expected}
     assert within_reservation({}, reserved) == {}
+
+
+def test_flex_work_rests_until_the_others_are_idle_or_dead(node):
+    engine, flex = node(SMALL), [Tenant("a", is_flex=True)]
+    bulk, chat = engine("prefill", endpoint="bulk"), engine("decode")
+    for stop in (chat.lend, lambda: chat._board._file.close()):
+        assert bulk.rest_seconds(flex) == 0
+        assert step(bulk)[0] == 2
+        assert chat.rest_seconds([Tenant("b")]) == 0
+        assert bulk.rest_seconds(flex) > 0
+        assert step(chat)[0] == 2
+        stop()
+    assert (bulk.rest_seconds(flex), bulk.are_wanted_by_others()) == (0, False)
+
+
+def test_a_tasks_streams_share_a_turn_for_which_an_engine_waits(node):
+    engine = node(SMALL)
+    task, chat = TaskCores(engine("prefill", endpoint="task", is_exact=False)), engine("decode")
+    with ThreadPoolExecutor() as pool:
+        with task.turn(lambda: [Tenant("a")]):
+            with task.turn(lambda: [Tenant("a")]):
+                stepping = pool.submit(step, chat)
+                wait_until(stepping.running)
+            task.lend()
+            assert (stepping.done(), chat.are_wanted_by_others()) == (False, True)
+        assert stepping.result(60)[0] == 2
+    task.lend()
+    assert not chat.are_wanted_by_others()

@@ -1,5 +1,6 @@
 from scheduler.cache.prefixes import Prefixes
 from scheduler.messages import Prompt
+from scheduler.shares import Tenant
 
 TOKENS = list(range(50))
 
@@ -21,6 +22,6 @@ def test_hashing_goes_on_from_known_digests():
 
 
 def test_no_salt_can_pass_for_an_owner_or_an_adapter():
-    scopes = [{}, {"owner": "x"}, {"adapter": "x"}, {"salt": "x"}, {"salt": "\0x"}]
-    scopes += [{"owner": "x", "salt": "y"}, {"owner": "x", "adapter": "y"}]
+    scopes = [{}, {"tenant": Tenant("x")}, {"adapter": "x"}, {"salt": "x"}, {"salt": "\0x"}]
+    scopes += [{"tenant": Tenant("x"), "salt": "y"}, {"tenant": Tenant("x"), "adapter": "y"}]
     assert len({Prompt((1,), 0, **scope).digests[0] for scope in scopes}) == len(scopes)

@@ -5,6 +5,7 @@ import pytest
 
 from scheduler.cache.layers import BlockKey, CacheLayout, FullAttention, Recurrent
 from scheduler.engine.pool import BlockPool
+from scheduler.shares import NO_KEY, Tenant
 
 
 def new_pool(capacity=9, budget=9, most_idle=9):
@@ -18,8 +19,8 @@ def key(name, group=0):
     return BlockKey(group, name.encode())
 
 
-def cached(pool, names):
-    return [pool.publish(pool.allocate(0), key(name)) for name in names]
+def cached(pool, names, tenant=NO_KEY):
+    return [pool.publish(pool.allocate(0), key(name), tenant) for name in names]
 
 
 def test_idle_blocks_stay_until_their_room_is_needed_and_a_prefixs_tail_goes_first():
@@ -28,6 +29,17 @@ def test_idle_blocks_stay_until_their_room_is_needed_and_a_prefixs_tail_goes_fir
     assert pool.take_changes() == {key("a"): True, key("b"): True, key("c"): True}
     assert [pool.allocate(0).id for _ in range(3)] == [3, 2, 1]
     assert pool.take_changes() == {key("c"): False, key("b"): False}
+
+
+def test_flex_blocks_go_first_and_then_those_of_the_key_with_most_for_its_weight():
+    pool = new_pool(budget=8)
+    owners = {"abcd": Tenant("a", 3), "xyz": Tenant("b"), "f": Tenant("a", 3, is_flex=True)}
+    for names, tenant in owners.items():
+        pool.release(cached(pool, names, tenant))
+    pool.take_changes()
+    for _ in range(4):
+        pool.allocate(0)
+    assert list(pool.take_changes()) == [key(name) for name in "fzyd"]
 
 
 def test_all_groups_share_the_budget_and_its_memory():
@@ -68,7 +80,7 @@ def test_no_block_is_lost_or_given_out_twice(seed):
         else:
             block = pool.allocate(wanted.group)
             assert (block.group, block.id) not in [(other.group, other.id) for other in held]
-            held.append(pool.publish(block, wanted) if rng.random() < 0.7 else block)
+            held.append(pool.publish(block, wanted, NO_KEY) if rng.random() < 0.7 else block)
         idle = pool.index.num_bytes - pool.size_of({block for block in held if block.key})
         assert pool.held_bytes == pool.size_of(set(held))
         assert idle <= min(4, max(0, 12 - pool.held_bytes))

@@ -1,7 +1,18 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scheduler.engine.step_planner import WaitingPrompt, choose_chunks, draft_room, due_batches
+from scheduler.engine.step_planner import StepPlanner, WaitingPrompt, draft_room, due_batches
+from scheduler.limits import Limits
+from tests.support.world import LAYOUTS
+
+
+def new_planner(**limits):
+    return StepPlanner(Limits((4,), 64, LAYOUTS["attention"], 1000, **limits))
+
+
+def choose_chunks(waiting, budget, earlier_steps):
+    planner = new_planner()
+    return [planner.choose_chunks(waiting, budget) for _ in range(earlier_steps + 1)][-1]
 
 
 def prompts(*lengths):

@@ -6,9 +6,10 @@ import pytest
 
 from deployments.endpoints.stored_responses import StoredResponses
 from deployments.openai.responses.request import check_size
-from operators.graph.remote import NO_KEY, serving
+from operators.graph.remote import serving
 from operators.interface.errors import FieldError, UnavailableError
 from scheduler.router.session_store import StoreError
+from scheduler.shares import NO_KEY
 from tests.deployments.openai.responses.test_create import ANSWER, TOOLS, user
 from tests.support.docs import run_example
 

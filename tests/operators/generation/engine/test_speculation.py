@@ -19,6 +19,7 @@ from scheduler.cache.layers import CacheLayout, FullAttention
 from scheduler.engine.branch_points import ChatMarkers
 from scheduler.limits import Limits
 from scheduler.messages import Batch, Job, Options, Plan, Prompt, SequenceId
+from scheduler.shares import Tenant
 from tests.support.models import VOCAB_SIZE
 from tests.support.scripted import scripted_context
 
@@ -83,7 +84,7 @@ class Run:
         self.scripts |= {script[0]: script + [9] * 20 for script in scripts}
         jobs = []
         for script in scripts:
-            prompt = Prompt(tuple(script[:prompt_length]), 0, owner=owner)
+            prompt = Prompt(tuple(script[:prompt_length]), 0, tenant=Tenant(owner))
             ids = (SequenceId(str(script[0]), 0, 0),)
             jobs.append(Job(ids, prompt, (), Options(len(script) - prompt_length)))
         self.engine.apply(Plan(jobs))

@@ -1,12 +1,16 @@
 import asyncio
+import contextvars
 import threading
+from unittest.mock import MagicMock
 
 import numpy as np
 import onnx
 import pytest
 
-from operators.graph.remote import remote_request
-from operators.tasks.runtime.batcher import Batcher
+from operators.graph.remote import remote_request, serving
+from operators.graph.scheduling import scheduled
+from operators.tasks.runtime.batcher import SHARED_CORES, Batcher
+from scheduler.shares import Tenant
 from tokenloom import EngineOperator, GenerationError, InvalidRequestError
 
 LOOKUP = """<ir_version: 8, opset_import: ["" : 13]>
@@ -63,6 +67,43 @@ def test_a_small_request_does_not_wait_for_the_end_of_a_large_one(held):
     batcher, model = held
     finish(model, [batcher.submit(rows(*range(1, 10))), batcher.submit(rows(99))])
     assert model.batches[2] == [99, 4, 5]
+
+
+def submit(batcher, values, owner, width=1, **options):
+    with serving(Tenant(owner)), scheduled(options):
+        return batcher.submit(rows(*values, width=width))
+
+
+def test_keys_take_turns_by_tokens_however_many_requests_they_send(held):
+    batcher, model = held
+    bulk = [submit(batcher, [1] * 3, "bulk", width=4) for _ in range(5)]
+    finish(model, [*bulk, submit(batcher, [2] * 15, "other")])
+    assert [batch[0] for batch in model.batches[1:8]] == [1, 2, 2, 2, 2, 1, 2]
+
+
+def test_priority_orders_a_keys_rows_and_flex_ones_come_after_all(held):
+    batcher, model = held
+    options = {"service_tier": "flex", "priority": -9}, {"priority": 1}, {}, {"priority": -1}
+    finish(model, [submit(batcher, [n, n], "key", **own) for n, own in enumerate(options, 1)])
+    assert model.batches[1:] == [[4, 4, 3], [3, 2, 2], [1, 1]]
+
+
+@pytest.mark.parametrize(("is_fixed", "sizes"), [(False, {1: 1, 3: 5}), (True, {16: 1})])
+def test_on_shared_cores_a_batch_is_sized_by_time(monkeypatch, is_fixed, sizes):
+    def model(batch):
+        now[0] += 0.06 * len(batch)
+        return batch
+
+    now, cores, context = [0], MagicMock(), contextvars.copy_context()
+    monkeypatch.setattr(
+        "operators.tasks.runtime.batcher.time", MagicMock(perf_counter=lambda: now[0])
+    )
+    context.run(SHARED_CORES.set, cores)
+    batcher = context.run(Batcher, model, 16, 1, is_fixed=is_fixed)
+    batcher.submit(rows(*range(16))).result()
+    batcher.close()
+    assert batcher.stats()["batches_by_size"] == sizes
+    assert cores.turn.call_count == sum(sizes.values())
 
 
 def test_a_row_that_breaks_the_model_fails_only_its_request(held):

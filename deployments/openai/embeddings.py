@@ -36,7 +36,7 @@ class TruncatingBody(Body):
         if limit is None and self.truncate not in (False, "NONE"):
             limit = -1
         side = "left" if self.truncate == "START" else self.truncation_side
-        scheduling = {"priority": self.priority, "service_tier": self.service_tier}
+        scheduling = self.model_dump(include={"priority", "service_tier"}, exclude_defaults=True)
         return {"truncate_prompt_tokens": limit, "truncation_side": side, **scheduling}
 
 

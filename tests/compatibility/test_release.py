@@ -13,6 +13,7 @@ import pytest
 import redis
 import yaml
 
+from deployments.config.keys import ApiKey
 from deployments.config.server import ServerConfig
 from operators.generation.settings import GenerationSettings
 from operators.interface.validation import parse
@@ -83,8 +84,9 @@ def test_a_server_config_with_every_key_keeps_its_meaning(release):
     config = parse(ServerConfig, args)
     paths = [endpoint.base_path for endpoint in config.endpoints]
     assert paths == ["/invocations/my/chat", "/invocations/sentiment_analysis-0"]
-    for key in args.keys() - {"endpoints", "max_body_size", "max_reply_size"}:
+    for key in args.keys() - {"endpoints", "api_keys", "max_body_size", "max_reply_size"}:
         assert getattr(config, key) == args[key], key
+    assert config.api_keys == [ApiKey(digest) for digest in args["api_keys"]]
     assert (config.max_body_size, config.max_reply_size) == (2**20, 2**21)
 
     stored = args["endpoints"][0]["kwargs"]

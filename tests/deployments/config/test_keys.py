@@ -11,7 +11,8 @@ def test_entries_are_strings_or_have_a_name_and_a_weight():
     digests = as_digests(given)
     assert digests[2] == {"key": digest_of(b"hush"), "name": "ann", "weight": 2}
     assert (has_plain_keys(given[2:]), has_plain_keys(digests)) == (True, False)
-    assert (keys := read_keys(given)) == read_keys(digests)
+    keys = read_keys(given)
+    assert keys == read_keys(digests)
     found = [find_key(key, keys) for key in (b"plain", b"hush")]
     assert [(key.name, key.tenant.weight) for key in found] == [("", 1), ("ann", 2)]
     assert find_key(b"ann", keys) is None

@@ -258,10 +258,12 @@ def test_quantized_is_close_and_the_same_however_it_is_run(
     model = load(tmp_path, precision)
 
     whole = model.in_chunks(IDS, len(IDS))
-    # Among so few tokens, one for which the router chooses another expert can double the mean.
-    # The other three have more layers, each of which multiplies a random model's errors.
-    is_sensitive = variant in ("qwen3_moe", "qwen3_next", "qwen3_5", "gemma4")
-    assert mean_kl(expected, whole) < KL_LIMITS[precision] * (2 if is_sensitive else 1)
+    kls = sorted(mean_kl(*rows) for rows in zip(expected[:, None], whole[:, None], strict=True))
+    # A router that chooses another expert for one token changes it and its neighbours a lot.
+    typical = kls[:-3] if variant in ("qwen3_moe", "lfm2_moe") else kls
+    # These have more layers, each of which multiplies a random model's errors.
+    is_deep = variant in ("qwen3_next", "qwen3_5", "gemma4")
+    assert np.mean(typical) < KL_LIMITS[precision] * (2 if is_deep else 1)
     for size in (1, 3, 16):
         np.testing.assert_array_equal(model.in_chunks(IDS, size), whole)
     lengths = [30, 1, 12]

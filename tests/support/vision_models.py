@@ -1,6 +1,7 @@
 """Tiny random checkpoints that read images, and what transformers makes of their prompts."""
 
 import json
+from copy import deepcopy
 from types import SimpleNamespace
 
 import numpy as np
@@ -92,8 +93,13 @@ _IMAGE_SETTINGS = {
 }
 
 
-def save_tiny_vision_model(folder, family, tower=None, image_settings=None, **decoder):
+def family_of(model_type):
+    return model_type.removesuffix("_moe")
+
+
+def save_tiny_vision_model(folder, model_type, tower=None, image_settings=None, **decoder):
     """It has 4,096 positions. An image has up to 90, 100 or 70 embeddings, by family."""
+    family = family_of(model_type)
     tokenizer, named = byte_level_tokenizer(), _ID_TOKENS[family]
     specials = [*named.values(), *(_IDEFICS_TOKENS if family == "idefics3" else ())]
     tokenizer.add_special_tokens({"additional_special_tokens": specials})
@@ -101,8 +107,10 @@ def save_tiny_vision_model(folder, family, tower=None, image_settings=None, **de
     towers = {option: tokenizer.convert_tokens_to_ids(token) for option, token in named.items()}
     towers["vision_config"] = _TOWERS[family] | (tower or {})
     decoder = {"max_position_embeddings": 4096} | _DECODERS[family] | decoder
-    save_tiny_model(folder, family, tokenizer=tokenizer, towers=towers, **decoder)
-    settings = IMAGE_PROCESSORS[family](**_IMAGE_SETTINGS[family] | (image_settings or {}))
+    save_tiny_model(folder, model_type, tokenizer=tokenizer, towers=towers, **decoder)
+    settings = IMAGE_PROCESSORS[family](
+        **deepcopy(_IMAGE_SETTINGS[family]) | (image_settings or {})
+    )
     stored = json.loads(settings.to_json_string())
     # Each has its settings where the published models of its family do.
     if family == "gemma4":
@@ -135,7 +143,10 @@ def embedded_prompt(prepared, ids, images, threads=1):
 def reference_inputs(folder, text, images, **image_settings):
     """The model's inputs, from transformers' processor."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    family, tokenizer = config.model_type, transformers.AutoTokenizer.from_pretrained(folder)
+    family, tokenizer = (
+        family_of(config.model_type),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
     image_processor = IMAGE_PROCESSORS[family].from_pretrained(folder, **image_settings)
     if family == "idefics3":
         length = json.loads((folder / "processor_config.json").read_text())["image_seq_len"]

@@ -14,7 +14,7 @@ from operators.interface.errors import ModelLoadError
 from operators.machine.cpus import Threads, available_cpus
 from operators.models.encoder.build import build_encoder
 from operators.models.encoder.form import EncoderPrecision
-from operators.models.info import Precision
+from operators.models.info import GRAPH_FILE, Precision
 from operators.models.transformer import Floats, ImageInputs
 from operators.models.vision.encoder import VisionEncoder
 from operators.models.vision.facts import TOWER_FOLDER, Vision
@@ -22,6 +22,7 @@ from operators.models.vision.layout import ImageLayout
 from operators.models.vision.patches import TABLE_FILE
 from operators.models.vision.processors import Idefics3Processor, ImageProcessor, Tile
 from operators.models.vision.samples import sample_images
+from operators.models.vision.steps import split_into_steps
 from operators.models.vision.towers import read_tower
 from operators.models.weights.checkpoint import Checkpoint
 
@@ -70,7 +71,8 @@ def _build(
     logger.info("Building the image tower in %s", own_precision)
     built = build_encoder(tower.encoder, own_precision, folder, inputs, outliers=_OUTLIERS)
     checkpoint.refuse_unused()
-    vision = Vision(processor, patches, tower.decoder_inputs.size, built.fingerprint, built.error)
+    size, steps = tower.decoder_inputs.size, split_into_steps(folder / GRAPH_FILE)
+    vision = Vision(processor, patches, size, built.fingerprint, steps, built.error)
     encoder = VisionEncoder(vision, model_folder, Threads(available_cpus()))
     embedded = [(layout, np.concatenate([*map(encoder.encode, own)])) for layout, own in samples]
     return BuiltTower(vision, None, tower.decoder_inputs, embedded)

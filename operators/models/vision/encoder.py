@@ -1,12 +1,14 @@
 """Runs a model's tower."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from operators.machine.cpus import Threads
-from operators.models.encoder.runner import EncoderRunner
+from operators.models.encoder.runner import packed
 from operators.models.info import GRAPH_FILE
 from operators.models.session import ResizableSession, open_built_session
 from operators.models.transformer import Floats
@@ -17,13 +19,23 @@ from operators.models.vision.processors import Tile
 
 class VisionEncoder:
     def __init__(self, vision: Vision, model_folder: Path, threads: Threads) -> None:
-        """Each tile runs on the share of `threads` that is chosen at the time."""
-        folder, self._patches = model_folder / TOWER_FOLDER, vision.patches
-        session = ResizableSession(partial(open_built_session, folder / GRAPH_FILE), threads)
-        self._runner = EncoderRunner(session)
+        folder, self._vision = model_folder / TOWER_FOLDER, vision
+        self._session = ResizableSession(partial(open_built_session, folder / GRAPH_FILE), threads)
         has_table = vision.patches.places == "interpolated"
         self._table = np.load(folder / TABLE_FILE) if has_table else None
 
-    def encode(self, tile: Tile) -> Floats:
-        """[the tokens of the tile's run, embedding size]"""
-        return self._runner.run([self._patches.inputs(tile, self._table)])[0]
+    def encode(
+        self, tile: Tile, turn: Callable[[], AbstractContextManager[object]] = nullcontext
+    ) -> Floats:
+        """[the tokens of the tile's run, embedding size]
+
+        Each layer runs inside a `turn()` of its own, which may wait for cores, choose a share of
+        the threads, or raise an error to give up.
+        """
+        feeds = packed([self._vision.patches.inputs(tile, self._table)])
+        hidden: Floats = np.zeros((0, 0), np.float32)
+        for step in range(self._vision.steps):
+            feeds |= {"step": np.array(step, np.int32), "hidden": hidden}
+            with turn():
+                [hidden] = self._session.run(None, feeds)
+        return hidden

@@ -15,6 +15,7 @@ class Vision:
     patches: Patches
     embedding_size: int
     tower_fingerprint: str
+    steps: int  # The runs of its graph that a tile takes.
     checked_error: float = 0.0  # What a quantized build measured against float32.
 
     @property

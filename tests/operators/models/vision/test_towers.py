@@ -4,6 +4,7 @@ import json
 import pickle
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import cache
 
 import numpy as np
@@ -12,10 +13,12 @@ import torch
 
 from operators.generation.settings import GenerationSettings
 from operators.kernels.library import supported_isas
+from operators.machine.cpus import Threads
 from operators.models.model import Segment
 from operators.models.prepare import prepare_model
 from operators.models.quality import mean_kl
 from operators.models.tokenizer import load_tokenizer
+from operators.models.vision.encoder import VisionEncoder
 from tests.operators.models.test_families import edit_config, edit_tensors, save_variant
 from tests.support.adapters import load_adapted_reference, save_adapter
 from tests.support.driver import Driver
@@ -24,6 +27,7 @@ from tests.support.vision_models import (
     FAMILIES,
     PLACEHOLDERS,
     embedded_prompt,
+    family_of,
     random_image,
     reference_inputs,
     save_tiny_vision_model,
@@ -32,6 +36,15 @@ from tests.support.vision_models import (
 IMAGES = [random_image(100, 60), random_image(33, 75, seed=1)]
 VARIANTS = {family: {} for family in FAMILIES} | {
     "idefics3-unsplit": {"image_settings": {"do_image_splitting": False, "do_normalize": False}},
+    # It has the head size and the patches of the published towers.
+    "qwen3_5_moe": {
+        "tower": {"hidden_size": 144, "patch_size": 16, "initializer_range": 0.03},
+        "image_settings": {"patch_size": 16, "min_pixels": 20_000, "max_pixels": 40_000},
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
+    },
     "gemma4-causal": {
         "tower": {"use_clipped_linears": False, "standardize": False, "num_key_value_heads": 2},
         "use_bidirectional_attention": None,
@@ -51,7 +64,7 @@ def saved(tmp_path_factory):
 
 
 def text_for(folder):
-    image = PLACEHOLDERS[json.loads((folder / "config.json").read_text())["model_type"]]
+    image = PLACEHOLDERS[family_of(json.loads((folder / "config.json").read_text())["model_type"])]
     return f"<s>Compare {image} with{image}, and say what differs."
 
 
@@ -115,6 +128,21 @@ def test_a_cached_prefix_goes_on_in_a_batch_with_only_the_layouts(saved, family)
     layouts = [image._replace(embeddings=None) for image in images]
     [decoded] = model.direct.forward([Segment(table, tokens[-1:], images=layouts)])
     np.testing.assert_array_equal(decoded, whole[-1:])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_layer_is_a_turn_that_may_have_other_threads(saved, family):
+    prepared, threads, turns = prepare_model(str(saved(family)), "int4"), Threads(2, True), []
+    encoder = VisionEncoder(prepared.vision, prepared.folder, threads)
+    tile = prepared.vision.processor.tiles(IMAGES[0])[0]
+
+    def turn():
+        turns.append([None, 0, 1][len(turns)])
+        threads.half = turns[-1]
+        return nullcontext()
+
+    np.testing.assert_array_equal(encoder.encode(tile), encoder.encode(tile, turn))
+    assert len(turns) == 3  # One for each of two layers, and one for the rest.
 
 
 def test_a_segment_that_cannot_be_computed_is_an_error(saved, tiny_llama):
@@ -209,6 +237,23 @@ def test_an_adapter_of_the_tower_is_merged_or_takes_no_images(saved, tmp_path):
     shared = GenerationSettings(precision="float32", adapters=adapters).prepare(str(base))
     assert "changes the image tower" in shared.why_no_images("both")
     assert shared.why_no_images("text") is shared.why_no_images() is None
+
+
+def test_towers_are_built_and_run_without_pytorch(saved, monkeypatch, tmp_path):
+    program = """
+import sys
+sys.modules["torch"] = None
+from PIL import Image
+from operators.machine.cpus import Threads
+from operators.models.prepare import prepare_model
+from operators.models.vision.encoder import VisionEncoder
+for folder in sys.argv[1:]:
+    model = prepare_model(folder)
+    tile = model.vision.processor.tiles(Image.new("RGB", (90, 40)))[0]
+    assert VisionEncoder(model.vision, model.folder, Threads(1)).encode(tile).any()
+"""
+    monkeypatch.setenv("TOKENLOOM_CACHE", str(tmp_path))
+    subprocess.run([sys.executable, "-c", program, *map(saved, FAMILIES)], check=True)
 
 
 def test_a_processor_needs_no_heavy_library(saved):

@@ -14,7 +14,7 @@ from tokenloom._benchmark.cases import limits_of
 from tokenloom._benchmark.steps import StepTimer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EMBEDDER = "hf:Xenova/all-MiniLM-L6-v2"
+EMBEDDER = "hf:sentence-transformers/all-MiniLM-L6-v2"
 # Prose that no build has seen, in calibration or in its check.
 HELD_OUT = Path(__file__).with_name("held_out.txt")
 

@@ -33,7 +33,7 @@ applications:
             continuous_batch_sizes: [2, 4]
         - task: embeddings
           name: embeddings
-          model: hf:Xenova/all-MiniLM-L6-v2
+          model: hf:sentence-transformers/all-MiniLM-L6-v2
         - task: rerank
           name: rerank
           model: hf:cross-encoder/ms-marco-MiniLM-L6-v2

@@ -30,13 +30,13 @@ applications:
           model: hf:HuggingFaceTB/SmolLM2-360M-Instruct
           kwargs:
             continuous_batch_sizes: [2, 4]
-        # These three are safetensors checkpoints, and need: pip install '.[export]'
         - task: sentiment-analysis
           name: sentiment
           model: hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english
         - task: question_answering
           name: qa
           model: hf:distilbert/distilbert-base-cased-distilled-squad
+        # This checkpoint is exported to ONNX, which needs: pip install '.[export]'
         - task: image_classification
           name: images
           model: hf:microsoft/resnet-50
@@ -44,4 +44,4 @@ applications:
             top_k: 3
         - task: embeddings
           name: embeddings
-          model: hf:Xenova/all-MiniLM-L6-v2
+          model: hf:sentence-transformers/all-MiniLM-L6-v2

@@ -17,13 +17,13 @@ from operators.tasks.pipelines.rerank import RerankInput, RerankOutput
 class RerankBody(TruncatingBody):
     model_config = with_example(query="Who purrs?", documents=["Dogs.", "Cats."])
     unsupported = {
-        "instruction": ("",),
         "relevant_spans": (),
         "return_embeddings": (False,),
     }
 
     query: str
     documents: list[Any] = Field(description="Strings, or objects with `text`.")
+    instruction: str | None = Field(None, description="For a decoder: what relevant means.")
     top_n: int | None = Field(None, ge=0, description="How many results. Default: all.")
     rank_fields: list[str] = Field([], description="The fields of an object to read, in order.")
     return_documents: bool = True

@@ -4,7 +4,6 @@ import asyncio
 import os
 import weakref
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,12 @@ from operators.interface.arrays import Array
 from operators.interface.errors import FieldError
 from operators.interface.validation import Schema, parse
 from operators.machine.cpus import available_cores
+from operators.models.onnx.files import ModelFiles
 from operators.models.source import pin
 from operators.tasks.loading.model import find_files
 from operators.tasks.runtime.batcher import Batcher, Row
 from operators.tasks.runtime.onnx_model import OnnxModel
+from operators.tasks.runtime.packed_model import BuiltFiles, PackedModel
 from operators.tasks.settings import EngineSettings
 
 MAX_REMOTE_ROWS = 1024
@@ -38,15 +39,26 @@ class BatchedModel(Operator):
 
     self_contained = True
 
-    def __init__(self, graph: Path, settings: EngineSettings) -> None:
+    def __init__(self, files: ModelFiles, settings: EngineSettings) -> None:
         streams = settings.num_streams
         # Each stream's thread computes too, in addition to ONNX Runtime's shared thread pool.
-        self.model = OnnxModel(graph, max(1, available_cores(settings.num_cores) - streams + 1))
+        threads = max(1, available_cores(settings.num_cores) - streams + 1)
+        self.model: OnnxModel | PackedModel = (
+            PackedModel(files, threads)
+            if isinstance(files, BuiltFiles)
+            else OnnxModel(files.graph, threads)
+        )
         self.max_batch_size = self.model.fixed_batch_size or max(
             settings.max_batch_size, settings.batch_size
         )
         is_fixed = bool(self.model.fixed_batch_size)
-        self._batcher = Batcher(self.model.run, self.max_batch_size, streams, is_fixed=is_fixed)
+        self._batcher = Batcher(
+            self.model.run,
+            self.max_batch_size,
+            streams,
+            is_fixed=is_fixed,
+            is_packed=isinstance(files, BuiltFiles),
+        )
         self._close = weakref.finalize(self, self._batcher.close)
 
     def submit(self, rows: list[Row]) -> Future[list[Row]]:
@@ -90,7 +102,7 @@ class EngineOperator(Operator):
     def __init__(self, model_path: str | os.PathLike[str], **kwargs: Any) -> None:
         settings = parse(EngineSettings, kwargs)
         files = find_files(pin(os.fspath(model_path), settings.revision), settings.onnx_model_name)
-        self._batched = BatchedModel(files.graph, settings)
+        self._batched = BatchedModel(files, settings)
 
     def run(self, inp: EngineInputs) -> EngineOutputs:
         return self._join(self._batched.run(self._split(inp)))

@@ -43,3 +43,6 @@ class TextSettings(EngineSettings):
     sequence_length: Annotated[PositiveInt | None, BeforeValidator(_longest)] = Field(
         None, description="For texts: the most tokens in a row. Default: the model's limit."
     )
+    precision: Literal["float32", "int8"] = Field(
+        "float32", description="For texts: that of a graph that tokenloom builds."
+    )

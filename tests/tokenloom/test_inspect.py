@@ -133,3 +133,15 @@ def test_an_encoder_gets_its_task_and_no_estimates(tmp_path):
     facts = inspected(tmp_path)
     assert (facts["task"], facts["can_be_served"]) == ("token_classification", True)
     assert "needs" not in facts
+
+
+def test_a_built_encoder_downloads_its_checkpoint_and_not_the_onnx_copy(hub, tmp_path):
+    (folder := tmp_path / "encoder" / "onnx").mkdir(parents=True)
+    (folder / "model.onnx").write_bytes(bytes(7))
+    (folder.parent / "model.safetensors").write_bytes(bytes(100))
+    config = {"model_type": "bert", "architectures": ["BertModel"]}
+    (folder.parent / "config.json").write_text(json.dumps(config))
+    hub.publish(folder.parent)
+    facts = inspected("hf:org/name")
+    assert (facts["onnx_file"], facts["download_bytes"]) == (None, 100)
+    assert facts["precisions"] == ["float32", "int8"]

@@ -3,7 +3,7 @@
 import json
 import shutil
 from dataclasses import asdict
-from typing import Any
+from typing import Any, get_args
 
 import click
 
@@ -14,12 +14,14 @@ from operators.machine.memory import available_memory
 from operators.models.adapters.config import WEIGHTS_FILE as ADAPTER_WEIGHTS
 from operators.models.adapters.prepare import base_of, no_adapter_weights
 from operators.models.cache import cache_root
+from operators.models.encoder.form import EncoderPrecision
 from operators.models.onnx.files import decoder_name, named_file, onnx_files
 from operators.models.source import bytes_to_download, list_files, pin, safetensors_files
 from operators.models.tokenizer import require_vocabulary
 from operators.models.weights.files import no_weights
 from operators.tasks.loading.detect import task_from_config
-from operators.tasks.loading.model import config_folder
+from operators.tasks.loading.model import config_folder, is_built
+from operators.tasks.registry import find_task
 from scheduler.limits import CHUNK_TOKENS
 from tokenloom._cli.tables import table
 
@@ -65,11 +67,12 @@ def _facts(model: str) -> dict[str, Any]:
     base = base_of(model, None) or model
     folder, names = list_files(base)
     task, graph = task_from_config(config_folder(folder)), None
+    is_encoder = _is_built(base, task)
     if folder.is_file():
         graph = named_file(folder, None).graph.name
     elif task in (None, "text_generation"):
         graph = decoder_name(base, folder, names)
-    elif graphs := onnx_files(names):
+    elif not is_encoder and (graphs := onnx_files(names)):
         graph = graphs[0]
     if not graph and not safetensors_files(names):
         raise no_weights(base)
@@ -77,6 +80,8 @@ def _facts(model: str) -> dict[str, Any]:
         [name for name in names if name.startswith(graph)] if graph else safetensors_files(names)
     )
     facts: dict[str, Any] = {"task": task, "onnx_file": graph}
+    if is_encoder:
+        facts["precisions"] = get_args(EncoderPrecision)
     facts["download_bytes"] = bytes_to_download(base, files)
     if base != model:
         if ADAPTER_WEIGHTS not in list_files(model)[1]:
@@ -91,6 +96,12 @@ def _facts(model: str) -> dict[str, Any]:
     disk = shutil.disk_usage(next(p for p in (cache_root() / "any").parents if p.exists())).free
     machine = {"available_memory_bytes": memory, "free_disk_bytes": disk}
     return facts | {"task": "text_generation"} | asdict(inspection) | machine
+
+
+def _is_built(model: str, task: str | None) -> bool:
+    if task is None or find_task(task).generates:
+        return False
+    return any(is_built(model, head) for head in find_task(task).load().built_heads())
 
 
 def _lacking(facts: dict[str, Any]) -> str | None:
@@ -118,6 +129,8 @@ def _describe(facts: dict[str, Any]) -> str:
         return lines[0]
     known = {"task": "Task", "base_model": "Base model", "onnx_file": "ONNX file"}
     rows = [(label, facts[key]) for key, label in known.items() if facts.get(key)]
+    if "precisions" in facts:
+        rows.append(("Built without PyTorch in", ", ".join(facts["precisions"])))
     rows.append(("Still to download", in_bytes(facts["download_bytes"])))
     if "needs" not in facts:
         note = "Memory and context are estimated only for language models in safetensors."

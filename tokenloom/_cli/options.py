@@ -27,7 +27,11 @@ def model_options_with(
 ) -> Decorator:
     """The arguments are further spellings of those two flags."""
     return stacked(
-        click.option("--precision", type=click.Choice(get_args(Precision)), help="Default: int8."),
+        click.option(
+            "--precision",
+            type=click.Choice(get_args(Precision)),
+            help="Default: int8 for generation, and float32 for other tasks.",
+        ),
         click.option("--revision", help="A hub model's branch, tag or commit."),
         click.option("--base-model", help="For a MODEL that is an adapter: its base."),
         click.option(

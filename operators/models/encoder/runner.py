@@ -18,6 +18,8 @@ class EncoderRunner:
 
     def run(self, sequences: Sequence[Tokens]) -> list[Floats]:
         """The output's rows for each sequence. Their bits do not depend on the other sequences."""
+        if not all(map(_length, sequences)):
+            raise ValueError("each sequence must have a token")
         outputs = []
         for run in _runs(sequences):
             rows, ends = self._session.run(None, packed(run))

@@ -7,7 +7,7 @@ from operators.kernels.layout import MAX_KEY_SIZE
 from operators.models.transformer import Activation
 from operators.models.weights.checkpoint import Checkpoint
 
-_ACTIVATIONS: dict[str, Activation] = {
+ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "relu": "relu",
@@ -32,9 +32,9 @@ def require(config: Any, option: str, supported: object) -> None:
 
 def activation(config: Any, option: str) -> Activation:
     name = getattr(config, option)
-    if name not in _ACTIVATIONS:
-        raise unsupported(option, name, *_ACTIVATIONS)
-    return _ACTIVATIONS[name]
+    if name not in ACTIVATIONS:
+        raise unsupported(option, name, *ACTIVATIONS)
+    return ACTIVATIONS[name]
 
 
 def table_names(config: Any, checkpoint: Checkpoint, embedding: str, head: str) -> tuple[str, str]:

@@ -107,6 +107,11 @@ class Checkpoint:
         [weight] = self.tensor(name if name in self else f"{name}.weight", count, *shape, rows=one)
         return Linear(weight.T if transposed else weight, shift)
 
+    def add_prefix(self, prefix: str) -> None:
+        """Rename every tensor."""
+        self._stored = {prefix + name: stored for name, stored in self._stored.items()}
+        self.shapes = {prefix + name: shape for name, shape in self.shapes.items()}
+
     def ignore(self, *prefixes: str) -> None:
         """Declare that these tensors play no part in generating text."""
         self.shapes = {n: shape for n, shape in self.shapes.items() if not n.startswith(prefixes)}

@@ -29,9 +29,9 @@ def task_for_model(model: str) -> str:
 
 def task_from_config(folder: Path) -> str | None:
     task = task_of_architectures(optional_json(folder / "config.json"))
-    # Some embedding models are made from a language model, and keep its architecture's name.
-    if (folder / "modules.json").exists() and task in (None, "text_generation"):
-        return "embeddings"
+    # Some embedders and rerankers are made from a language model, and keep its architecture.
+    if (modules := folder / "modules.json").exists() and task in (None, "text_generation"):
+        return "rerank" if b"LogitScore" in modules.read_bytes() else "embeddings"
     if (folder / "genai_config.json").exists():
         return "text_generation"
     return task or ("text_generation" if (folder / ADAPTER_CONFIG).exists() else None)

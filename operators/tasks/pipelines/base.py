@@ -14,17 +14,20 @@ from operators.models.onnx.files import ModelFiles
 from operators.models.source import pin
 from operators.models.tokenizer import load_tokenizer
 from operators.tasks.engine import BatchedModel
-from operators.tasks.loading.model import find_files
+from operators.tasks.loading.model import find_built, find_files
 from operators.tasks.pipeline import Pipeline
 from operators.tasks.preprocessing.text import TextEncoder
 from operators.tasks.runtime.onnx_model import OnnxModel
+from operators.tasks.runtime.packed_model import BuiltFiles, PackedModel
 from operators.tasks.settings import EngineSettings, TextSettings
 
 
 class LoadedModel:
     """The model's files, its session and its tokenizer, shared by a task's operators."""
 
-    def __init__(self, files: ModelFiles, onnx: OnnxModel, settings: EngineSettings) -> None:
+    def __init__(
+        self, files: ModelFiles, onnx: OnnxModel | PackedModel, settings: EngineSettings
+    ) -> None:
         self.files, self.onnx, self.settings = files, onnx, settings
         # An operator that decodes embeddings sets these, so that the one that encodes can refuse
         # a call before the model runs.
@@ -78,7 +81,7 @@ class TaskPipeline(Pipeline):
 
     def __init__(self, model_path: str | os.PathLike[str], **kwargs: Any) -> None:
         settings = parse(self.settings_schema, kwargs)
-        files = self.find(os.fspath(model_path), settings)
+        files = self._load(pin(os.fspath(model_path), settings.revision), settings)
         self._assemble(files, settings, self.encode, settings)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -90,7 +93,13 @@ class TaskPipeline(Pipeline):
             return await super().run_async(*args, **fields)
 
     @classmethod
+    def built_heads(cls) -> tuple[str, ...]:
+        """The heads with which a graph that tokenloom builds can serve this task."""
+        return (cls.head,) if issubclass(cls.settings_schema, TextSettings) else ()
+
+    @classmethod
     def find(cls, model: str, settings: Any) -> ModelFiles:
+        """The model's own ONNX graph, or else an export."""
         return find_files(pin(model, settings.revision), settings.onnx_model_name, cls.head)
 
     @property
@@ -117,6 +126,9 @@ class TaskPipeline(Pipeline):
         return {
             "model_path": self.model_path,
             "sequence_length": self.sequence_length,
+            "precision": self._model.files.facts.precision
+            if isinstance(self._model.files, BuiltFiles)
+            else None,
             "max_batch_size": self._engine.max_batch_size,
             "num_streams": self._model.settings.num_streams,
         }
@@ -125,10 +137,17 @@ class TaskPipeline(Pipeline):
         super().close()
         self._model.files.entries.clear()  # The cache may now remove them.
 
+    def _load(self, model: str, settings: Any) -> ModelFiles:
+        for head in () if settings.onnx_model_name else self.built_heads():
+            if files := find_built(model, head, settings.precision):
+                return files
+        refuse_precision(settings)
+        return self.find(model, settings)
+
     def _assemble(
         self, files: ModelFiles, settings: EngineSettings, encode: Stage, decode_settings: Any
     ) -> None:
-        self._engine = BatchedModel(files.graph, settings)
+        self._engine = BatchedModel(files, settings)
         self._model = LoadedModel(files, self._engine.model, settings)
         ops = [
             encode(self._model, settings),
@@ -138,6 +157,16 @@ class TaskPipeline(Pipeline):
         super().__init__(ops, LinearRouter(len(ops)))
         self.model_path = str(files.graph)
         self.batch_size, self.engine_type = settings.batch_size, settings.engine_type
+
+
+def refuse_precision(settings: EngineSettings) -> None:
+    """For an ONNX graph, which runs as it was exported."""
+    if isinstance(settings, TextSettings) and settings.precision != "float32":
+        raise ModelLoadError(
+            f"precision is {settings.precision!r}, but this model and task would run an ONNX graph "
+            "as it was exported. Leave precision out, or give a safetensors checkpoint that "
+            "tokenloom builds; `tokenloom inspect MODEL` says whether it does."
+        )
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

@@ -8,11 +8,12 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, SkipValidation
 from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
 from operators.interface.errors import FieldError, ModelLoadError, PromptTooLongError
+from operators.models.encoder.families.text import NO_HEAD
 from operators.models.onnx.files import ModelFiles
 from operators.tasks.engine import limit_remote_rows
-from operators.tasks.loading.model import NO_HEAD
 from operators.tasks.pipelines.base import LoadedModel, TaskPipeline
-from operators.tasks.pipelines.pooling import POOLINGS, Pooling, read_pooling
+from operators.tasks.pipelines.dense import DenseModule
+from operators.tasks.pipelines.pooling import POOLINGS, Pooling, normalized, read_pooling
 from operators.tasks.pipelines.prompts import Prompts
 from operators.tasks.preprocessing.text import Texts, Truncation, with_state
 from operators.tasks.runtime.batcher import Row
@@ -74,11 +75,7 @@ def _shortened(vector: np.ndarray, dimensions: int) -> np.ndarray:
     _check_dimensions(dimensions, vector.shape[-1])
     # Some graphs normalize by themselves, so only the vector tells whether it has unit length.
     is_unit = abs(float(np.linalg.norm(vector)) - 1) < 1e-3
-    return _normalized(vector[..., :dimensions]) if is_unit else vector[..., :dimensions]
-
-
-def _normalized(vector: np.ndarray) -> np.ndarray:
-    return np.asarray(vector / max(float(np.linalg.norm(vector)), 1e-12))
+    return normalized(vector[..., :dimensions]) if is_unit else vector[..., :dimensions]
 
 
 def encode_inputs(
@@ -139,6 +136,14 @@ class PoolSentences(Operator):
             raise ModelLoadError(f"{model.files.folder} {_WITHOUT_PROMPT}")
         if shape := model.onnx.outputs[self._output].shape:
             model.vector_size = shape[-1] and shape[-1] * max(1, len(self._poolings))
+        self._steps = pooling.steps
+        for dense in (step for step in self._steps if isinstance(step, DenseModule)):
+            if model.vector_size not in (None, dense.inputs):
+                raise ModelLoadError(
+                    f"a Dense module of {model.files.folder} takes {dense.inputs} values, but "
+                    f"gets {model.vector_size}; use the pooling that the model was trained with"
+                )
+            model.vector_size = dense.outputs
         self._normalize = pooling.normalize if settings.normalize is None else settings.normalize
         self._as_numpy = settings.return_numpy
 
@@ -146,11 +151,13 @@ class PoolSentences(Operator):
         lengths = [text.length for text in inference_state.get_state("text_rows")]
         vectors = []
         for row, length in zip(rows, lengths, strict=True):
-            vector = row[self._output].astype(np.float32)
+            vector = row[self._output].astype(np.float32, copy=not self._poolings)
             if self._poolings:
                 parts = [POOLINGS[name](vector[:length]) for name in self._poolings]
                 vector = np.concatenate(parts, dtype=np.float32)
-            vectors.append(_normalized(vector) if self._normalize else vector)
+            for step in self._steps:
+                vector = step(vector)
+            vectors.append(normalized(vector) if self._normalize else vector)
         return embedding_output(vectors, inference_state, self._as_numpy)
 
 

@@ -10,7 +10,7 @@ from operators.graph.state import InferenceState
 from operators.interface.errors import FieldError
 from operators.interface.validation import Schema, parse
 from operators.tasks.loading.layers import cut_at_node
-from operators.tasks.pipelines.base import LoadedModel, TaskPipeline
+from operators.tasks.pipelines.base import LoadedModel, TaskPipeline, refuse_precision
 from operators.tasks.pipelines.embeddings import EmbeddingOutput, ReturnNumpy, embedding_output
 from operators.tasks.registry import find_task
 from operators.tasks.runtime.batcher import Row
@@ -55,6 +55,7 @@ class ExtractionPipeline(TaskPipeline):
                 "model once, such as text_classification or image_classification",
             )
         settings = parse(base.settings_schema, kwargs)
+        refuse_precision(settings)
         files = base.find(os.fspath(model_path), settings)
         if extraction.emb_extraction_layer is not None:
             files = cut_at_node(files, extraction.emb_extraction_layer)

@@ -8,9 +8,9 @@ from pydantic import Field
 from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
 from operators.interface.errors import FieldError
+from operators.models.encoder.families.text import NO_HEAD
 from operators.models.onnx.files import ModelFiles
 from operators.tasks.loading.layers import cut_at_node, with_hidden_states
-from operators.tasks.loading.model import NO_HEAD
 from operators.tasks.pipelines.base import LoadedModel, TaskPipeline
 from operators.tasks.pipelines.embeddings import (
     EmbeddingInput,
@@ -88,6 +88,10 @@ class HiddenStatesPipeline(TaskPipeline):
     head = NO_HEAD
     encode = EncodeTexts
     decode = ReduceStates
+
+    @classmethod
+    def built_heads(cls) -> tuple[str, ...]:
+        return ()  # It cuts the graph at a layer, and gives the padding's states too.
 
     @classmethod
     def find(cls, model: str, settings: HiddenStatesSettings) -> ModelFiles:

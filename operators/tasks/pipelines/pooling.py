@@ -9,7 +9,9 @@ import numpy as np
 from operators.interface.errors import ModelLoadError, unknown_name
 from operators.models.onnx.files import ModelFiles
 from operators.models.source import read_json
+from operators.tasks.pipelines.dense import DenseModule
 
+_MODULES = "Transformer", "Pooling", "Dense", "Dropout", "Normalize"
 # Each maps [tokens, hidden], without padding, to [hidden]. Several are concatenated in this order.
 POOLINGS: dict[str, Callable[[np.ndarray], Any]] = {
     "cls": lambda tokens: tokens[0],
@@ -25,6 +27,12 @@ class Pooling(NamedTuple):
     modes: tuple[str, ...]
     normalize: bool
     includes_prompt: bool = True
+    # The modules between the pooling and the last normalization.
+    steps: tuple[Callable[[np.ndarray], np.ndarray], ...] = ()
+
+
+def normalized(vector: np.ndarray) -> np.ndarray:
+    return np.asarray(vector / max(float(np.linalg.norm(vector)), 1e-12))
 
 
 def read_pooling(files: ModelFiles) -> Pooling:
@@ -32,16 +40,23 @@ def read_pooling(files: ModelFiles) -> Pooling:
     if not path.exists():
         return Pooling(("mean",), normalize=True)  # What most such models use.
     try:
-        modules = {m["type"].rpartition(".")[2]: m["path"] for m in json.loads(path.read_bytes())}
+        modules = [(m["type"].rpartition(".")[2], m["path"]) for m in json.loads(path.read_bytes())]
     except (ValueError, TypeError, KeyError) as error:
         raise ModelLoadError(f"{path} is not a list of modules: {error!r}") from None
-    for kind in modules.keys() - {"Transformer", "Pooling", "Normalize"}:
+    for kind in dict(modules).keys() - _MODULES:
         raise ModelLoadError(
-            f"{path} has a {kind} module, and only Transformer, Pooling and Normalize are "
+            f"{path} has the module {kind}, and only {', '.join(_MODULES)} are "
             "supported; give an ONNX export that has a sentence_embedding output"
         )
-    config = read_json(files.folder / modules.get("Pooling", "1_Pooling") / "config.json")
-    return Pooling(_poolings(config), "Normalize" in modules, config.get("include_prompt", True))
+    config = read_json(files.folder / dict(modules).get("Pooling", "1_Pooling") / "config.json")
+    steps: list[Callable[[np.ndarray], np.ndarray]] = [
+        DenseModule(files.folder / folder) if kind == "Dense" else normalized
+        for kind, folder in modules
+        if kind in ("Dense", "Normalize")
+    ]
+    normalize = steps[-1:] == [normalized]
+    before = tuple(steps[:-1] if normalize else steps)
+    return Pooling(_poolings(config), normalize, config.get("include_prompt", True), before)
 
 
 def _poolings(config: dict[str, Any]) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Ranks documents for a query with a cross-encoder, which reads each document beside the query."""
+"""Ranks documents for a query with a model that reads each document beside the query."""
 
 from typing import Any
 
@@ -7,15 +7,24 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from operators.graph.operator import Operator
 from operators.graph.state import InferenceState
-from operators.interface.errors import ModelLoadError, PromptTooLongError
+from operators.interface.errors import FieldError, ModelLoadError, PromptTooLongError
 from operators.interface.validation import Text, Utf8
+from operators.models.encoder.families.text import JUDGE, SEQUENCE_LABELS
 from operators.tasks.engine import limit_remote_rows
 from operators.tasks.pipelines.base import LoadedModel, TaskPipeline, sigmoid, top_indices
-from operators.tasks.preprocessing.text import Truncation, windows, with_state
+from operators.tasks.pipelines.judge import JudgePrompt
+from operators.tasks.preprocessing.text import TextEncoder, Truncation, windows, with_state
 from operators.tasks.runtime.batcher import Row
+from operators.tasks.runtime.packed_model import BuiltFiles
 from operators.tasks.settings import TextSettings
 
 _OVERLAP = 64  # Tokens that a document's windows share, so that a sentence is whole in one.
+
+
+class RerankSettings(TextSettings):
+    instruction: str | None = Field(
+        None, description="For a decoder: what makes a document relevant. Default: a web search's."
+    )
 
 
 class RerankInput(Truncation):
@@ -25,6 +34,7 @@ class RerankInput(Truncation):
 
     query: Text
     documents: list[Utf8]
+    instruction: Utf8 | None = Field(None, description="Replaces the setting of this name.")
     top_n: PositiveInt | None = Field(None, description="The length of `ranking`. Default: all.")
     max_tokens_per_query: PositiveInt | None = Field(None, description="Cuts the query.")
     max_tokens_per_doc: PositiveInt | None = Field(None, description="Cuts each document.")
@@ -46,31 +56,44 @@ class RerankOutput(BaseModel):
 class EncodePairs(Operator):
     input_schema = RerankInput
 
-    def __init__(self, model: LoadedModel, settings: TextSettings) -> None:
-        self._text = model.text
+    def __init__(self, model: LoadedModel, settings: RerankSettings) -> None:
+        self._text, self._judge = model.text, None
+        if isinstance(model.files, BuiltFiles) and model.files.facts.head == JUDGE:
+            self._judge = JudgePrompt(model.files, model.text, settings.instruction)
+        self._encoder(settings.instruction)  # It refuses an instruction that no call could use.
 
     def run(self, inp: RerankInput) -> tuple[list[Row], dict[str, Any]]:
         limit_remote_rows("documents", len(inp.documents))
-        whole_query, *wholes = (
-            text.ids for text in self._text.tokenize([inp.query, *inp.documents])
-        )
+        text, given = self._encoder(inp.instruction), (inp.query, inp.documents)
+        question, passages = self._judge.spaced(*given) if self._judge else given
+        whole_query, *wholes = text.token_ids([question, *passages])
         query = inp.cut(whole_query, inp.max_tokens_per_query)
         documents = [inp.cut(whole, inp.max_tokens_per_doc) for whole in wholes]
-        spans = [self._spans(inp, len(query), len(document)) for document in documents]
+        spans = [
+            self._spans(inp, text.room(2), len(query), len(document)) for document in documents
+        ]
         limit_remote_rows("documents", sum(map(len, spans)))
         rows, truncated = [], []
         for whole, document, own in zip(wholes, documents, spans, strict=True):
             parts = (document[span.start : span.stop] for span in own)
-            rows += [self._text.build_row(query, part, truncation=inp) for part in parts]
+            rows += [text.build_row(query, part, truncation=inp) for part in parts]
             unread = len(whole_query) - len(query) + len(whole) - own[-1].stop
             truncated.append(unread + rows[-1].truncated_tokens)
         arrays, state = with_state(rows)
         state |= {"window_counts": list(map(len, spans)), "top_n": inp.top_n}
         return arrays, state | {"truncated_tokens": truncated if any(truncated) else None}
 
-    def _spans(self, inp: RerankInput, query: int, document: int) -> list[range]:
+    def _encoder(self, instruction: str | None) -> TextEncoder:
+        if self._judge:
+            return self._judge.encoder(instruction)
+        if instruction:
+            raise FieldError(
+                "instruction", "only a decoder such as Qwen3-Reranker reads one; leave it out"
+            )
+        return self._text
+
+    def _spans(self, inp: RerankInput, room: int, query: int, document: int) -> list[range]:
         """The parts of a document that each get a row. The arguments are lengths in tokens."""
-        room = self._text.room(2)
         if inp.truncate_prompt_tokens or query + document <= room:
             return [range(document)]
         if query > room // 2:
@@ -123,7 +146,11 @@ def _relevance(logits: np.ndarray) -> float:
 
 
 class RerankPipeline(TaskPipeline):
-    settings_schema = TextSettings
-    head = "ForSequenceClassification"
+    settings_schema = RerankSettings
+    head = SEQUENCE_LABELS
     encode = EncodePairs
     decode = RankDocuments
+
+    @classmethod
+    def built_heads(cls) -> tuple[str, ...]:
+        return cls.head, JUDGE

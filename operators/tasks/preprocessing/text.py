@@ -1,5 +1,6 @@
 """Turns texts into a model's input rows."""
 
+import copy
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from operators.models.source import read_json
 from operators.models.tokenizer import load_tokenizer, tokenizer_size, warn_of_extra_tokens
 from operators.tasks.runtime.batcher import Row
 from operators.tasks.runtime.onnx_model import OnnxModel
+from operators.tasks.runtime.packed_model import PackedModel
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _DEFAULT_LIMIT = 512
@@ -69,7 +71,9 @@ class TextRow:
 class TextEncoder:
     """Thread-safe: unlike transformers' tokenizers, it sets no options for each call."""
 
-    def __init__(self, files: ModelFiles, model: OnnxModel, sequence_length: int | None) -> None:
+    def __init__(
+        self, files: ModelFiles, model: OnnxModel | PackedModel, sequence_length: int | None
+    ) -> None:
         if "input_ids" not in model.inputs or not model.inputs.keys() <= set(_INPUTS):
             raise ModelLoadError(
                 f"{model.path} takes {list(model.inputs)}, but a text model for this task takes "
@@ -104,9 +108,27 @@ class TextEncoder:
         """Set the task's default sequence length. A graph's fixed length overrides it."""
         self.sequence_length = self.fixed_length or min(length, self.limit)
 
+    def read_special_tokens_as_text(self) -> None:
+        self._tokenizer.encode_special_tokens = True
+
+    def framing_pairs(
+        self, before: list[int], between: list[int], after: list[int]
+    ) -> "TextEncoder":
+        """A copy that puts these tokens around a pair, in place of the tokenizer's special ones."""
+        framed, template = copy.copy(self), _Template()
+        for text, tokens in enumerate((before, between, after)):
+            template += [*((None, token, 0) for token in tokens), (text, 0, 0)]
+        framed._templates = self._templates | {2: template[:-1]}
+        return framed
+
     def tokenize(self, texts: Sequence[str]) -> list[Encoding]:
         """Without truncation or special tokens."""
         return list(self._tokenizer.encode_batch(list(texts), add_special_tokens=False))
+
+    def token_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """The same, but quicker, because it does not track where each token lies in its text."""
+        encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
     def join(self, tokens: list[str]) -> str:
         decoder = self._tokenizer.decoder
@@ -123,8 +145,8 @@ class TextEncoder:
         truncation: Truncation = _AT_THE_LIMIT,
     ) -> list[TextRow]:
         """One truncated row for each example, which is one text or a pair."""
-        encodings = iter(self.tokenize([text for example in examples for text in example]))
-        ids = [[next(encodings).ids for _ in example] for example in examples]
+        encodings = iter(self.token_ids([text for example in examples for text in example]))
+        ids = [[next(encodings) for _ in example] for example in examples]
         return [
             self.build_row(*texts, full_length=full_length, truncation=truncation) for texts in ids
         ]

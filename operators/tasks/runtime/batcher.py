@@ -41,13 +41,14 @@ SHARED_CORES: ContextVar[SharedCores | None] = ContextVar("shared_cores", defaul
 
 
 class _Request:
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, rows: Sequence[Row], is_packed: bool) -> None:
         self.rows, self.tenant, self.priority = rows, TENANT.get(NO_KEY), PRIORITY.get()
         self.future: Future[list[Row]] = Future()
         self.outputs: dict[int, Row] = {}
         self.waiting: dict[_Shape, deque[int]] = {}
         for index, row in enumerate(rows):
-            self.waiting.setdefault(tuple(a.shape for a in row.values()), deque()).append(index)
+            shape = () if is_packed else tuple(array.shape for array in row.values())
+            self.waiting.setdefault(shape, deque()).append(index)
 
     def take(self, shape: _Shape) -> int:
         index = self.waiting[shape].popleft()
@@ -77,9 +78,11 @@ class Batcher:
         workers: int,
         *,
         is_fixed: bool = False,
+        is_packed: bool = False,
     ) -> None:
-        """With `is_fixed`, a smaller batch takes as long as a full one."""
-        self._run, self._max_size = run, max_size
+        """With `is_fixed`, a smaller batch takes as long as a full one. With `is_packed`, rows of
+        all shapes share a batch."""
+        self._run, self._max_size, self._is_packed = run, max_size, is_packed
         self._cores, self._turns = SHARED_CORES.get(), Turns()
         self._is_paced = bool(self._cores) and not is_fixed
         self._most_tokens = 0.0 if self._is_paced else math.inf  # A first row always runs.
@@ -96,7 +99,7 @@ class Batcher:
 
     def submit(self, rows: Sequence[Row]) -> Future[list[Row]]:
         """One output for each row. Cancelling the future drops the rows that have not run."""
-        request = _Request(rows)
+        request = _Request(rows, self._is_packed)
         with self._changed:
             if self._closed:
                 raise GenerationError("the pipeline is closed")

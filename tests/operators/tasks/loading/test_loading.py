@@ -16,6 +16,8 @@ from operators.tasks.loading.model import find_files
 from tests.operators.tasks.checkpoints import MINILM, MINILM_ONNX, NER, RESNET, SQUAD, SST2
 from tokenloom import InvalidRequestError, ModelLoadError, Pipeline
 
+EXPORTING = "transformers_embedding_extraction"  # This task takes no graph that tokenloom builds.
+
 
 @pytest.fixture
 def checkpoint(tmp_path):
@@ -48,11 +50,12 @@ def test_a_truncated_graph_is_named(tmp_path, task):
         Pipeline.create(task, tmp_path)
 
 
-def test_a_truncated_checkpoint_is_named(checkpoint):
+@pytest.mark.parametrize("task", ["embeddings", EXPORTING])
+def test_a_truncated_checkpoint_is_named(checkpoint, task):
     with (checkpoint / "model.safetensors").open("r+b") as file:
         file.truncate(100_000)
-    with pytest.raises(ModelLoadError, match=r"the checkpoint in .* cannot be read"):
-        Pipeline.create("embeddings", checkpoint)
+    with pytest.raises(ModelLoadError, match=r"model\.safetensors is missing, cut short"):
+        Pipeline.create(task, checkpoint)
 
 
 def test_a_compiled_models_shards_are_read_without_an_index(checkpoint):
@@ -83,7 +86,7 @@ def test_without_the_extra_the_error_gives_the_command(checkpoint, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert importlib.util.find_spec("onnxscript") is None
     with pytest.raises(ModelLoadError, match=r"pip install '\.\[export\]'"):
-        Pipeline.create("embeddings", checkpoint)
+        Pipeline.create(EXPORTING, checkpoint)
 
 
 def test_a_second_start_imports_no_large_library():

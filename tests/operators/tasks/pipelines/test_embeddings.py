@@ -53,9 +53,9 @@ def test_the_models_own_pooling_is_followed(reference, tmp_path):
         (vector,) = pipeline(TEXTS[0]).embeddings
     np.testing.assert_allclose(vector, reference(TEXTS[0]).last_hidden_state[0, 0], atol=1e-4)
 
-    modules.append({"type": "sentence_transformers.models.Dense", "path": "2_Dense"})
+    modules.append({"type": "sentence_transformers.models.LSTM", "path": "2_LSTM"})
     (tmp_path / "modules.json").write_text(json.dumps(modules))
-    with pytest.raises(ModelLoadError, match="has a Dense module"):
+    with pytest.raises(ModelLoadError, match="has the module LSTM"):
         Pipeline.create("embeddings", tmp_path)
 
 

@@ -2,12 +2,12 @@ import asyncio
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from operators.models.source import locate
+from operators.tasks.loading.model import find_files
 from tests.operators.tasks.checkpoints import SST2, Reference
 from tokenloom import GenerationError, InvalidRequestError, Pipeline, sentiment_analysis_pipeline
 
@@ -53,8 +53,8 @@ def test_long_pairs_are_cut_as_in_transformers_and_the_loss_is_reported(referenc
     assert output.truncated_tokens == [18, 37, 0]
 
 
-def test_a_multi_label_onnx_file_scores_each_label_on_its_own(classifier, reference, tmp_path):
-    for file in Path(classifier.model_path).parent.iterdir():
+def test_a_multi_label_onnx_file_scores_each_label_on_its_own(reference, tmp_path):
+    for file in find_files(SST2, None, "ForSequenceClassification").graph.parent.iterdir():
         shutil.copy(file, tmp_path)
     reference.tokenizer.save_pretrained(tmp_path)
     config = json.loads((locate(SST2) / "config.json").read_text())

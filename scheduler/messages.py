@@ -1,7 +1,7 @@
 """What the ingress, the scheduler and the engines say to each other."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -31,6 +31,13 @@ class Options:
     callback: Callable[[int], object] | None = None
 
 
+class PromptImage(NamedTuple):
+    start: int  # Its tokens lie from here up to `stop`.
+    stop: int
+    digest: bytes  # Images of one size have the same tokens, and only this tells them apart.
+    file: Any = None  # For the engines and the vision stage.
+
+
 @dataclass(frozen=True)
 class Prompt:
     tokens: tuple[int, ...]
@@ -42,13 +49,23 @@ class Prompt:
     adapter: str | None = None  # The digest of a LoRA adapter's content.
     salt: str | None = None  # The caller's own way to keep its prefixes apart.
     priority: int = 0  # Among its tenant's prompts, the lowest goes first.
+    images: tuple[PromptImage, ...] = ()
 
     @cached_property
     def digests(self) -> list[bytes]:
         """Of its scope and its whole pages. The router hashes them once for all copies, and they
         travel with the prompt to the engines."""
         scope = repr((self.tenant.owner, self.adapter, self.salt))
-        return Prefixes.of(scope, self.tokens).digests(len(self.tokens) // PAGE_TOKENS)
+        prefixes = Prefixes.of(scope, self.tokens, self._image_digests)
+        return prefixes.digests(len(self.tokens) // PAGE_TOKENS)
+
+    def prefixes(self, tokens: Sequence[int]) -> Prefixes:
+        """`tokens` begin with its own."""
+        return Prefixes(tokens, self.digests, self._image_digests)
+
+    @property
+    def _image_digests(self) -> dict[int, bytes]:
+        return {image.start: image.digest for image in self.images}
 
     def reusable_length(self, generated: int) -> int:
         """How many tokens' KV may come from a cache. The logits that predict a token come from
@@ -210,6 +227,7 @@ class Update(NamedTuple):
     calls: tuple[tuple[int, str | None, str], ...] = ()  # A call's index, its name, more arguments.
     called_tools: bool = False  # With a finish: there were calls, and none was cut short.
     stop_string: str | None = None
+    is_refusal: bool = False  # The error is the request's fault, as with a corrupt image.
 
     @staticmethod
     def failure(request: str, error: str, *, is_outage: bool = True) -> "Update":

@@ -7,12 +7,13 @@ from typing import Any
 
 from deployments.anthropic import schemas
 from deployments.anthropic.signatures import hidden_thinking
+from operators.generation.images.parts import Content, image_part, joined
 from operators.generation.options import VENDOR_DEFAULTS, GenerationOptions, vendor_options
 from operators.generation.request.chat import Json, chat_request
 from operators.generation.request.request import GenerationRequest
 from operators.interface.errors import FieldError
 
-_ONLY_ROLE = {"tool_result": "user"} | dict.fromkeys(
+_ONLY_ROLE = {"tool_result": "user", "image": "user"} | dict.fromkeys(
     ("tool_use", "thinking", "redacted_thinking"), "assistant"
 )
 
@@ -68,7 +69,7 @@ def _messages(body: schemas.CountBody) -> list[Json]:
             if (role := _ONLY_ROLE.get(block.type, message.role)) != message.role:
                 problem = f"a {block.type} block belongs in a message with the role {role!r}"
                 raise FieldError(f"messages.{at}.content.{index}", problem)
-    messages = [{"role": "system", "content": system}] if (system := _text(body.system)) else []
+    messages = [{"role": "system", "content": system}] if (system := _content(body.system)) else []
     for role, same in groupby(body.messages, key=lambda message: message.role):  # Are one turn.
         messages += _turn(role, [block for message in same for block in message.content])
     return messages
@@ -76,7 +77,7 @@ def _messages(body: schemas.CountBody) -> list[Json]:
 
 def _turn(role: str, blocks: Sequence[schemas.Block]) -> list[Json]:
     """Each tool result becomes a message of its own, ahead of what else the user says."""
-    message: Json = {"role": role, "content": _text(blocks)}
+    message: Json = {"role": role, "content": _content(blocks)}
     thoughts = [block for block in blocks if isinstance(block, schemas.ThinkingBlock)]
     if thinking := "".join(each.thinking or hidden_thinking(each.signature) for each in thoughts):
         message["reasoning_content"] = thinking
@@ -86,24 +87,30 @@ def _turn(role: str, blocks: Sequence[schemas.Block]) -> list[Json]:
     return results if results and not message["content"] else [*results, message]
 
 
-def _text(blocks: Iterable[schemas.Block]) -> str:
-    parts: list[str] = []
+def _content(blocks: Iterable[schemas.Block]) -> Content:
+    return joined(_pieces(blocks))
+
+
+def _pieces(blocks: Iterable[schemas.Block]) -> list[str | Json]:
+    parts: list[str | Json] = []
     for block in blocks:
         match block:
             case schemas.TextBlock():
                 parts.append(block.text)
+            case schemas.ImageBlock():
+                parts.append(image_part({"source": block.source}))
             case schemas.DocumentBlock(source=schemas.PlainSource(data=data)):
                 parts += [block.title, block.context, data]
             case schemas.DocumentBlock(source=schemas.BlockSource(content=content)):
-                parts += [block.title, block.context, _text(content)]
+                parts += [block.title, block.context, *_pieces(content)]
             case schemas.SearchResultBlock():
-                parts += [block.title, block.source, _text(block.content)]
+                parts += [block.title, block.source, *_pieces(block.content)]
             case schemas.ToolReferenceBlock():
                 parts.append(f"The tool {block.tool_name} is available.")
             case schemas.HostedBlock():  # The model has no such tool, so it reads this as JSON.
                 fields = _readable(block.model_dump(exclude={"cache_control"}))
                 parts.append(json.dumps(fields, ensure_ascii=False))
-    return "\n".join(filter(None, parts))
+    return list(filter(None, parts))
 
 
 def _readable(value: Any) -> Any:
@@ -123,7 +130,11 @@ def _call(block: schemas.ToolUseBlock) -> Json:
 
 def _result(block: schemas.ToolResultBlock) -> Json:
     """Templates have no place for `is_error`, so the text says it."""
-    content = ("Error: " if block.is_error else "") + _text(block.content)
+    content, label = _content(block.content), "Error: " if block.is_error else ""
+    if isinstance(content, str):
+        content = label + content
+    elif label:
+        content.insert(0, {"type": "text", "text": label})
     return {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
 
 

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
 from deployments.http.bodies import Body
 from deployments.http.openapi import with_example
+from operators.generation.images.parts import image_part
 from operators.generation.options import Count, SharedOptions, StopStrings
 from operators.generation.request.chat import MAX_TOOLS
 from operators.generation.text.formats.patterns import NAME
@@ -33,6 +34,20 @@ Texts = Annotated[
 ]
 
 
+class ImageBlock(Cacheable):
+    type: Literal["image"]
+    source: dict[str, Any] = Field(description="Its `type` is `base64`, and `data` has the file.")
+
+    @field_validator("source")
+    @classmethod
+    def _is_data(cls, source: dict[str, Any]) -> dict[str, Any]:
+        image_part({"source": source})
+        return source
+
+
+_TextsAndImages = list[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]]
+
+
 class PlainSource(Body):
     type: Literal["text"]
     data: str
@@ -40,7 +55,9 @@ class PlainSource(Body):
 
 class BlockSource(Body):
     type: Literal["content"]
-    content: Texts
+    content: Annotated[
+        _TextsAndImages, BeforeValidator(_as_blocks, json_schema_input_type=str | _TextsAndImages)
+    ]
 
 
 class Citable(Cacheable):
@@ -68,7 +85,7 @@ class ToolReferenceBlock(Cacheable):
     tool_name: str
 
 
-Readable = TextBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
+Readable = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
 _Readables = list[Annotated[Readable, Field(discriminator="type")]]
 
 

@@ -11,10 +11,12 @@ from typing import Any, TypeVar
 import orjson
 from pydantic_core import to_jsonable_python
 
+from deployments.bodies.slow_work import LARGE_BYTES
 from deployments.config.server import ServerConfig
 from deployments.endpoints.large_bodies import is_large, note_size, off_loop_if_large, request_size
 from deployments.endpoints.other_queues import OtherQueues
 from deployments.monitoring.records import current_record
+from operators.generation.images.parts import without_images
 from operators.generation.request.request import GenerationRequest
 from operators.generation.request.schemas import TextGenerationInput
 from operators.graph.remote import TENANT
@@ -168,23 +170,38 @@ class Admission:
 
 
 def check_body(body: Any) -> int:
-    """Refuse what would take long to validate or tokenize. Returns the bytes of the prompts."""
+    """Refuse what would take long to validate or tokenize. Returns the bytes of their text."""
     fields = dict(body) if isinstance(body, TextGenerationInput | Mapping) else {}
-    total = 0
+    total = whole = 0
     for name in _PROMPT_FIELDS:
         if (value := fields.get(name)) is None:
             continue
-        try:
-            total += len(orjson.dumps(value, default=to_jsonable_python, option=_ARRAYS))
-        except orjson.JSONEncodeError:  # Validation says what is wrong with it.
-            total += len(repr(value))
+        text, with_images = sizes_of(value) if name == "messages" else [len(_as_json(value))] * 2
+        total, whole = total + text, whole + with_images
         if total > MAX_PROMPT_BYTES:
             limit = f"the limit for one request is {MAX_PROMPT_BYTES}"
             raise FieldError(name, f"takes {total} bytes, and {limit}; shorten or split it")
         if isinstance(value, list) and value and isinstance(value[0], str | list):
             _check_sequences(len(value))
-    note_size(total)
+    note_size(whole)
     return total
+
+
+def sizes_of(messages: Any) -> tuple[int, int]:
+    """Their bytes as JSON, without their images and with them."""
+    encoded = _as_json(messages)
+    if not any(word in encoded for word in (b"image", b"<PIL.")):
+        return len(encoded), len(encoded)
+    # A handle's caller may give pixels. Their repr is short, but to pack them takes long.
+    whole = max(len(encoded), LARGE_BYTES + 1) if b"<PIL." in encoded else len(encoded)
+    return len(_as_json(without_images(messages))), whole
+
+
+def _as_json(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value, default=to_jsonable_python, option=_ARRAYS)
+    except orjson.JSONEncodeError:  # Validation says what is wrong with it.
+        return repr(value).encode(errors="replace")
 
 
 def _check_sequences(count: int) -> None:

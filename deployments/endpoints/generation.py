@@ -1,4 +1,4 @@
-"""A text generation endpoint: its four deployments, and its part of the ingress."""
+"""A text generation endpoint: its deployments, and its part of the ingress."""
 
 import copy
 from contextlib import aclosing
@@ -20,6 +20,7 @@ from deployments.ray_internals.grpc_calls import direct
 from deployments.replicas.engine import EngineReplica
 from deployments.replicas.router import Router
 from deployments.replicas.tokenizer import TokenizerReplica
+from deployments.replicas.vision import VisionReplica
 from deployments.transport.own_version import OwnReplicas, OwnRouter
 from deployments.transport.router_client import RouterClient
 from operators.generation.engine.loading import prepare_draft_model
@@ -69,12 +70,13 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
 
     limits = settings.limits_for(model), settings.session_limits
     router = bind(Router, "router", config.name, *limits, store)
+    vision = bind(VisionReplica, "vision", pinned, settings, router, pins) if model.vision else None
     engines = [
-        bind(EngineReplica, stage, stage, pinned, settings, router, pins)
+        bind(EngineReplica, stage, stage, pinned, settings, router, pins, vision)
         for stage in ("prefill", "decode")
     ]
     tokenizer = bind(TokenizerReplica, "tokenizer", pinned, settings, pins)
-    handles = {"tokenizer": tokenizer, "router": router, "engines": engines}
+    handles = {"tokenizer": tokenizer, "router": router, "engines": engines, "vision": vision}
     endpoint = ChatEndpoint if is_chat else GenerationEndpoint
     facts = {"model": model, "settings": settings, "tokenizer_info": describe_tokenizer(model)}
     return config, endpoint, {"name": config.name, "server": server, **facts, **handles}
@@ -102,11 +104,14 @@ class GenerationEndpoint:
         tokenizer: Any,
         router: Any,
         engines: object,  # Never called. Serve deploys only what the ingress is bound to.
+        vision: Any = None,
     ) -> None:
         self._model = model
         self._validator = RequestValidator(model, settings, MAX_SCORE_VALUES)
         self._tokenizer_replicas = OwnReplicas(direct(tokenizer))
         self._tokenizer = TokenizerClient(self._tokenizer_replicas)
+        self._callees = [self._tokenizer_replicas]  # The stages that the router does not know.
+        self._callees += [] if vision is None else [OwnReplicas(vision)]
         self._client = RouterClient(OwnRouter(router))
         self.admission = Admission(server, name)
         self.responses = StoredResponses(name, self._client, settings.session_memory)
@@ -123,6 +128,9 @@ class GenerationEndpoint:
         view._adapter = name
         view.end_ids = [*self.end_ids, *self._model.adapter_end_ids.get(name, ())]
         return view
+
+    def why_no_images(self) -> str | None:
+        return self._model.why_no_images(self._adapter or OWN_ADAPTER)
 
     def generate(
         self, request: GenerationRequest, repeated_bytes: int | None = None
@@ -164,12 +172,14 @@ class GenerationEndpoint:
 
     async def ready(self) -> bool:
         is_open = not self.admission.is_closed
-        return is_open and self._tokenizer_replicas.is_answering() and self._client.can_serve
+        answering = [replicas.is_answering() for replicas in self._callees]
+        return is_open and all(answering) and self._client.can_serve
 
     async def stats(self) -> dict[str, Any]:
         stats: dict[str, Any] = await self._client.ask("stats")
         hide_other_owners(stats, TENANT.get().owner)
-        stats["replicas"][:0] = await self._tokenizer_replicas.ask_all("stats")
+        for replicas in reversed(self._callees):
+            stats["replicas"][:0] = await replicas.ask_all("stats")
         return stats
 
     async def metadata(self) -> dict[str, Any]:
@@ -181,6 +191,7 @@ class GenerationEndpoint:
             "isa": ", ".join(sorted({e["isa"] for e in engines if e["isa"]})) or None,
             "adapters": self._adapter_names,
             "has_chat_template": self.tokenizer_info["chat_template"] is not None,
+            "reads_images": not self._model.why_no_images(),
             "sequence_length": limits.window,
             "continuous_batch_sizes": limits.batch_sizes,
         }

@@ -7,20 +7,25 @@ from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter, model_va
 
 from deployments.http.bodies import Body
 from deployments.openai.custom_tools import CustomFunction, as_arguments
+from operators.generation.images.parts import Content, image_part, is_image, joined
 from operators.generation.request.chat import Json
 from operators.generation.text.formats.patterns import NAME
 from operators.interface.validation import JsonObject
 
 
-def _joined_text(content: Any) -> Any:
-    return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
+def _joined_parts(content: Any) -> Any:
+    if not isinstance(content, list | str):
+        raise ValueError("must be a string or a list of parts")
+    return joined(map(_read_part, content)) if isinstance(content, list) else content
 
 
-def _text_of(part: Any) -> str:
+def _read_part(part: Any) -> str | Json:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
-    raise ValueError('only parts of the form {"type": "text", "text": ...} are supported')
+        case _ if is_image(part):
+            return image_part(part)
+    raise ValueError('only images and parts like {"type": "text", "text": ...} are supported')
 
 
 class CalledFunction(Body):
@@ -44,9 +49,9 @@ class ToolCall(Body):
 
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[
-        str, BeforeValidator(_joined_text, json_schema_input_type=str | list[dict[str, Any]])
-    ] = Field("", validation_alias=AliasChoices("content", "refusal"))
+    content: Annotated[Content, BeforeValidator(_joined_parts)] = Field(
+        "", validation_alias=AliasChoices("content", "refusal")
+    )
     name: str | None = None
     reasoning_content: str | None = Field(
         None, validation_alias=AliasChoices("reasoning_content", "reasoning")

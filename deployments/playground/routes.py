@@ -20,7 +20,7 @@ _MEDIA_TYPES = {
     ".svg": "image/svg+xml",
 }
 _POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src {images}; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
 
@@ -41,9 +41,8 @@ def playground_routes() -> APIRouter:
 
 
 def _sender(file: Path) -> Callable[[], Awaitable[Response]]:
-    images = "'self' data:" if file.name == "docs.html" else "'self'"  # Swagger's icons are inline.
     headers = {
-        "Content-Security-Policy": _POLICY.format(images=images),
+        "Content-Security-Policy": _POLICY,
         "X-Content-Type-Options": "nosniff",
         "X-DNS-Prefetch-Control": "off",  # A browser would look up the hosts of a reply's links.
         "Cache-Control": "no-cache",  # After an upgrade, old scripts must not meet new ones.

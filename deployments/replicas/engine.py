@@ -19,6 +19,7 @@ from deployments.monitoring.logs import show_logs
 from deployments.ray_internals.run_folder import run_file
 from deployments.replicas.cores import EngineCores
 from deployments.replicas.versioned import VersionedReplica
+from deployments.replicas.vision import remote_vision
 from deployments.transport.kv_transfer import fetched, ship
 from deployments.transport.own_version import OwnRouter
 from deployments.transport.router_connection import RouterConnection, background
@@ -40,6 +41,7 @@ class EngineReplica(VersionedReplica):
         settings: GenerationSettings,
         router: DeploymentHandle[Any],
         pins: Pins,
+        vision: DeploymentHandle[Any] | None = None,
     ) -> None:
         show_logs()
         context = ray.get_runtime_context()
@@ -56,8 +58,9 @@ class EngineReplica(VersionedReplica):
         )
         # The engine's thread does these in order. None only wakes it.
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        embed = None if vision is None else remote_vision(vision)
         with pinning(pins):  # For the draft model.
-            new_engine = load_engines(prepared, settings, self._cores.threads)
+            new_engine = load_engines(prepared, settings, self._cores.threads, embed)
         self._engine = new_engine(stage, wake=partial(self._inbox.put, None), ship=ship)
         self._engine.load_grammars()
         logger.info("%s runs %s on %s", stage, prepared.graph.form, self._cores)

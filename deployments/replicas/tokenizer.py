@@ -8,6 +8,7 @@ import ray
 from deployments.bodies.slow_work import run_by_size
 from deployments.monitoring.logs import show_logs
 from deployments.replicas.versioned import VersionedReplica
+from deployments.transport.patient_calls import PatientCallee
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.constraints import Constraint
 from operators.generation.text.tokenizer import (
@@ -16,38 +17,28 @@ from operators.generation.text.tokenizer import (
     PromptTokenizer,
     describe_tokenizer,
 )
-from operators.interface.errors import InvalidRequestError
 from operators.models.pins import Pins, pinning
 
 
-class TokenizerReplica(VersionedReplica):
+class TokenizerReplica(VersionedReplica, PatientCallee):
     def __init__(self, model: str, settings: GenerationSettings, pins: Pins) -> None:
+        PatientCallee.__init__(self)
         show_logs()
         with pinning(pins) as self._pins:
             prepared = settings.prepare(model)
         self._vocab_size = prepared.graph.vocab_size
-        self._tokenizer = PromptTokenizer(prepared)
+        self._tokenizer = PromptTokenizer(prepared, settings.image_limits)
         self._tokenizer.grammars.load()
         if describe_tokenizer(prepared)["chat_template"]:  # Or the first chat would wait for it.
             self._tokenizer.chat.load_template()
         self._tokens = 0
-        self._open_calls: set[str] = set()
 
     async def answer(self, id: str, size: int, method: str, *args: object) -> Any:
         """Runs one of the four plain methods below, for a request of `size` bytes."""
-        self._open_calls.add(id)
-        try:
-            result = await run_by_size(size, getattr(self, method), *args)
-        except InvalidRequestError as refusal:
-            return refusal  # Serve would log a raised one, and it may quote the request.
-        finally:
-            self._open_calls.remove(id)
+        result = await self._confirming(id, run_by_size(size, getattr(self, method), *args))
         if isinstance(result, Encoded):
             self._tokens += sum(map(len, result.prompts))
         return result
-
-    async def open_calls(self) -> set[str]:
-        return set(self._open_calls)
 
     async def stats(self) -> dict[str, Any]:
         node = ray.get_runtime_context().get_node_id()

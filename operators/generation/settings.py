@@ -7,10 +7,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt
 
+from operators.generation.images.reader import ImageLimits
 from operators.generation.options import GenerationConfig
 from operators.generation.text.adapter_tokenizers import with_adapter_tokenizers
 from operators.generation.text.template_choice import read_template, with_template
 from operators.interface.errors import ModelLoadError
+from operators.interface.image_files import PILLOWS_MAX_PIXELS
 from operators.interface.validation import (
     IGNORED_PIPELINE_OPTIONS,
     Revision,
@@ -99,6 +101,13 @@ class GenerationSettings(Schema):
     max_score_values: PositiveInt | None = Field(
         None, description="The most raw logits in a reply. Default: 2^24 served, 2^28 in-process."
     )
+    max_images: PositiveInt = Field(ImageLimits().images, description="In one conversation.")
+    max_image_pixels: PositiveInt = Field(
+        ImageLimits().pixels, le=PILLOWS_MAX_PIXELS, description="A larger image is refused."
+    )
+    max_image_tokens: PositiveInt = Field(
+        2048, description="An image that would take more tokens is scaled down."
+    )
     num_cores: PositiveInt | None = Field(None, description="The most cores to use. Default: all.")
     generation_config: GenerationConfig = Field(None, description="Default generation options.")
     force_max_tokens: bool = Field(False, description="The default of `ignore_eos`.")
@@ -125,6 +134,10 @@ class GenerationSettings(Schema):
     def session_limits(self) -> SessionLimits:
         return SessionLimits(self.session_lifetime, int(self.session_memory))
 
+    @property
+    def image_limits(self) -> ImageLimits:
+        return ImageLimits(self.max_images, self.max_image_pixels)
+
     def pinned(self, model: str) -> tuple[str, Self]:
         """The model and these settings, in a form that means the same on every node."""
         fixed = {
@@ -146,6 +159,7 @@ class GenerationSettings(Schema):
         merged = adapter_to_merge(adapters)
         base = prepare_model(model, asked_for, self.onnx_model_name, merged)
         prepared = with_adapters(base, {} if merged else adapters).for_length(self.sequence_length)
+        prepared = prepared.for_image_tokens(self.max_image_tokens)
         prepared = with_template(prepared, settings.chat_template)
         return with_adapter_tokenizers(prepared, tokenizer_folders(adapters))
 

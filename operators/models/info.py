@@ -23,6 +23,7 @@ WEIGHTS_FILE = "model.data"
 TOKENIZER_FOLDER = "tokenizer"
 ADAPTERS_FILE = "adapters.data"
 OWN_ADAPTER = ""  # The name of an adapter that was given as the model.
+READS_ONLY_TEXT = "this model reads only text"
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class PreparedModel:
     def why_no_images(self, adapter: str = OWN_ADAPTER) -> str | None:
         """Why a request for the adapter of this name cannot have images. None if it can."""
         if not self.vision:
-            return self.vision_problem or "the model reads only text"
+            return self.vision_problem or READS_ONLY_TEXT
         if self.adapters and adapter in self.adapters.change_the_tower:
             return (
                 "the adapter also changes the image tower, which all adapters share; "

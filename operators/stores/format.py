@@ -7,8 +7,10 @@ from scheduler.messages import History
 from scheduler.router.session_store import StoreError
 
 # 2 let a history name its adapter. 3 added responses, each owner's size and the order of ended
-# sessions. A backend upgrades an earlier format when it opens it.
-FORMAT_VERSION = 3
+# sessions. 4 let messages and items hold images. A backend upgrades an earlier format when it opens
+# it.
+FORMAT_VERSION = 4
+LAYOUT_VERSION = 3  # From this format on, the tables and keys are those of today.
 
 
 def check_version(version: int) -> None:

@@ -12,7 +12,7 @@ import threading
 import time
 from pathlib import Path
 
-from operators.stores.format import FORMAT_VERSION, check_version, owner_of
+from operators.stores.format import FORMAT_VERSION, LAYOUT_VERSION, check_version, owner_of
 from scheduler.router.session_store import StoreError
 
 LOCK_SECONDS = 5  # How long to wait for another connection's lock.
@@ -140,6 +140,7 @@ def _upgrade(db: sqlite3.Connection) -> None:
     with db:
         db.execute("BEGIN IMMEDIATE")
         if (version := _version(db)) < FORMAT_VERSION:  # Another router may have been first.
-            for statement in (*_SCHEMA, *(_UPGRADE if version else ())):
+            statements = (*_SCHEMA, *(_UPGRADE if version else ()))
+            for statement in statements if version < LAYOUT_VERSION else ():
                 db.execute(statement)
             db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

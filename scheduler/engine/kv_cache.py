@@ -46,8 +46,7 @@ class KvCache:
         self, prompt: Prompt, tokens: Sequence[int], reusable: int, others: Iterable[SequenceKv]
     ) -> SequenceKv:
         """`tokens` is the sequence's growing list. `others` have prompts left to compute."""
-        prefixes = Prefixes(tokens, prompt.digests)
-        kv = SequenceKv(prefixes, BlockTable(self.pool), reusable, prompt.tenant)
+        kv = SequenceKv(prompt.prefixes(tokens), BlockTable(self.pool), reusable, prompt.tenant)
         if self._interval and self._shares:
             kv.branch_points = branch_points(prompt.tokens, self._markers)
             for other in others:
@@ -100,7 +99,8 @@ class KvCache:
 
     def fork(self, kv: SequenceKv, tokens: Sequence[int]) -> SequenceKv:
         """For a copy of the sequence, which goes on with `tokens`."""
-        prefixes = Prefixes(tokens, kv.prefixes.digests(kv.table.length // PAGE_TOKENS))
+        digests = kv.prefixes.digests(kv.table.length // PAGE_TOKENS)
+        prefixes = Prefixes(tokens, digests, kv.prefixes.images)
         return replace(kv, prefixes=prefixes, table=kv.table.fork(), relatives={})
 
     def keep(self, kv: SequenceKv) -> list[Block]:

@@ -18,6 +18,7 @@ from scheduler.cache.index import PrefixIndex
 from scheduler.cache.prefixes import PAGE_TOKENS
 from scheduler.limits import Limits
 from scheduler.messages import Frame, Handoff, Job, Plan, Request, SequenceId, Stage, Update
+from scheduler.router.image_gate import ImageGate
 from scheduler.router.placement import Placement
 from scheduler.router.preemption import Preemption
 from scheduler.router.replica import Replica
@@ -46,6 +47,7 @@ class Scheduler:
         self._on_admit = on_admit
         self._reservations = Reservations(limits)
         self._preemption = Preemption(self.placement, self._reservations)
+        self._images = ImageGate(limits, self.placement)
         self._arrivals, self._runs = itertools.count(), itertools.count(1)
         self._running_suspects: set[ScheduledSequence] = set()
         self._replanned: set[str] = set()
@@ -133,6 +135,7 @@ class Scheduler:
             if not (sequence := self._running_on(replica, update.sequence)):
                 continue
             deliveries[sequence.client].append(update)
+            made_room |= self._images.leave(sequence)
             if sequence.is_suspect and replica.stage == "decode":
                 sequence.crashes_in_a_row = 0
                 self._running_suspects.discard(sequence)
@@ -161,9 +164,8 @@ class Scheduler:
 
     def _try_to_start(self, group: Group, may_preempt: bool) -> Answer:
         first, request = group[0], group[0].id.request
-        if first.is_suspect and any(
-            other.id.request != request for other in self._running_suspects
-        ):
+        other_suspects = (other.id.request != request for other in self._running_suspects)
+        if (first.is_suspect and any(other_suspects)) or self._images.holds_back(group):
             return Answer.NOT_NOW
         running = len(self.requests[request]) - self.waiting.sequences_of(request)
         if refusal := self.placement.refusal(group, running):
@@ -177,6 +179,7 @@ class Scheduler:
         self._reservations.turns.charge(first.prompt.tenant, first.length)
         if self._on_admit and first.id.run == 0:
             self._on_admit(first, time.monotonic() - first.queued_at)
+        self._images.enter(group)
         decodes: defaultdict[Replica, Group] = defaultdict(list)
         for sequence in group:
             if decode := self._reserve(sequence):
@@ -251,6 +254,7 @@ class Scheduler:
         self._stop(sequence, tell_engine=tell_engine)
         self._reservations.withdraw(sequence)
         self.transfers.leave(sequence)
+        self._images.leave(sequence)
 
     def _requeue(self, *sequences: ScheduledSequence) -> None:
         for sequence in sequences:

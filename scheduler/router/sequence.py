@@ -54,8 +54,7 @@ class ScheduledSequence:
     @property
     def prefixes(self) -> Prefixes:
         if not self._prefixes or len(self._prefixes.tokens) < self.length:
-            tokens = self.prompt.tokens + tuple(self.generated)
-            self._prefixes = Prefixes(tokens, self.prompt.digests)
+            self._prefixes = self.prompt.prefixes(self.prompt.tokens + tuple(self.generated))
         return self._prefixes
 
     def cached_on(self, replica: Replica) -> int:
@@ -85,6 +84,8 @@ def sequences_of(
     """The request's sequences that have not ended, each with the tokens that it has so far."""
     sequences = {}
     for index, prompt in enumerate(request.prompts):
+        if prompt.messages:  # Only its session needs them, and their images may be large.
+            prompt = replace(prompt, messages=None)
         if not shares_prefixes:  # A salt of its own keeps its KV from all other prompts.
             prompt = replace(
                 prompt, salt=repr((prompt.salt, prompt.session or (request.id, index)))

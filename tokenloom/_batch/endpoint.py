@@ -12,6 +12,7 @@ from operators.generation.request.events import EventStream
 from operators.generation.request.request import GenerationRequest
 from operators.generation.request.run import run_request
 from operators.interface.errors import GenerationError
+from operators.models.info import OWN_ADAPTER
 from operators.tasks.pipeline import Pipeline
 from scheduler.shares import NO_KEY
 
@@ -39,6 +40,9 @@ class LocalEndpoint(TextGenerationPipeline):
         request = replace(request, adapter=self._adapter or request.adapter)
         channel = AsyncChannel(self._host, self._tokenizer)
         return run_request(request, self._validator, channel, NO_KEY)
+
+    def why_no_images(self) -> str | None:
+        return self._model.why_no_images(self._adapter or OWN_ADAPTER)
 
     async def spellings(self) -> list[bytes]:
         return self._spellings

@@ -88,7 +88,8 @@ async def _reply(line: Line, model: str, endpoint: LocalEndpoint | LocalTask) ->
         )
     fields = copy.deepcopy(line.fields["body"])  # A resumed job knows the line by its digest.
     if route.task == "text_generation":
-        replace_media(fields)
+        generator: Any = endpoint
+        replace_media(fields, lambda _: (model, generator))
     body = parse(route.schema, fields)
     if getattr(body, "stream", False):
         raise FieldError("stream", "a batch line has one whole reply; leave it out")

@@ -1,15 +1,16 @@
 """The items of a conversation: read from a request, and turned into chat messages."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import orjson
-from pydantic import BeforeValidator, ConfigDict
+from pydantic import BeforeValidator, ConfigDict, model_validator
 
 from deployments.http.bodies import Body
 from deployments.openai.custom_tools import as_arguments
 from deployments.openai.reply import Json
 from deployments.openai.responses.tools import Tools, full_name
+from operators.generation.images.parts import Content, image_part, is_image, joined
 from operators.interface.errors import FieldError, unknown_name
 from operators.interface.validation import parse
 
@@ -50,7 +51,27 @@ def _text_of(part: Any) -> str:
     raise ValueError('only text is supported, in parts like {"type": "input_text", "text": ...}')
 
 
+def _input_parts(content: Any) -> Any:
+    if isinstance(content, str):
+        return _parts("input_text", [content])
+    return list(map(_input_part, content)) if isinstance(content, list) else content
+
+
+def _input_part(part: Any) -> Json:
+    if not is_image(part):
+        return {"type": "input_text", "text": _text_of(part)}
+    image = image_part(part)["image_url"]
+    return {"type": "input_image", "image_url": image["url"], "detail": image["detail"]}
+
+
+def _with_checked_images(output: Any) -> Any:
+    if not isinstance(output, list):
+        return output
+    return [_input_part(part) if is_image(part) else part for part in output]
+
+
 Texts = Annotated[list[str], BeforeValidator(_texts)]
+InputParts = Annotated[list[Json], BeforeValidator(_input_parts)]
 
 
 class _Item(Body):
@@ -63,12 +84,18 @@ class _Item(Body):
 
 class _Message(_Item):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Texts
+    content: InputParts
+
+    @model_validator(mode="after")
+    def _no_image_in_a_reply(self) -> Self:
+        if self.role == "assistant" and any(map(is_image, self.content)):
+            raise FieldError("content", "an assistant's message holds only text")
+        return self
 
     def fields(self) -> Json:
         if self.role == "assistant":
-            return {"role": self.role, "content": list(map(output_text, self.content))}
-        return {"role": self.role, "content": _parts("input_text", self.content)}
+            return {"role": self.role, "content": [output_text(p["text"]) for p in self.content]}
+        return {"role": self.role, "content": self.content}
 
 
 class _Reasoning(_Item):
@@ -96,10 +123,11 @@ class _CustomCall(_Call):
 
 class _CallOutput(_Item):
     call_id: str = ""
-    output: Texts
+    output: InputParts
 
     def fields(self) -> Json:
-        return {"call_id": self.call_id, "output": "\n".join(self.output)}
+        has_image = any(map(is_image, self.output))
+        return {"call_id": self.call_id, "output": self.output if has_image else _text(self.output)}
 
 
 class _AddedTools(_Item):
@@ -116,6 +144,8 @@ class _HostedItem(_Item):
     """A hosted tool's call or output, from a part of the conversation that OpenAI answered."""
 
     model_config = ConfigDict(extra="allow")
+
+    output: Annotated[Any, BeforeValidator(_with_checked_images)] = None
 
 
 class _Reference(_Item):
@@ -178,26 +208,25 @@ def chat_messages(instructions: str | None, items: Sequence[Json]) -> list[Json]
     for item in items:
         match item:
             case {"type": "reasoning"}:
-                if text := _joined(item["content"] or item["summary"]):
+                if text := _text(item["content"] or item["summary"]):
                     _append(_reply(messages), "reasoning_content", text)
             case {"type": "message", "role": "assistant"}:
-                _append(_reply(messages), "content", _joined(item["content"]))
+                _append(_reply(messages), "content", _text(item["content"]))
             case {"type": "function_call"}:
                 _add_call(messages, item, item["arguments"])
             case {"type": "custom_tool_call"}:
                 _add_call(messages, item, as_arguments(item["input"]))
             case {"type": "function_call_output" | "custom_tool_call_output", "call_id": id}:
-                messages.append({"role": "tool", "tool_call_id": id, "content": item["output"]})
+                content = _content(item["output"])
+                messages.append({"role": "tool", "tool_call_id": id, "content": content})
             case {"type": "additional_tools" | "tool_search_output"}:
                 pass  # Their tools join those of the request.
             case {"type": kind} if kind != "message":
                 _add_hosted(messages, item)
             case {"role": "user"}:
-                messages.append({"role": "user", "content": _joined(item["content"])})
+                messages.append({"role": "user", "content": _content(item["content"])})
             case _:
-                if not messages or messages[-1]["role"] != "system":  # Many templates take one.
-                    messages.append({"role": "system", "content": ""})
-                _append(messages[-1], "content", _joined(item["content"]))
+                _add_system(messages, _content(item["content"]))
     if not messages:
         raise FieldError("input", "is empty; give a string or at least one message")
     return messages
@@ -209,11 +238,25 @@ def _add_call(messages: list[Json], item: Json, arguments: str) -> None:
     _reply(messages).setdefault("tool_calls", []).append(call)
 
 
+def _add_system(messages: list[Json], content: Content) -> None:
+    """Many templates take only one system message, so neighbouring texts are joined."""
+    last = messages[-1] if messages else {}
+    follows_text = last.get("role") == "system" and isinstance(last["content"], str)
+    if follows_text and isinstance(content, str):
+        _append(last, "content", content)
+    else:
+        messages.append({"role": "system", "content": content})
+
+
 def _add_hosted(messages: list[Json], item: Json) -> None:
-    """The model has no such tool, so it reads the item as JSON."""
-    text = orjson.dumps({k: v for k, v in item.items() if k not in ("id", "status")}).decode()
+    """The model has no such tool, so it reads the item as JSON, and then sees its images."""
+    fields, images = {k: v for k, v in item.items() if k not in ("id", "status")}, []
+    if isinstance(output := item.get("output"), list):
+        images = [image_part(part) for part in output if is_image(part)]
+        fields["output"] = [part for part in output if not is_image(part)]
+    text = orjson.dumps(fields).decode()
     if item["type"].endswith(("_output", "_response")):
-        messages.append({"role": "user", "content": text})
+        messages.append({"role": "user", "content": joined([text, *images])})
     else:
         _append(_reply(messages), "content", text)
 
@@ -232,5 +275,11 @@ def _parts(kind: str, texts: Sequence[str]) -> list[Json]:
     return [{"type": kind, "text": text} for text in texts]
 
 
-def _joined(parts: Sequence[Json]) -> str:
+def _text(parts: Sequence[Json]) -> str:
     return "\n".join(part["text"] for part in parts)
+
+
+def _content(parts: str | Sequence[Json]) -> Content:
+    if isinstance(parts, str):
+        return parts
+    return joined(image_part(part) if is_image(part) else part["text"] for part in parts)

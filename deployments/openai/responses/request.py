@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-import orjson
-
-from deployments.endpoints.admission import MAX_PROMPT_BYTES
+from deployments.endpoints.admission import MAX_PROMPT_BYTES, sizes_of
 from deployments.endpoints.generation import GenerationEndpoint
 from deployments.endpoints.large_bodies import note_size, off_loop_if_large
 from deployments.openai.reply import Json
@@ -17,18 +15,27 @@ from operators.generation.request.request import GenerationRequest
 from operators.generation.text.chat_template import Conversation
 from operators.interface.errors import FieldError, PromptTooLongError
 
+MAX_CONVERSATION_BYTES = 256 * 2**20
+
 
 def check_size(*parts: object) -> int:
-    """Refuse what would take long to validate or tokenize. Returns its bytes."""
-    size = 0
+    """Refuse what would take long to validate or tokenize. Returns the bytes of its text."""
+    size = whole = 0
     for part in parts:  # One by one, since a short body may refer to a huge item many times.
-        if (size := size + len(orjson.dumps(part))) > MAX_PROMPT_BYTES:
+        text, with_images = sizes_of(part)
+        if (whole := whole + with_images) > MAX_CONVERSATION_BYTES:
+            raise FieldError(
+                "input",
+                f"takes at least {whole} bytes with the images of earlier responses, and the limit "
+                f"is {MAX_CONVERSATION_BYTES}; send smaller images, or start a new conversation",
+            )
+        if (size := size + text) > MAX_PROMPT_BYTES:
             raise FieldError(
                 "input",
                 f"takes at least {size} bytes with its instructions, tools and earlier responses, "
                 f"and the limit is {MAX_PROMPT_BYTES}; shorten it, or start a new conversation",
             )
-    note_size(size)
+    note_size(whole)
     return size
 
 

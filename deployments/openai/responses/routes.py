@@ -83,7 +83,7 @@ def responses_routes(
 
 async def _read(request: Request, find: FindModel) -> ResponseBody:
     if isinstance(fields := await read_json(request), dict):
-        replace_media(fields)
+        replace_media(fields, find)
         check_body(fields)
         check_size(*(fields.get(name) for name in ("input", "instructions", "tools", "text")))
     return await admit_and_parse(ResponseBody, fields, find)

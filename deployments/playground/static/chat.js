@@ -1,6 +1,8 @@
 // The conversation. The transcript shows exactly the turns that the next request will carry.
-// A turn has its `question`, `reply` and `speed`, and an `edit` while its question is being changed.
+// A turn has its `question`, `reply` and `speed`, any `images`, and an `edit` while its question is
+// being changed.
 
+import { Attachments } from "./attachments.js";
 import { MessageBox } from "./box.js";
 import { byId, keepingEndInView, onPress, say } from "./dom.js";
 import { showFailure } from "./failures.js";
@@ -13,6 +15,7 @@ import { drawTurn } from "./turn.js";
 const transcript = byId("transcript");
 const box = new MessageBox(byId("message"), transcript, send);
 const editBox = new MessageBox(byId("edited"), transcript, sendEdit);
+const attachments = new Attachments((note) => tell(note, null));
 const runner = new Runner(byId("send"), byId("stop"), send);
 
 // Each model's turns, and those that "New chat" has put aside.
@@ -28,6 +31,7 @@ export function showChat(chosen) {
   turns = chats.get(model.id) ?? [];
   chats.set(model.id, turns);
   byId("raw-note").hidden = model.has_chat_template;
+  attachments.offer(Boolean(model.reads_images && model.has_chat_template));
   drawChat();
   tell("", null);
 }
@@ -64,19 +68,20 @@ function tell(note, failure) {
   });
 }
 
-const canAsk = (question) => !runner.running && question.trim() && settingsAreValid();
+const canAsk = (question, images) =>
+  !runner.running && (question.trim() || images?.length) && settingsAreValid();
 
 function send() {
   const question = box.text;
-  if (!canAsk(question)) return;
+  if (attachments.isReading || !canAsk(question, attachments.images)) return;
   box.text = "";
-  ask(question, null);
+  ask(question, attachments.take(), null);
 }
 
 function retry() {
   const last = turns.at(-1);
-  if (!canAsk(last.question)) return;
-  ask(last.question, last);
+  if (!canAsk(last.question, last.images)) return;
+  ask(last.question, last.images, last);
   transcript.focus(); // The button that had the focus has gone with its turn.
 }
 
@@ -94,20 +99,21 @@ function cancelEdit() {
 }
 
 function sendEdit() {
-  if (!canAsk(editBox.text)) return;
-  ask(editBox.text, turns.at(-1));
+  const last = turns.at(-1);
+  if (!canAsk(editBox.text, last.images)) return;
+  ask(editBox.text, last.images, last);
   focusBox();
 }
 
 /** `replaced` is the last turn, if the new one takes its place. It returns if no reply begins. */
-async function ask(question, replaced) {
+async function ask(question, images, replaced) {
   const ownTurns = turns; // Another chat may be shown before this turn ends.
   if (replaced) {
     turns.pop();
     transcript.lastChild.remove();
   }
-  const turn = { question, reply: newReply(), speed: "" };
-  const messages = [...turns.flatMap(asMessages), { role: "user", content: question }];
+  const turn = { question, reply: newReply(), speed: "", ...(images?.length && { images }) };
+  const messages = [...turns.flatMap(asMessages), asQuestion(turn)];
   turns.push(turn);
   open = { turn, replaced };
   tell("", null);
@@ -130,7 +136,7 @@ async function ask(question, replaced) {
   }
   ownTurns.pop();
   if (replaced) ownTurns.push(replaced);
-  else box.text = withQuestion(turn);
+  else putBack(turn);
   drawChat();
   if (isEditing()) focusBox();
   const cause = failure ? "No reply came" : "Stopped before the reply began";
@@ -141,10 +147,17 @@ const hasBegun = ({ reply }) => Boolean(reply.text || reply.reasoning || reply.f
 
 const withQuestion = ({ question }) => [question, box.text].filter(Boolean).join("\n");
 
-const asMessages = ({ question, reply }) => [
-  { role: "user", content: question },
-  { role: "assistant", content: reply.text },
-];
+function putBack(turn) {
+  box.text = withQuestion(turn);
+  attachments.putBack(turn.images ?? []);
+}
+
+function asQuestion({ question, images = [] }) {
+  const parts = images.filter(({ url }) => url).map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: parts.length ? [...parts, { type: "text", text: question }] : question };
+}
+
+const asMessages = (turn) => [asQuestion(turn), { role: "assistant", content: turn.reply.text }];
 
 /** Shows other turns, and puts the present ones aside. An empty chat displaces none. */
 function switchTo(others) {
@@ -163,10 +176,13 @@ beforeLeaving(() => {
   const stored = (all) => [...all].map(([id, each]) => [id, each.map(settled).filter(Boolean)]);
   remember("chats", stored(chats));
   remember("previous chats", stored(previousChats));
-  remember("draft", open && !settled(open.turn) ? withQuestion(open.turn) : box.text);
+  const unsent = open && !settled(open.turn) ? open.turn : null;
+  remember("draft", unsent ? withQuestion(unsent) : box.text);
+  remember("draft images", [...(unsent?.images ?? []), ...attachments.images]);
 });
 
 box.text = recall("draft", "");
+attachments.putBack(recall("draft images", []).filter(({ url }) => url));
 onPress(byId("new-chat"), () => switchTo([]));
 onPress(byId("previous-chat"), () => switchTo(previousChats.get(model.id)));
 onPress(byId("send-edit"), sendEdit);

@@ -15,7 +15,7 @@ const CONTROLS = {
 /** Gives the `advice`, and the server's own words as `detail`. */
 export const explain = (error) => ({ advice: advise(error), detail: error.message });
 
-function advise({ code, param, status, type, retryAfter }) {
+function advise({ code, message, param, status, type, retryAfter }) {
   if (code === "no_answer") return "The server does not answer. Check that it runs, and try again.";
   if (code === "broken_off") return "The connection closed before the reply was finished. Try again.";
   if (code === "context_length_exceeded" || status === 413) {
@@ -29,6 +29,9 @@ function advise({ code, param, status, type, retryAfter }) {
   const control = CONTROLS[param?.split(".")[0]];
   if (control === "Max tokens") return "The server allows no reply this long. Lower Max tokens.";
   if (control) return `The server refused the value of ${control}. Change it, and try again.`;
+  if (param === "messages" && /\bimages?\b/.test(message)) {
+    return "The server refused an image. Remove it, or start a new chat.";
+  }
   if (type === "invalid_request_error") {
     return "The model cannot take this chat. Clear the system message, or start a new chat.";
   }

@@ -25,7 +25,8 @@ export function draw(stats) {
   const decoding = countRows(stats) - rows.filter((row) => !row.generated).length;
 
   drawFailure("");
-  byId("stages").textContent = `Replicas: ${["tokenizer", "prefill", "decode"]
+  byId("stages").textContent = `Replicas: ${["tokenizer", "vision", "prefill", "decode"]
+    .filter((name) => name !== "vision" || replicasOf(stats, name).length)
     .map((name) => `${replicasOf(stats, name).length} ${name}`)
     .join(" → ")}`;
   drawReplicas(stats);

@@ -1,7 +1,8 @@
 // What outlives a reload. It belongs to this tab, and goes when the tab is closed.
 
 // Format 1 did not state its version. Format 2 only adds to it: the entries "previous chats" and
-// "cards", and a turn's `edit`. So both are read in the same way.
+// "cards", and a turn's `edit`. So both are read in the same way. A reader that does not know the
+// optional `images` of a turn, or the entry "draft images", loses nothing else.
 const VERSION = 2;
 
 // Servers under different path prefixes share an origin.
@@ -18,13 +19,16 @@ export function recall(name, fallback) {
   }
 }
 
+/** Storage holds only a few megabytes. If the images do not fit, the rest is kept without them. */
 export function remember(name, value) {
-  try {
-    if (!isKnownFormat()) return;
-    sessionStorage.setItem(scoped("version"), VERSION);
-    sessionStorage.setItem(scoped(name), JSON.stringify(value));
-  } catch {
-    // Storage is blocked or full. The page works without it.
+  for (const replacer of [null, (key, each) => (key === "url" ? undefined : each)]) {
+    try {
+      if (!isKnownFormat()) return;
+      sessionStorage.setItem(scoped("version"), VERSION);
+      return sessionStorage.setItem(scoped(name), JSON.stringify(value, replacer));
+    } catch {
+      // Storage is blocked or full. The page works without it.
+    }
   }
 }
 

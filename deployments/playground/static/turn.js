@@ -1,12 +1,13 @@
 // Draws one turn of the chat: a message, its reply, and their buttons.
 
+import { preview } from "./attachments.js";
 import { copyButton } from "./clipboard.js";
 import { button, element } from "./dom.js";
 import { ReplyView } from "./reply.js";
 
 /** Appends the turn. The style sheet shows the buttons for `edit` and `retry` on the last only. */
-export function drawTurn({ question, reply, speed }, model, transcript, { edit, retry }) {
-  const asked = element("div", "message user", element("p", "text", question));
+export function drawTurn({ question, images = [], reply, speed }, model, transcript, { edit, retry }) {
+  const asked = element("div", "message user", ...images.map(preview), element("p", "text", question));
   const answer = element("div", "message assistant");
   answer.dataset.colour = "chat";
   const view = new ReplyView(reply, model, answer, transcript);

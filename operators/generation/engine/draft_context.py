@@ -78,7 +78,7 @@ class DraftContext:
         tokens, self._skipped = self._sequence.tokens, self._to_skip()
         self._tokens = self._known([*tokens[:PAGE_TOKENS], *tokens[PAGE_TOKENS + self._skipped :]])
         # The sequence's own prompt has the scope, so that no other API key shares this KV.
-        prompt = replace(self._sequence.prompt, tokens=tuple(self._tokens))
+        prompt = replace(self._sequence.prompt, tokens=tuple(self._tokens), images=())
         self._kv = self._cache.open(prompt, self._tokens, len(self._tokens) - 1, ())
 
     def _to_skip(self) -> int:

@@ -13,6 +13,8 @@ from operators.generation.engine.sampling import packed
 from operators.generation.engine.sequence import RunningSequence, SequenceContext
 from operators.generation.engine.speculation import Speculator
 from operators.generation.engine.turns import Turn, failure, take_turns
+from operators.generation.images.stage import Embed
+from operators.interface.errors import InvalidRequestError
 from operators.machine.cpus import Threads
 from operators.models.model import LanguageModel, Segment
 from operators.models.transformer import Floats
@@ -39,13 +41,14 @@ class Engine:
         *,
         speculator: Speculator | None = None,
         paces_chunks: bool = False,
+        embed: Embed | None = None,
     ) -> None:
         """`paces_chunks` sizes chunks by time, so the logits must not depend on the chunks."""
         self._model, self._context = model, context
         self._limits, self._paces_chunks = limits, paces_chunks
         self._speculator, self._threads = speculator, threads
         self._costs: defaultdict[int, StepCost] = defaultdict(StepCost)  # By number of threads.
-        self._kv, self._cache = kv, kv.cache
+        self._kv, self._cache, self._embed = kv, kv.cache, embed
         self._rows: dict[SequenceId, Row] = {}
         self._batches: tuple[Batch, ...] = ()
         self._thread_choice, self._planner = ThreadChoice(threads.spans_nodes), StepPlanner(limits)
@@ -72,13 +75,11 @@ class Engine:
     @property
     def longest_sleep(self) -> float | None:
         """Nothing wakes the host when another thread has compiled a grammar, so it must look."""
-        return (
-            GRAMMAR_POLL_SECONDS if any(not r.kv.is_waiting for r in self._rows.values()) else None
-        )
+        return None if all(row.is_waiting for row in self._rows.values()) else GRAMMAR_POLL_SECONDS
 
     @property
     def backlog_tokens(self) -> int:
-        return sum(row.behind for row in self._prompts() if not row.kv.is_waiting)
+        return sum(row.behind for row in self._prompts() if not row.is_waiting)
 
     @property
     def _cost(self) -> StepCost:
@@ -119,8 +120,19 @@ class Engine:
         self._kv.flush()
 
     def exchange(self) -> Frame | None:
-        """Moves KV from and to other engines and the disk. Call it before and after each step."""
-        return self._kv.exchange()
+        """Moves KV from and to other engines and the disk, and takes in images' embeddings.
+
+        Call it before and after each step.
+        """
+        frame = self._kv.exchange()
+        for row in dict.fromkeys(row for row in self._rows.values() if row.images.is_waiting):
+            try:
+                if self._embed and not row.kv.is_waiting:
+                    row.images.gather(row.kv.table.length, self._embed)
+            except Exception as error:
+                self._fail(row, error, frame := frame or Frame())
+                self._kv.report(frame)
+        return frame
 
     def step(self, others_seconds: float = 0.0) -> Frame:
         """One forward pass: over the decode batches, their rows' drafts, and chunks of prompts.
@@ -185,16 +197,8 @@ class Engine:
             )
         chunks = self._planner.choose_chunks(waiting, budget - sum(map(len, drafts)))
         self._steps += 1
-        segments = {}
-        for row, draft in zip(rows, drafts, strict=True):
-            tokens = [row.tokens[-1], *draft]
-            segments[row] = Segment(row.kv.table, tokens, len(tokens), row.job.prompt.adapter)
-        for index, count in chunks.items():
-            row = prompts[index]
-            chunk = row.tokens[row.kv.table.length : row.kv.table.length + count]
-            num_logits = int(count == row.behind) if row.prompt_scores is None else count
-            segments[row] = Segment(row.kv.table, chunk, num_logits, row.job.prompt.adapter)
-        return segments
+        segments = {row: row.decode_segment(draft) for row, draft in zip(rows, drafts, strict=True)}
+        return segments | {prompts[n]: prompts[n].chunk_segment(size) for n, size in chunks.items()}
 
     def _run(self, segments: dict[Row, Segment], frame: Frame) -> None:
         try:
@@ -225,7 +229,8 @@ class Engine:
                 self._fail(row, error, frame)
 
     def _fail(self, row: Row, error: Exception, frame: Frame) -> None:
-        logger.exception("A step of the model failed")
+        if not isinstance(error, InvalidRequestError):
+            logger.exception("A step of the model failed")
         self._report(row, [failure(sequence, error) for sequence in row.sequences], frame)
 
     def _forward(self, segments: dict[Row, Segment]) -> list[Floats]:
@@ -261,6 +266,7 @@ class Engine:
         return [] if row.behind else row.first_turns(first_row + len(logits) - 1)
 
     def _finish_prompt(self, row: Row, turns: list[Turn], frame: Frame) -> None:
+        row.images.release()
         self._report(row, [update for turn in turns for update in turn.updates], frame)
         if row.sequences and row.job.handoffs:
             self._hand_off(row, frame)
@@ -302,4 +308,5 @@ class Engine:
         if row := self._rows.pop(sequence_id, None):
             row.sequences = [sequence for sequence in row.sequences if sequence.id != sequence_id]
             if not row.sequences:
+                row.images.release()
                 self._kv.close(row.kv, row.job.prompt.session)

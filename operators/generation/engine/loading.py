@@ -1,6 +1,7 @@
 """Loads a prepared model into engines."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -12,6 +13,7 @@ from operators.generation.engine.engine import Engine
 from operators.generation.engine.sampling import Sampler
 from operators.generation.engine.sequence import SequenceContext
 from operators.generation.engine.speculation import Speculator
+from operators.generation.images.stage import Embed, ImageJob
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.detokenizer import Vocabulary
 from operators.generation.text.grammar import Grammars
@@ -24,6 +26,7 @@ from operators.models.info import GRAPH_FILE, PreparedModel
 from operators.models.model import LanguageModel
 from operators.models.onnx.facts import UserGraph
 from operators.models.prepare import prepare_model
+from operators.models.transformer import Floats
 from scheduler.engine.branch_points import ChatMarkers
 from scheduler.limits import Limits
 from scheduler.messages import Stage
@@ -40,9 +43,15 @@ class EngineMaker(Protocol):
 
 
 def load_engines(
-    prepared: PreparedModel, settings: GenerationSettings, threads: Threads
+    prepared: PreparedModel,
+    settings: GenerationSettings,
+    threads: Threads,
+    embed: Embed | None = None,
 ) -> EngineMaker:
-    """Returns a maker of engines that share one copy of the weights, and so one thread."""
+    """Returns a maker of engines that share one copy of the weights, and so one thread.
+
+    `embed` reaches the vision stage, if the model has one.
+    """
     limits = settings.limits_for(prepared)
     new_model = load_models(prepared, limits.capacity_bytes, threads)
     tokenizer = open_tokenizer(prepared)
@@ -69,11 +78,25 @@ def load_engines(
             speculator = Speculator(small)
         model, paces = new_model(), prepared.is_exact
         kv = KvManager(limits, model.stores, markers, disk=disk, **hooks)
+        own = embed and partial(_embed_and_wake, embed, hooks["wake"])
         return Engine(
-            model, kv, context, limits, threads, speculator=speculator, paces_chunks=paces
+            model,
+            kv,
+            context,
+            limits,
+            threads,
+            speculator=speculator,
+            paces_chunks=paces,
+            embed=own,
         )
 
     return new_engine
+
+
+def _embed_and_wake(embed: Embed, wake: Callable[[], object], job: ImageJob) -> Future[Floats]:
+    future = embed(job)
+    future.add_done_callback(lambda _: wake())
+    return future
 
 
 def _open_disk(model: PreparedModel, settings: GenerationSettings) -> DiskStore | None:

@@ -1,10 +1,13 @@
 """What an engine holds for a job."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from operators.generation.engine.row_images import RowImages
 from operators.generation.engine.scores import Scores
 from operators.generation.engine.sequence import RunningSequence
 from operators.generation.engine.turns import Turn
+from operators.models.model import Segment
 from operators.models.transformer import Floats
 from scheduler.engine.kv_cache import SequenceKv
 from scheduler.engine.step_planner import WaitingPrompt
@@ -29,6 +32,7 @@ class Row:
         self.prompt_scores: list[Scores] | None = [] if is_scored else None
         # Such a row ends at its first token. Its sequences go elsewhere, or each to its own row.
         self.is_for_prompt = bool(self.job.handoffs) or len(self.job.sequences) > 1
+        self.images = RowImages(self.job.prompt, self.kv.table.length)
 
     @property
     def behind(self) -> int:
@@ -41,8 +45,13 @@ class Row:
         return not [sequence for sequence in self.sequences if not sequence.is_ready]
 
     @property
+    def is_waiting(self) -> bool:
+        """For KV or for images. The engine is woken when those come."""
+        return self.kv.is_waiting or self.images.is_waiting
+
+    @property
     def is_ready(self) -> bool:
-        return self.has_grammars and not self.kv.is_waiting
+        return self.has_grammars and not self.is_waiting
 
     @property
     def needs_prefill(self) -> bool:
@@ -50,6 +59,19 @@ class Row:
 
     def as_prompt(self) -> WaitingPrompt:
         return WaitingPrompt(self.behind, self.kv.next_page, self.tenant, self.priority)
+
+    def decode_segment(self, draft: Sequence[int]) -> Segment:
+        return self._segment([self.tokens[-1], *draft], 1 + len(draft))
+
+    def chunk_segment(self, tokens: int) -> Segment:
+        start = self.kv.table.length
+        chunk = self.tokens[start : self.images.chunk_end(start, start + tokens)]
+        is_last = len(chunk) == self.behind
+        return self._segment(chunk, int(is_last) if self.prompt_scores is None else len(chunk))
+
+    def _segment(self, tokens: list[int], num_logits: int) -> Segment:
+        adapter = self.job.prompt.adapter
+        return Segment(self.kv.table, tokens, num_logits, adapter, self.images.placed)
 
     def score_chunk(self, logits: Floats) -> None:
         """If its prompt is scored, `logits` has a row for each token that was just computed."""

@@ -7,6 +7,7 @@ from itertools import islice
 from operators.generation.engine.sampling import Choice, Draw, Sampler
 from operators.generation.engine.scores import Scores
 from operators.generation.engine.sequence import RunningSequence
+from operators.interface.errors import InvalidRequestError, UnavailableError
 from operators.models.transformer import Floats
 from scheduler.messages import Update
 
@@ -92,4 +93,7 @@ def take_turns(turns: Sequence[Turn], logits: Floats, sampler: Sampler) -> None:
 
 
 def failure(sequence: RunningSequence, error: Exception) -> Update:
-    return Update(sequence.id, None, error=f"{type(error).__name__}: {error}")
+    if isinstance(error, InvalidRequestError):
+        return Update(sequence.id, None, error=str(error), is_refusal=True)
+    is_outage = isinstance(error, UnavailableError)
+    return Update(sequence.id, None, error=f"{type(error).__name__}: {error}", is_outage=is_outage)

@@ -11,6 +11,7 @@ from functools import partial
 
 from operators.generation.engine.engine import Engine
 from operators.generation.engine.loading import EngineMaker
+from operators.generation.local.vision import LocalVision
 from operators.interface.errors import GenerationError
 from scheduler.messages import Cancel, Command, Event, Frame, Plan, Stage, Update
 from scheduler.router.core import RouterCore
@@ -30,7 +31,9 @@ class LocalHost:
         store: SessionStore,
         new_engine: EngineMaker,
         isa: str | None,
+        vision: LocalVision | None = None,
     ) -> None:
+        self._vision = vision
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         wake = partial(self._wakeups.put, None)
         self._core = RouterCore(scheduler, store, wake)
@@ -103,6 +106,8 @@ class LocalHost:
             for request_id, listener in self._listeners.items():
                 listener([Update.failure(request_id, str(self._ended))])
             self._engines.clear()
+        if self._vision:
+            self._vision.stage.close()
 
     def _expire_sessions(self) -> None:
         """A session's text must leave the store on time even if no call comes."""
@@ -120,6 +125,8 @@ class LocalHost:
         if plan:
             engine.apply(plan)
         worked = self._report(stage, engine.exchange())
+        if self._vision:
+            self._vision.before_step([t for each in self._engines.values() for t in each.tenants])
         if engine.can_step and not self._leaves_the_cores(engine):
             start = time.perf_counter()
             frame = engine.step(others)

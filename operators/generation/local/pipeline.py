@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from operators.generation.engine.loading import load_engines
 from operators.generation.local.channels import AsyncChannel, BlockingChannel
 from operators.generation.local.host import LocalHost
+from operators.generation.local.vision import LocalVision
 from operators.generation.request import deepsparse
 from operators.generation.request.run import RequestChannel, run_request
 from operators.generation.request.schemas import TextGenerationInput, TextGenerationOutput
@@ -52,11 +53,15 @@ class TextGenerationPipeline(Pipeline):
         self._validator = RequestValidator(
             self._model, self._settings, MAX_SCORE_VALUES, one_token=one_token
         )
-        self._tokenizer = PromptTokenizer(self._model)
-        threads = Threads(available_cores(self._settings.num_cores))
-        new_engine = load_engines(self._model, self._settings, threads)
+        self._tokenizer = PromptTokenizer(self._model, self._settings.image_limits)
+        cores = available_cores(self._settings.num_cores)
+        threads = Threads(cores, can_halve=cores > 1 and bool(self._model.vision))
+        store = self._open_store()
+        self._vision = vision = LocalVision(self._model, threads) if self._model.vision else None
+        embed = vision.stage.embed if vision else None
+        new_engine = load_engines(self._model, self._settings, threads, embed)
         scheduler = Scheduler(self._validator.limits)
-        self._host = LocalHost(scheduler, self._open_store(), new_engine, self._model.isa())
+        self._host = LocalHost(scheduler, store, new_engine, self._model.isa(), vision)
         self._close = weakref.finalize(self, self._host.close)
 
         self.model_path = str(self._model.graph_path)
@@ -100,7 +105,10 @@ class TextGenerationPipeline(Pipeline):
 
     def stats(self) -> dict[str, Any]:
         with self._host.router() as core:
-            return core.stats.report()
+            stats = core.stats.report()
+        if self._vision:
+            stats["replicas"].insert(0, self._vision.stage.stats() | {"node": "local"})
+        return stats
 
     def close(self) -> None:
         self._close()

@@ -41,7 +41,8 @@ def chat_request(
     Its events hold `Reasoning` apart from `Text`, and calls as `ToolCallPiece`s. This does little
     work: the tokenizer fits the conversation to the model's template, and makes the grammar.
 
-    - `messages` have a `role` (system, developer, user, assistant or tool) and a string `content`.
+    - `messages` have a `role` (system, developer, user, assistant or tool) and a `content`,
+      which is a string or has images as `parts.joined` gives them.
       An assistant's may have `reasoning_content` and `tool_calls`, each of which is
       `{"id", "type": "function", "function": {"name", "arguments"}}` with the arguments as JSON
       text or as an object. A tool's has a `tool_call_id`. Leave out what is unset.
@@ -67,7 +68,7 @@ def _without_billing_line(messages: Sequence[Json]) -> Sequence[Json]:
     """Claude Code opens its system prompt with a line for Anthropic's servers, which gateways pass
     on to any API. The line changes with every request, so it would defeat the prefix cache."""
     first, *rest = messages
-    is_system = first["role"] in ("system", "developer")
+    is_system = first["role"] in ("system", "developer") and isinstance(first["content"], str)
     if not (is_system and (line := _BILLING_LINE.match(first["content"]))):
         return messages
     text = first["content"][line.end() :]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from operators.generation.engine.scores import Scores
+from operators.generation.images.parts import without_images
 from operators.generation.options import GenerationOptions, given_options
 from operators.generation.request import schemas
 from operators.generation.request.events import Completion, EventStream, Reply, Started
@@ -69,7 +70,8 @@ async def to_outputs(
     async with aclosing(events):
         reply = Reply(await anext(events), streaming=inp.streaming)
         started = reply.started
-        fields: dict[str, Any] = {"id": started.id, "prompts": inp.prompt or _messages(inp)}
+        prompts = inp.prompt or without_images(_messages(inp))
+        fields: dict[str, Any] = {"id": started.id, "prompts": prompts}
         fields["prompt_tokens"] = [len(tokens) for tokens in started.prompts]
         if inp.return_input_tokens:
             width = window if inp.fixed_sequences_length else 0

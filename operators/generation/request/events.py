@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from operators.generation.engine.scores import Scores
 from operators.generation.request.request import GenerationRequest
-from operators.interface.errors import GenerationError, UnavailableError
+from operators.interface.errors import GenerationError, InvalidRequestError, UnavailableError
 from scheduler.messages import Event, FinishReason, Update
 
 
@@ -119,6 +119,8 @@ class EventBuilder:
 
 def raise_if_failed(event: Event) -> None:
     if isinstance(event, Update) and event.error:
+        if event.is_refusal:
+            raise InvalidRequestError(event.error)
         kind = UnavailableError if event.is_outage else GenerationError
         raise kind(f"generation failed: {event.error}")
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
+from operators.generation.images.parts import Content, image_part, is_image, joined
 from operators.generation.options import GenerationConfig, GenerationOptions
 from operators.interface.arrays import Array
 from operators.interface.errors import FieldError
@@ -48,9 +49,22 @@ CheckedPrompts = Annotated[
 ]
 
 
+def _check_content(value: Any) -> Content:
+    return joined(map(_check_part, value if isinstance(value, list) else [value]))
+
+
+def _check_part(part: Any) -> str | dict[str, Any]:
+    match part:
+        case str(text) | {"type": "text", "text": str(text)}:
+            return check_encodable(text)
+        case _ if is_image(part):
+            return image_part(part)
+    raise ValueError(f"must be a string, or a list of texts and images, not {reprlib.repr(part)}")
+
+
 class Message(Schema):
     role: Text
-    content: Utf8
+    content: Annotated[Content, BeforeValidator(_check_content)]
     name: Text | None = None
     tool_calls: list[JsonObject] | None = None
     tool_call_id: Utf8 | None = None
@@ -164,7 +178,7 @@ class GeneratedText(BaseModel):
 class TextGenerationOutput(BaseModel):
     id: str = Field("", description="Names the request in `stats`.")
     created: datetime
-    prompts: Any = Field(description="As they were given.")
+    prompts: Any = Field(description="As they were given, but without the data of images.")
     generations: list[GeneratedText] | list[list[GeneratedText]] = Field(
         description="One item for each prompt; a list for each if num_return_sequences is over 1."
     )

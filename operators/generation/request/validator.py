@@ -8,9 +8,11 @@ from typing import Any
 
 import orjson
 
+from operators.generation.images.parts import without_images
 from operators.generation.options import CONSTRAINTS, ResolvedOptions, resolve_options
 from operators.generation.request.request import GenerationRequest
 from operators.generation.request.sampling_defaults import model_sampling, sampling_defaults
+from operators.generation.request.truncation import PromptTokens
 from operators.generation.settings import GenerationSettings
 from operators.generation.text.chat_template import Chat, Conversation
 from operators.generation.text.constraints import grammar_of
@@ -118,9 +120,10 @@ class RequestValidator:
         if request.sessions and self._one_token:
             raise InvalidRequestError("chat needs a graph with a KV cache, and this one has none")
         given = encoded.prompts or [ids for ids in request.prompts if isinstance(ids, list)]
+        images = encoded.images or [()] * len(given)
         prompts = tuple(
-            self._prompt(tenant, request, index, tokens, histories[index], resolved)
-            for index, tokens in enumerate(given)
+            self._prompt(tenant, request, n, PromptTokens(tuple(ids), images[n]), history, resolved)
+            for n, (ids, history) in enumerate(zip(given, histories, strict=True))
         )
         valid = Request(request_id, prompts, resolved.num_return_sequences, options)
         self._check_size(valid)
@@ -170,7 +173,7 @@ class RequestValidator:
         tenant: Tenant,
         request: GenerationRequest,
         index: int,
-        tokens: Sequence[int],
+        own: PromptTokens,
         history: History,
         resolved: ResolvedOptions,
     ) -> Prompt:
@@ -178,11 +181,11 @@ class RequestValidator:
         messages = _all_messages(history, given) if isinstance(given, Conversation) else None
         name = "messages" if messages else "prompt"
         name += f"[{index}]" if len(request.prompts) > 1 else ""
-        if not tokens:
+        if not own.ids:
             raise FieldError(name, "is empty once tokenized; give some other text")
-        self.check_ids(name, tokens)
+        self.check_ids(name, own.ids)
         earlier = () if messages else history.tokens  # Messages were encoded with their history.
-        tokens = (*earlier, *tokens)
+        tokens = own._replace(ids=(*earlier, *own.ids))
         session = request.sessions[index] if request.sessions else None
 
         window = self.limits.window
@@ -193,23 +196,23 @@ class RequestValidator:
                 raise FieldError("truncate_prompt_tokens", "a session is never cut; leave it out")
             if keep == -1:
                 keep = window - generates if generates < window else room
-            tokens = tokens[-keep:] if resolved.truncation_side == "left" else tokens[:keep]
-        if len(tokens) > room and not request.truncate_prompt:
+            tokens = tokens.last(keep) if resolved.truncation_side == "left" else tokens.first(keep)
+        if (length := len(tokens.ids)) > room and not request.truncate_prompt:
             whole = " with its session's history" if history.tokens else ""
             fix = "start a new session" if session else "raise sequence_length if the model allows"
             raise PromptTooLongError(
                 name,
-                f"has {len(tokens)} tokens{whole}, but sequence_length is {window}, "
+                f"has {length} tokens{whole}, but sequence_length is {window}, "
                 f"which leaves room for {room}. Shorten it, or {fix}.",
-                len(tokens),
-                window if len(tokens) > window else room,
+                length,
+                window if length > window else room,
             )
-        # A template may leave fields out, so the window does not bound what a session keeps.
-        if session and len(orjson.dumps(messages)) > (most := _SESSION_BYTES_PER_TOKEN * window):
-            problem = f"would make its session larger than {most} bytes"
-            raise PromptTooLongError(name, f"{problem}; shorten it, or start a new session")
+        if not (tokens := tokens.first(room)).ids:
+            raise FieldError(name, "the cut leaves only a part of an image; keep more tokens")
+        if session:
+            self._check_session_size(name, messages)
         return Prompt(
-            tokens[:room],
+            tokens.ids,
             seed=secrets.randbits(63) if resolved.seed is None else resolved.seed,
             score_from=max(1, len(earlier)) if request.score_prompt else None,
             session=session and owned(tenant.owner, session),
@@ -218,7 +221,20 @@ class RequestValidator:
             adapter=self._adapter(request.adapter, history),
             salt=resolved.cache_salt,
             priority=resolved.priority,
+            images=tuple(tokens.images),
         )
+
+    def _check_session_size(self, name: str, messages: Messages | None) -> None:
+        """A template may leave fields out, so the window does not bound what a session keeps."""
+        most, size = _SESSION_BYTES_PER_TOKEN * self.limits.window, len(orjson.dumps(messages))
+        if size <= most:
+            return
+        if len(orjson.dumps(without_images(messages))) > most:
+            problem = f"would make its session larger than {most} bytes"
+            raise PromptTooLongError(name, f"{problem}; shorten it, or start a new session")
+        if size > (memory := self._settings.session_memory):
+            problem = f"its session's images would take {size} bytes, and session_memory is"
+            raise FieldError(name, f"{problem} {memory:d}; send smaller ones, or raise that limit")
 
     def _adapter(self, name: str | None, history: History) -> str | None:
         """The digest of its content, which is the same in all turns of a session."""

@@ -23,6 +23,7 @@ from operators.generation.text.template_fit import (
     template_message,
     template_tool,
 )
+from operators.generation.text.template_images import ImageSyntax
 from operators.generation.text.whole_prompt import WholePrompt
 from operators.interface.errors import FieldError
 from operators.models.tokenizer import load_chat_renderer, saved_templates
@@ -50,11 +51,17 @@ class Chat(Conversation):
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, folder: Path, template: str | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, folder: Path, template: str | None, image_id: int | None = None
+    ) -> None:
+        """`image_id` is the placeholder of a model that reads images."""
         self._tokenizer, self._folder, self._template = tokenizer, folder, template
         self._controls = control_tokens(
             tokenizer, [template] if template else saved_templates(folder).values()
         )
+        self._image_token = None if image_id is None else tokenizer.id_to_token(image_id)
+        added = tokenizer.get_added_tokens_decoder()
+        self._controls |= {id: token for id, token in added.items() if id == image_id}
         self._id_of = {token.content: id for id, token in self._controls.items()}
         spellings = sorted(self._id_of, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
@@ -82,6 +89,16 @@ class ChatEncoder:
         return self._traits[with_tools]
 
     def encode(self, conversation: Conversation) -> list[int]:
+        return self._tokenize(self._text(conversation), conversation)
+
+    def encode_with_images(
+        self, conversation: Conversation, images: int
+    ) -> tuple[list[int], list[int]]:
+        """For messages `with_image_marks`. Also gives the number of each placeholder's image."""
+        text, order = self._image_syntax.finished(self._text(conversation), images)
+        return self._tokenize(text, conversation), order
+
+    def _text(self, conversation: Conversation) -> str:
         messages, tools, choice = conversation.messages, conversation.tools, None
         variables = dict(conversation.template_kwargs)
         if isinstance(conversation, Chat):
@@ -93,13 +110,15 @@ class ChatEncoder:
         # The history is fitted only after this, since fitting may add real control tokens.
         messages, tools, variables = self._hide_controls((messages, tools, variables))
         self._check(variables, tools)
-        text = WholePrompt(
+        return WholePrompt(
             messages,
             Offer(tools, choice),
             partial(self._render_fitted, last_given=messages[-1], variables=variables),
             partial(self.traits, with_tools=bool(tools)),
             is_chat=isinstance(conversation, Chat),
         ).text()
+
+    def _tokenize(self, text: str, conversation: Conversation) -> list[int]:
         # The template writes its own BOS, so the tokenizer adds one only if it is asked to.
         specials = bool(conversation.template_kwargs.get("add_special_tokens"))
         if self._mark not in text:
@@ -147,7 +166,17 @@ class ChatEncoder:
 
         return not renders({}) and renders(_tool_inputs(None))
 
+    @cached_property
+    def _image_syntax(self) -> ImageSyntax:
+        assert self._image_token
+        return ImageSyntax.of(partial(self._run_template, inputs={}), self._image_token)
+
     def _apply(self, messages: Any, inputs: dict[str, Any]) -> str:
+        if self._image_token:
+            messages = list(map(self._image_syntax.shaped, messages))
+        return self._run_template(messages, inputs)
+
+    def _run_template(self, messages: Any, inputs: dict[str, Any]) -> str:
         templated = self.load_template()
         try:
             return str(templated.apply_chat_template(messages, tokenize=False, **inputs))

@@ -3,12 +3,13 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
+from operators.generation.images.reader import ImageLimits, ImageReader
 from operators.generation.text.chat_template import Chat, ChatEncoder, Conversation
 from operators.generation.text.constraints import Constraint
 from operators.generation.text.detokenizer import Vocabulary
@@ -16,9 +17,11 @@ from operators.generation.text.grammar import Grammars
 from operators.generation.text.infill import PREFIX, Infill, InfillTokens, infill_tokens
 from operators.generation.text.replies.choice import ReplyFormats
 from operators.generation.text.replies.reply_format import ReplyFormat
+from operators.generation.text.template_images import with_image_marks
 from operators.models.info import PreparedModel
 from operators.models.source import read_json
 from operators.models.tokenizer import saved_templates
+from scheduler.messages import PromptImage
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Encoded(NamedTuple):
     prompts: list[list[int]]
     reply_format: ReplyFormat | None = None  # For a `Chat`.
     end_ids: tuple[int, ...] = ()  # Those that end an `Infill` or a `Chat`, besides the model's.
+    images: Sequence[tuple[PromptImage, ...]] = ()  # For each prompt that was encoded.
 
 
 def open_tokenizer(model: PreparedModel) -> Tokenizer:
@@ -68,12 +72,14 @@ def describe_tokenizer(model: PreparedModel) -> dict[str, str | None]:
 
 
 class PromptTokenizer:
-    def __init__(self, model: PreparedModel) -> None:
-        self._tokenizer = open_tokenizer(model)
-        self.chat = ChatEncoder(self._tokenizer, model.tokenizer_folder, model.chat_template)
+    def __init__(self, model: PreparedModel, image_limits: ImageLimits | None = None) -> None:
+        self._tokenizer, folder = open_tokenizer(model), model.tokenizer_folder
+        self._images = ImageReader(model, image_limits or ImageLimits())
+        image_id = model.vision.processor.placeholder_id if model.vision else None
+        self.chat = ChatEncoder(self._tokenizer, folder, model.chat_template, image_id)
         self.grammars = Grammars(self._tokenizer, model.graph.vocab_size, model.end_ids)
         self._adapters_chats: dict[str | None, ChatEncoder] = {
-            name: ChatEncoder(self._tokenizer, model.tokenizer_folder, template)
+            name: ChatEncoder(self._tokenizer, folder, template, image_id)
             for name, template in model.adapter_templates.items()
         }
         self._reply_formats = {
@@ -84,29 +90,39 @@ class PromptTokenizer:
         self._vocab_size = model.graph.vocab_size
 
     def encode(self, prompts: Sequence[Encodable]) -> list[list[int]]:
-        return [self._encode(prompt) for prompt in prompts]
+        return [self._encode_with_images(prompt)[0] for prompt in prompts]
 
     def encode_request(self, prompts: Sequence[Encodable], grammar: Constraint | None) -> Encoded:
         """Also refuses a grammar that cannot be enforced with this vocabulary."""
         if grammar:
             self.grammars.check(*grammar)
-        encoded = self.encode(prompts)
+        each = [self._encode_with_images(prompt) for prompt in prompts]
+        encoded = Encoded([tokens for tokens, _ in each], images=[images for _, images in each])
         if prompts and isinstance(prompts[0], Infill):
-            return Encoded(encoded, end_ids=tuple(self._infill_tokens.ends))
+            return encoded._replace(end_ids=tuple(self._infill_tokens.ends))
         if not (prompts and isinstance(chat := prompts[0], Chat)):
-            return Encoded(encoded)
+            return encoded
         formats = self._reply_formats[self._encoder_of(chat)]
-        reply_format = formats.of(chat, encoded[0], has_grammar=bool(grammar))
-        return Encoded(encoded, reply_format, formats.end_ids(chat))
+        chat = replace(chat, messages=with_image_marks(chat.messages))
+        reply_format = formats.of(chat, encoded.prompts[0], has_grammar=bool(grammar))
+        return encoded._replace(reply_format=reply_format, end_ids=formats.end_ids(chat))
 
     def decode(self, tokens: Sequence[int]) -> str:
         # The batch call is the one that lets other threads run meanwhile.
         return str(self._tokenizer.decode_batch([list(tokens)], skip_special_tokens=False)[0])
 
-    def _encode(self, prompt: Encodable) -> list[int]:
+    def _encode_with_images(self, prompt: Encodable) -> tuple[list[int], tuple[PromptImage, ...]]:
+        if not isinstance(prompt, Conversation):
+            return self._encode(prompt), ()
+        messages, files = self._images.read(prompt.messages, prompt.adapter)
+        encoder, marked = self._encoder_of(prompt), with_image_marks(messages)
+        if not files:
+            return encoder.encode(replace(prompt, messages=marked)), ()
+        tokens, order = encoder.encode_with_images(replace(prompt, messages=marked), len(files))
+        return self._images.place(tokens, [files[number] for number in order])
+
+    def _encode(self, prompt: str | BareText | MoreText | Infill) -> list[int]:
         match prompt:
-            case Conversation():
-                return self._encoder_of(prompt).encode(prompt)
             case Infill():
                 return self._encode_infill(prompt)
             case BareText(text):

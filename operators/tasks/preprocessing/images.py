@@ -1,22 +1,20 @@
 """Reads images, and turns them into a model's pixel values."""
 
-import base64
-import io
 import os
 import reprlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
 from operators.graph.remote import is_remote
 from operators.interface.errors import ModelLoadError
+from operators.interface.image_files import MAX_PIXELS, as_rgb, decode, from_data_uri
 from operators.models.source import optional_json
 
 # Pillow reads more formats, but runs external programs for some of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
-_MAX_PIXELS = 64_000_000
 # Resizing by the shorter side makes a very thin image very large.
 _MAX_ASPECT_RATIO = 100
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
@@ -46,7 +44,7 @@ class ImageTransform:
         if isinstance(source, Image.Image):
             return self._from_image(_checked(source))
         if isinstance(source, str | os.PathLike | bytes):
-            return self._from_image(_decode(_content(source)))
+            return self._from_image(_checked(decode(_content(source), _FORMATS, MAX_PIXELS)))
         pixels = _channels_last(source)
         has_size = pixels.shape[:2] == self.size
         if pixels.dtype.kind == "f":
@@ -91,10 +89,7 @@ def _content(source: str | os.PathLike[str] | bytes) -> bytes:
     if isinstance(source, bytes):
         return source
     if isinstance(source, str) and source.startswith("data:"):
-        try:
-            return base64.b64decode(source.partition(";base64,")[2], validate=True)
-        except ValueError as error:
-            raise ValueError(f"the data: URI is not valid base64: {error}") from None
+        return from_data_uri(source)
     if is_remote():
         raise ValueError(
             "the server opens no path or URL for a request; upload the file to "
@@ -106,31 +101,14 @@ def _content(source: str | os.PathLike[str] | bytes) -> bytes:
         raise ValueError(f"cannot read the file {str(source)!r}: {error.strerror}") from None
 
 
-def _decode(content: bytes) -> Image.Image:
-    try:
-        image = Image.open(io.BytesIO(content), formats=_FORMATS)
-        _check_size(image)  # Before any pixel is decoded.
-        return ImageOps.exif_transpose(image).convert("RGB")
-    except UnidentifiedImageError:
-        raise ValueError(f"is corrupt, or not an image in {', '.join(_FORMATS)} format") from None
-    except Image.DecompressionBombError:
-        raise ValueError(f"has over {_MAX_PIXELS:,} pixels; scale it down") from None
-    except (OSError, SyntaxError, EOFError) as error:
-        raise ValueError(f"the image is corrupt: {error}") from None
-
-
 def _checked(image: Image.Image) -> Image.Image:
-    _check_size(image)
-    return image.convert("RGB")
-
-
-def _check_size(image: Image.Image) -> None:
     short, long = sorted(image.size)
-    if not short or short * long > _MAX_PIXELS or long > short * _MAX_ASPECT_RATIO:
+    if not short or short * long > MAX_PIXELS or long > short * _MAX_ASPECT_RATIO:
         raise ValueError(
-            f"is {image.width}x{image.height} pixels, and the limits are {_MAX_PIXELS:,} pixels "
+            f"is {image.width}x{image.height} pixels, and the limits are {MAX_PIXELS:,} pixels "
             f"and sides of {_MAX_ASPECT_RATIO} to 1; scale it down or crop it"
         )
+    return as_rgb(image)
 
 
 def _channels_last(source: Any) -> np.ndarray:

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from deployments.endpoints import tokenizer_client
 from deployments.endpoints.large_bodies import note_size
 from deployments.endpoints.tokenizer_client import TokenizerClient
 from deployments.replicas.tokenizer import TokenizerReplica
+from deployments.transport import patient_calls
 from operators.generation.settings import GenerationSettings
 from operators.models.pins import Pins
 
@@ -76,7 +76,7 @@ def test_a_lost_call_is_sent_again_and_a_slow_one_is_not(replicas, lost):
     async def run():
         call = asyncio.create_task(TokenizerClient(replicas).ask("held"))
         while replicas.confirmations < 200 and not call.done():
-            clock.now += tokenizer_client.CONFIRM_EVERY_SECONDS / 10
+            clock.now += patient_calls.CONFIRM_EVERY_SECONDS / 10
             await asyncio.sleep(0)
         replicas.go_on.set()
         return await call

@@ -212,8 +212,8 @@ def test_an_earlier_format_is_upgraded_whole_by_routers_that_start_together(
 
 
 def test_a_later_format_is_refused(place, open_store):
-    write_format_1(place, {"a": STORED_CHAT}, version=4)
-    with pytest.raises(StoreError, match="format 4"):
+    write_format_1(place, {"a": STORED_CHAT}, version=5)
+    with pytest.raises(StoreError, match="format 5"):
         open_store()
 
 

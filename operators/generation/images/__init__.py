@@ -1,0 +1,1 @@
+"""Images in chats: from the parts of a message to tokens and embeddings."""

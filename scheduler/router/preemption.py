@@ -1,10 +1,11 @@
 """Which sequences give up their place, so that a tenant gets its share or the KV fits its budget.
 
-A tenant takes only from one that has more than it will have itself, so no two take the same place
-back and forth. And a key's last sequence gives way to no newcomer, so every key gets on.
+A tenant takes only from one that is left with as much as it will have itself, so no two take the
+same room back and forth. A key's first sequence may take from any that has more, and its last gives
+way to no newcomer, so every key gets on.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 
 from scheduler.messages import Prompt
 from scheduler.router.placement import Placement
@@ -14,6 +15,7 @@ from scheduler.router.sequence import Group, ScheduledSequence
 from scheduler.shares import Rank, Tenant
 
 Victims = list[ScheduledSequence]
+Holdings = Mapping[Tenant, Collection[ScheduledSequence]]
 
 
 class Preemption:
@@ -53,8 +55,12 @@ class Preemption:
             jobs[tenant] = {s.prefill_job[0]: s.prefill_job for s in sequences if s.prefill_job}
         own = len(jobs.get(prompt.tenant, ()))
         wanted = prompt.tenant.rank(own + 1 if own else 0)
-        first = _victim(prompt, wanted, jobs, lambda tenant: tenant.rank(len(jobs[tenant])))
-        if first is None:
+
+        def rank(tenant: Tenant) -> Rank:
+            return tenant.rank(len(jobs[tenant]))
+
+        richer = [rival for rival in _rivals(prompt.tenant, jobs) if rank(rival) > wanted]
+        if not (first := _victim(prompt, max(richer, key=rank, default=None), jobs)):
             return None
         job = jobs[first.prompt.tenant][first]
         return [sequence for sequence in job if sequence.prefill_job is job]
@@ -62,11 +68,10 @@ class Preemption:
     def _for_room(self, group: Group) -> Victims | None:
         """It withdraws reservations on trial, and makes them all again."""
         held, prompt = self._reservations, group[0].prompt
-        kv_bytes = self._placement.kv_need(group[0]).of(len(group))
+        is_first = len(group) == 1 and prompt.tenant not in held.sequences
         withdrawn: dict[ScheduledSequence, Replica] = {}
         while not (fits := self._placement.has_room(group)):
-            wanted = held.rank(prompt.tenant, len(group), kv_bytes)
-            if not (victim := _victim(prompt, wanted, held.sequences, held.rank)):
+            if not (victim := _victim(prompt, self._giver(group, is_first), held.sequences)):
                 break
             assert victim.decode
             withdrawn[victim] = victim.decode
@@ -82,23 +87,33 @@ class Preemption:
             held.reserve(victim, decode, victim.reserved)
         return list(withdrawn) if fits else None
 
+    def _giver(self, group: Group, is_first: bool) -> Tenant | None:
+        """The tenant with most, of those that owe the group room."""
+        held, tenant = self._reservations, group[0].prompt.tenant
+        wanted = held.rank(tenant, len(group), self._placement.kv_need(group[0]).of(len(group)))
 
-def _victim(
-    prompt: Prompt,
-    wanted: Rank,
-    holdings: Mapping[Tenant, Collection[ScheduledSequence]],
-    rank: Callable[[Tenant], Rank],
-) -> ScheduledSequence | None:
-    """One that must give way to the prompt, whose tenant would then have the rank `wanted`."""
-    tenant = prompt.tenant
-    rivals = [
+        def owes(rival: Tenant) -> bool:
+            if held.rank(rival) <= wanted:
+                return False
+            return is_first or held.rank_without(_least_urgent(held.sequences[rival])) >= wanted
+
+        return max(filter(owes, _rivals(tenant, held.sequences)), key=held.rank, default=None)
+
+
+def _rivals(tenant: Tenant, holdings: Holdings) -> list[Tenant]:
+    """The others that have a sequence which they could lose to the tenant."""
+    return [
         other
         for other, held in holdings.items()
         if other != tenant and len(held) > (0 if other.is_flex > tenant.is_flex else 1)
     ]
-    if rivals and rank(richest := max(rivals, key=rank)) > wanted:
-        return _least_urgent(holdings[richest])
-    own = [s for s in holdings.get(tenant, ()) if s.prompt.priority > prompt.priority]
+
+
+def _victim(prompt: Prompt, giver: Tenant | None, holdings: Holdings) -> ScheduledSequence | None:
+    """One of the giver's. Without a giver, one of the same tenant's that is less urgent."""
+    if giver:
+        return _least_urgent(holdings[giver])
+    own = [s for s in holdings.get(prompt.tenant, ()) if s.prompt.priority > prompt.priority]
     return _least_urgent(own) if own else None
 
 

@@ -26,6 +26,12 @@ class Reservations:
         of_rows = rows / self._limits.sequences if rows > 1 else 0
         return tenant.rank(max(of_rows, (self._kv_bytes[tenant] + more_kv) / self._limits.kv_bytes))
 
+    def rank_without(self, sequence: ScheduledSequence) -> Rank:
+        """The rank that its tenant would be left with."""
+        assert sequence.decode
+        need, has_copies = sequence.reserved, sequence.decode.copies[sequence.prompt_id] > 1
+        return self.rank(sequence.prompt.tenant, -1, -(need.own if has_copies else need.of(1)))
+
     def order(self, tenants: Collection[Tenant]) -> list[Tenant]:
         """From the one that holds least. Those that hold nothing take turns by their tokens."""
         return sorted(self.turns.order(tenants), key=self.rank)

@@ -107,6 +107,26 @@ def test_rows_and_steps_settle_by_weight_however_they_are_asked_for(seed):
     world.assert_tokens_are_right()
 
 
+@pytest.mark.parametrize(
+    "arrivals",
+    [
+        [(ALICE, 300, 0), (ALICE, 900, 0), (BOB, 700, 0), (BOB, 200, 1), (BOB, 900, 0)],
+        [(ALICE, 700, 1), (BOB, 450, 0), (BOB, 700, 1), (BOB, 900, 0), (ALICE, 600, 0)],
+        [(BOB, 900, 0), (ALICE, 450, 0), (BOB, 100, 1), (ALICE, 600, 0), (BOB, 600, 0)],
+    ],
+)
+def test_two_keys_do_not_take_the_same_room_back_and_forth(arrivals):
+    world = Crowd(kv_bytes=2048)
+    for tenant, length, priority in arrivals:
+        world.send(tenant, length=length, new=16, priority=priority)
+    for _ in range(20):  # Each of these makes the router look at its queue again.
+        world.scheduler.cancel(world.send(FLEX))
+    assert world.scheduler.preemptions < len(arrivals)
+    world.finish()
+    assert [len(tokens) for tokens in world.received.values()] == [16] * len(arrivals)
+    world.assert_tokens_are_right()
+
+
 def test_the_kv_is_shared_by_tokens_and_not_by_requests():
     world = Crowd(kv_bytes=2048)
     world.send(BOB, 12, length=200, new=56)

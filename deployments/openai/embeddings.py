@@ -16,7 +16,7 @@ from operators.interface.errors import FieldError, PromptTooLongError
 from operators.tasks.engine import MAX_REMOTE_ROWS
 
 
-class TruncatingBody(Body):
+class TaskBody(Body):
     """When a request runs, and the ways in which clients ask for a long text to be cut."""
 
     model: str | None = None
@@ -30,8 +30,8 @@ class TruncatingBody(Body):
     priority: Priority = Field(0, description=PRIORITY_HELP)
     service_tier: ServiceTier = Field("auto", description=SERVICE_TIER_HELP)
 
-    def truncation(self) -> dict[str, Any]:
-        """As a task's call has them."""
+    def task_options(self) -> dict[str, Any]:
+        """The truncation, the priority and the tier, as a task's call has them."""
         limit = self.truncate_prompt_tokens
         if limit is None and self.truncate not in (False, "NONE"):
             limit = -1
@@ -40,7 +40,7 @@ class TruncatingBody(Body):
         return {"truncate_prompt_tokens": limit, "truncation_side": side, **scheduling}
 
 
-class EmbeddingBody(TruncatingBody):
+class EmbeddingBody(TaskBody):
     model_config = with_example(input=["A text.", "More."])
     # Other servers' fields that would change the vectors.
     unsupported = {
@@ -78,7 +78,7 @@ async def embed(body: EmbeddingBody, model: str, endpoint: Endpoint) -> Response
     given = body.model_dump(include={"dimensions", "prompt_name", "input_type"})
     try:
         output = await endpoint.infer(
-            {"inputs": texts, "truncate": False, **given, **body.truncation()}
+            {"inputs": texts, "truncate": False, **given, **body.task_options()}
         )
     except PromptTooLongError as error:
         raise error.renamed("input") from None

@@ -9,12 +9,12 @@ from starlette.responses import Response
 from deployments.endpoints.base import Endpoint
 from deployments.http.openapi import with_example
 from deployments.http.responses import json_response
-from deployments.openai.embeddings import TruncatingBody
+from deployments.openai.embeddings import TaskBody
 from operators.interface.errors import FieldError
 from operators.tasks.pipelines.rerank import RerankInput, RerankOutput
 
 
-class RerankBody(TruncatingBody):
+class RerankBody(TaskBody):
     model_config = with_example(query="Who purrs?", documents=["Dogs.", "Cats."])
     unsupported = {
         "relevant_spans": (),
@@ -38,7 +38,7 @@ async def rerank(body: RerankBody, model: str, endpoint: Endpoint) -> Response:
     texts = [_text(index, document, fields) for index, document in enumerate(body.documents)]
     given = {name: value for name, value in body if name in RerankInput.model_fields}
     given |= {"documents": texts, "top_n": body.top_n or None}  # To vLLM, 0 means all.
-    output: RerankOutput = await endpoint.infer(given | body.truncation())
+    output: RerankOutput = await endpoint.infer(given | body.task_options())
     scores = output.scores if body.use_activation else output.logits
     results = []
     for index in output.ranking:

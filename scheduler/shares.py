@@ -55,3 +55,11 @@ class Turns:
     def charge(self, tenant: Tenant, tokens: int) -> None:
         start = max(self._now, self._clocks.get(tenant, 0.0))
         self._clocks[tenant] = start + tokens / tenant.weight
+
+    def end_round(self, unserved: Collection[Tenant]) -> None:
+        """Call it after serving several tenants from one `order`, with those that still wait.
+
+        Otherwise one that always wants a little would save up all that the others got beside it.
+        """
+        if not self.order(unserved):
+            self._now = max(self._clocks.values(), default=0.0)

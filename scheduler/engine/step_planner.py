@@ -107,6 +107,8 @@ class StepPlanner:
                 budget -= chunks[index]
                 pages.add(page)
                 self._prompt_turns.charge(tenant, chunks[index])
+        unserved = {p.tenant for n, p in enumerate(prompts) if chunks.get(n, 0) < p.tokens}
+        self._prompt_turns.end_round(unserved)
         return chunks
 
     def _take_turns(self, rows: Sequence[RowT], count: int) -> list[RowT]:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from scheduler.engine.core_time import CoreTime, Want, part_of_cores
 from scheduler.engine.step_cost import StepCost
-from scheduler.engine.step_planner import StepPlanner
+from scheduler.engine.step_planner import StepPlanner, WaitingPrompt
 from scheduler.limits import Limits
 from scheduler.router.queue_limit import Queued, has_place
 from scheduler.shares import Tenant, Turns
@@ -85,6 +85,17 @@ def test_a_few_streams_beside_a_flood_run_as_on_their_share_of_the_cores(weight,
     assert tokens[light] >= 0.6 * light.fair_part([BOB]) * alone
     assert tokens[BOB] >= 0.5 * BOB.fair_part([light]) * tokens.total()
     assert all(row.last_turn for row in rows)
+
+
+@pytest.mark.parametrize("beside", [100, 1000], ids=["all are served", "one waits"])
+def test_a_tenant_with_a_short_prompt_in_every_step_saves_up_no_turns(beside):
+    planner = StepPlanner(Limits((16,), 64, LAYOUTS["attention"], 1000))
+    others = [WaitingPrompt(100, tenant=ALICE)] * (beside // 100)
+    for _ in range(50):
+        planner.choose_chunks([WaitingPrompt(2, tenant=BOB), *others], 128)
+    long = [WaitingPrompt(999, tenant=BOB), WaitingPrompt(999, tenant=ALICE)]
+    leaders = Counter(index for _ in range(10) for index in planner.choose_chunks(long, 128))
+    assert leaders == {0: 5, 1: 5}
 
 
 def time_on_the_cores(turn_seconds):

@@ -176,6 +176,7 @@ class Batcher:
                     batch.setdefault(request, []).append(request.take(shape))
                     self._turns.charge(request.tenant, more)
                     size, tokens = size + 1, tokens + more
+            self._turns.end_round(self._tenants())
             self._requests.remove(ordered[0])
             self._requests.append(ordered[0])
             return batch, tokens

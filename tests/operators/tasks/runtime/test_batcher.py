@@ -81,6 +81,19 @@ def test_keys_take_turns_by_tokens_however_many_requests_they_send(held):
     assert [batch[0] for batch in model.batches[1:8]] == [1, 2, 2, 2, 2, 1, 2]
 
 
+def test_a_key_with_a_row_in_every_batch_saves_up_no_turns():
+    def model(batch):
+        batches.append([int(row["x"][0]) for row in batch])
+        if len(batches) <= 20:
+            submit(batcher, [2] * (1 if len(batches) < 20 else 200), "other")
+        return batch
+
+    batches, batcher = [], Batcher(model, max_size=8, workers=1)
+    submit(batcher, [1] * 400, "bulk").result()
+    batcher.close()
+    assert sorted(batch[0] for batch in batches[20:30]) == [1] * 5 + [2] * 5
+
+
 def test_priority_orders_a_keys_rows_and_flex_ones_come_after_all(held):
     batcher, model = held
     options = {"service_tier": "flex", "priority": -9}, {"priority": 1}, {}, {"priority": -1}

@@ -47,7 +47,7 @@ def test_its_figures_are_those_of_a_real_build(tmp_path, variant):
         assert weights == pytest.approx(needs["graph_bytes"] - 32e6, rel=0.4)
 
 
-@pytest.mark.parametrize(("family", "tokens"), zip(FAMILIES, [90, 100, 70], strict=True))
+@pytest.mark.parametrize(("family", "tokens"), [*zip(FAMILIES, [90, 100, 70], strict=True)])
 def test_it_knows_the_tower_from_the_configs(tmp_path, family, tokens):
     seeing = inspected(save_tiny_vision_model(tmp_path, family))
     tensors = load_file(tmp_path / "model.safetensors")

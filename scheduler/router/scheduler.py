@@ -107,6 +107,8 @@ class Scheduler:
                 sequence.crashes += crashed
                 sequence.crashes_in_a_row += crashed
                 self._requeue(sequence)
+            elif sequence.decode is replica and sequence.prompt.tenant.is_flex:
+                self._requeue(sequence)  # Without a reservation, nothing could preempt its job.
             elif sequence.decode is replica:
                 self._reservations.withdraw(sequence)  # It is placed again after its prefill.
         killers = [sequence for sequence in self._sequences() if sequence.kills_engines]
@@ -164,8 +166,7 @@ class Scheduler:
 
     def _try_to_start(self, group: Group, may_preempt: bool) -> Answer:
         first, request = group[0], group[0].id.request
-        other_suspects = (other.id.request != request for other in self._running_suspects)
-        if (first.is_suspect and any(other_suspects)) or self._images.holds_back(group):
+        if self._waits_for_a_suspect(first) or self._images.holds_back(group):
             return Answer.NOT_NOW
         running = len(self.requests[request]) - self.waiting.sequences_of(request)
         if refusal := self.placement.refusal(group, running):
@@ -176,6 +177,8 @@ class Scheduler:
             group = self.waiting.split(request, size)
             self._requeue(*victims)
             self.preemptions += len(victims)
+        if first.is_suspect:
+            self._requeue(*(s for s in self._running_suspects if s.id.request != request))
         self._reservations.turns.charge(first.prompt.tenant, first.length)
         if self._on_admit and first.id.run == 0:
             self._on_admit(first, time.monotonic() - first.queued_at)
@@ -191,6 +194,14 @@ class Scheduler:
             for decode, own in decodes.items():
                 self._start(own, decode)
         return Answer.STARTED
+
+    def _waits_for_a_suspect(self, sequence: ScheduledSequence) -> bool:
+        """A standard one takes the place of a flex one, which may stand still for any time."""
+        return sequence.is_suspect and any(
+            other.id.request != sequence.id.request
+            and other.prompt.tenant.is_flex <= sequence.prompt.tenant.is_flex
+            for other in self._running_suspects
+        )
 
     def _reserve(self, sequence: ScheduledSequence) -> Replica | None:
         if decode := self.placement.decode_for(sequence):

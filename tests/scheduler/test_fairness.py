@@ -228,3 +228,31 @@ def test_random_load_of_many_tenants_ends_with_the_right_tokens(seed, monkeypatc
     assert world.scheduler.preemptions > 0 or world.limits.sequences == 1
     world.assert_tokens_are_right()
     world.assert_nothing_is_left()
+
+
+def test_flex_work_that_stands_still_after_a_crash_keeps_no_other_from_resuming():
+    world = Crowd(decodes=2)
+
+    def crash(name):
+        del world.engines[name]
+        world.scheduler.remove_replica(name, crashed=True)
+
+    world.send(FLEX, new=50)
+    world.send(BOB, new=50)
+    world.run(3)
+    crash("decode2")  # The flex request resumes beside Bob's, and so gets no step.
+    world.run(3)
+    world.add("decode")
+    world.rounds_until(chat := world.send(ALICE, new=50), 3)
+    crash("decode4")
+    assert world.rounds_until(chat, 5) <= 4
+    world.finish()
+    assert [len(tokens) for tokens in world.received.values()] == [50] * 3
+    world.assert_tokens_are_right()
+
+
+def test_flex_prompts_that_have_lost_their_decode_replica_still_give_way():
+    world = Crowd()
+    world.send(FLEX, 16, length=1000)
+    world.add(world.kill("decode2"))
+    assert world.rounds_until(world.send(ALICE), 1) <= 2

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from scheduler.messages import PromptImage
 from scheduler.shares import Tenant
 from tests.support.world import World
 
@@ -256,3 +257,11 @@ def test_flex_prompts_that_have_lost_their_decode_replica_still_give_way():
     world.send(FLEX, 16, length=1000)
     world.add(world.kill("decode2"))
     assert world.rounds_until(world.send(ALICE), 1) <= 2
+
+
+@pytest.mark.parametrize(("flooder", "admitted"), [(BOB, 1), (FLEX, 3)])
+def test_a_flood_of_images_does_not_keep_out_another_keys(flooder, admitted):
+    world, images = Crowd(), (PromptImage(0, 4, b"digest"),)
+    world.send(flooder, 20, images=images)
+    world.send(ALICE, 3, images=images)
+    assert world.rows() == {flooder: 8, ALICE: admitted}

@@ -46,7 +46,7 @@ _EXPORT_READS = (*TOKENIZER_FILES, "preprocessor_config.json", "processor_config
 # Patterns for all files beside the graph that a task may read. An endpoint gets no others.
 _SIDE_FILES = (
     *_EXPORT_READS,
-    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
     *_MODULE_FILES,
 )
 

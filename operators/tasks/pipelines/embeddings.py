@@ -15,6 +15,7 @@ from operators.tasks.pipelines.base import LoadedModel, TaskPipeline
 from operators.tasks.pipelines.dense import DenseModule
 from operators.tasks.pipelines.pooling import POOLINGS, Pooling, normalized, read_pooling
 from operators.tasks.pipelines.prompts import Prompts
+from operators.tasks.pipelines.sentence_config import read_sentence_config
 from operators.tasks.preprocessing.text import Texts, Truncation, with_state
 from operators.tasks.runtime.batcher import Row
 from operators.tasks.settings import TextSettings
@@ -105,18 +106,18 @@ class EncodeSentences(Operator):
 
     def __init__(self, model: LoadedModel, settings: EmbeddingsSettings) -> None:
         self._model, encoder = model, model.text
-        config = model.files.optional_json("sentence_bert_config.json")
-        self._lower = config.get("do_lower_case")
+        config = read_sentence_config(model.files)
+        self._lower = config.lowers_case
         self._prompts = Prompts(model.files, settings.prompts)
-        if settings.sequence_length is None and config.get("max_seq_length"):
-            encoder.prefer_length(config["max_seq_length"])
+        if settings.sequence_length is None and config.length:
+            encoder.prefer_length(config.length)
 
     def run(self, inp: EmbeddingInput) -> tuple[list[Row], dict[str, Any]]:
         prompt = self._prompts.choose(inp.prompt_name, inp.input_type)
         if prompt and not self._model.takes_prompts:
             field = "prompt_name" if inp.prompt_name else "input_type"
             raise FieldError(field, f"this model {_WITHOUT_PROMPT}; leave it out")
-        texts = [(prompt + text).strip() for text in inp.inputs]
+        texts = [prompt + text for text in inp.inputs]
         texts = [text.lower() for text in texts] if self._lower else texts
         return encode_inputs(self._model, inp, texts)
 
@@ -144,7 +145,15 @@ class PoolSentences(Operator):
                     f"gets {model.vector_size}; use the pooling that the model was trained with"
                 )
             model.vector_size = dense.outputs
-        self._normalize = pooling.normalize if settings.normalize is None else settings.normalize
+        if pooling.normalize and settings.normalize is None:
+            self._steps += (normalized,)
+        # sentence-transformers does not scale a vector again after this cut.
+        config = model.files.optional_json("config_sentence_transformers.json")
+        if kept := config.get("truncate_dim"):
+            self._steps += (lambda vector: vector[:kept],)
+            model.vector_size = min(model.vector_size or kept, kept)
+        if settings.normalize:
+            self._steps += (normalized,)
         self._as_numpy = settings.return_numpy
 
     def run(self, rows: list[Row], inference_state: InferenceState) -> EmbeddingOutput:
@@ -157,7 +166,7 @@ class PoolSentences(Operator):
                 vector = np.concatenate(parts, dtype=np.float32)
             for step in self._steps:
                 vector = step(vector)
-            vectors.append(normalized(vector) if self._normalize else vector)
+            vectors.append(vector)
         return embedding_output(vectors, inference_state, self._as_numpy)
 
 

@@ -17,6 +17,11 @@ _CLOSING = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 
 class JudgePrompt:
     def __init__(self, files: ModelFiles, text: TextEncoder, instruction: str | None) -> None:
+        if any(files.folder.glob("*[Pp]ool*/config.json")):
+            raise ModelLoadError(
+                f"{files.folder} holds an embedder, which was not trained to answer 'yes' or 'no'; "
+                "use the task 'embeddings', or a reranker"
+            )
         self._text, self._instruction = text, instruction or _INSTRUCTION
         parts = text.token_ids([_OPENING, "<Document>:", _CLOSING, "yes", "no"])
         self._opening, self._between, self._closing, yes, no = parts

@@ -13,6 +13,7 @@ from operators.models.encoder.families.text import JUDGE, SEQUENCE_LABELS
 from operators.tasks.engine import limit_remote_rows
 from operators.tasks.pipelines.base import LoadedModel, TaskPipeline, sigmoid, top_indices
 from operators.tasks.pipelines.judge import JudgePrompt
+from operators.tasks.pipelines.prompts import Prompts
 from operators.tasks.preprocessing.text import TextEncoder, Truncation, windows, with_state
 from operators.tasks.runtime.batcher import Row
 from operators.tasks.runtime.packed_model import BuiltFiles
@@ -23,7 +24,9 @@ _OVERLAP = 64  # Tokens that a document's windows share, so that a sentence is w
 
 class RerankSettings(TextSettings):
     instruction: str | None = Field(
-        None, description="For a decoder: what makes a document relevant. Default: a web search's."
+        None,
+        description="For a decoder: what makes a document relevant. "
+        "Default: the model's default prompt, or a web search's.",
     )
 
 
@@ -58,14 +61,18 @@ class EncodePairs(Operator):
 
     def __init__(self, model: LoadedModel, settings: RerankSettings) -> None:
         self._text, self._judge = model.text, None
+        self._prompt = Prompts(model.files, {}).default
         if isinstance(model.files, BuiltFiles) and model.files.facts.head == JUDGE:
-            self._judge = JudgePrompt(model.files, model.text, settings.instruction)
+            self._judge = JudgePrompt(model.files, model.text, settings.instruction or self._prompt)
         self._encoder(settings.instruction)  # It refuses an instruction that no call could use.
 
     def run(self, inp: RerankInput) -> tuple[list[Row], dict[str, Any]]:
         limit_remote_rows("documents", len(inp.documents))
-        text, given = self._encoder(inp.instruction), (inp.query, inp.documents)
-        question, passages = self._judge.spaced(*given) if self._judge else given
+        text = self._encoder(inp.instruction)
+        if self._judge:
+            question, passages = self._judge.spaced(inp.query, inp.documents)
+        else:
+            question, passages = self._prompt + inp.query, inp.documents
         whole_query, *wholes = text.token_ids([question, *passages])
         query = inp.cut(whole_query, inp.max_tokens_per_query)
         documents = [inp.cut(whole, inp.max_tokens_per_doc) for whole in wholes]

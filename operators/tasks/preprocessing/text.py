@@ -20,7 +20,7 @@ from operators.models.source import read_json
 from operators.models.tokenizer import load_tokenizer, tokenizer_size, warn_of_extra_tokens
 from operators.tasks.runtime.batcher import Row
 from operators.tasks.runtime.onnx_model import OnnxModel
-from operators.tasks.runtime.packed_model import PackedModel
+from operators.tasks.runtime.packed_model import BuiltFiles, PackedModel
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _DEFAULT_LIMIT = 512
@@ -91,7 +91,7 @@ class TextEncoder:
         self._inputs = list(model.inputs)
         self._templates = {1: self._read_template("a"), 2: self._read_template("a", "b")}
         self.fixed_length = model.inputs["input_ids"].shape[-1]
-        self.limit = self.fixed_length or _limit(files.config, metadata["max_length"])
+        self.limit = self.fixed_length or _limit(files, metadata["max_length"])
         self.sequence_length = sequence_length or self.limit
         if self.sequence_length > self.limit:
             raise ModelLoadError(
@@ -231,10 +231,14 @@ def _truncate(texts: Sequence[list[int]], room: int, truncation: Truncation) -> 
     return [truncation.cut(text, count) for text, count in zip(texts, keep, strict=True)]
 
 
-def _limit(config: dict[str, Any], tokenizer_limit: int) -> int:
-    positions = config.get("max_position_embeddings") or 0
-    # RoBERTa's family numbers its positions from 2, and so declares 514 where it takes 512.
-    positions -= 2 if positions % 64 == 2 else 0
+def _limit(files: ModelFiles, tokenizer_limit: int) -> int:
+    positions = files.config.get("max_position_embeddings") or 0
+    # RoBERTa's family numbers its positions from after the padding id, and so usually declares
+    # 514 where it takes 512.
+    if isinstance(files, BuiltFiles) and files.facts.padding_id is not None:
+        positions -= files.facts.padding_id + 1
+    elif positions % 64 == 2:
+        positions -= 2
     # transformers marks an unknown limit with a huge number.
     return min((n for n in (positions, tokenizer_limit) if 0 < n < 10**9), default=_DEFAULT_LIMIT)
 

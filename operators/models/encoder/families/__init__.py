@@ -27,7 +27,10 @@ def can_build(config: dict[str, Any], head: str) -> bool:
         return False
     if model_type in decoder.MODEL_TYPES:
         has_head = head == NO_HEAD or (head == JUDGE and model_type == "qwen3")
-        return has_head and config.get("is_causal") is not False
+        rope = config.get("rope_parameters") or config.get("rope_scaling")
+        rope_type = isinstance(rope, dict) and (rope.get("rope_type") or rope.get("type"))
+        is_fixed = rope_type not in ("dynamic", "longrope")  # These depend on a text's length.
+        return has_head and is_fixed and config.get("is_causal") is not False
     is_usual = config.get("position_embedding_type") in (None, "absolute", "rope", "sans_pos")
     return is_usual and not config.get("is_decoder") and head in bert.HEADS
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import processors
 
 from benchmarks.common import HELD_OUT
@@ -49,7 +49,7 @@ def save_tiny_encoder(folder, model_type, head="", **options):
     """Its padding token is <s>, which one of the texts holds."""
     sizes = {"vocab_size": 260, "hidden_size": 48, "intermediate_size": 56, "pad_token_id": 1}
     sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 258}
-    config = transformers.AutoConfig.for_model(model_type, **sizes, **options)
+    config = transformers.AutoConfig.for_model(model_type, **sizes | options)
     torch.manual_seed(0)
     model = getattr(transformers, f"AutoModel{head}").from_config(config).requires_grad_(False)
     for parameter in model.parameters():
@@ -75,6 +75,11 @@ def save_modules(folder, pooling, *later):
     (folder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode": pooling}))
 
 
+def save_default_prompt(folder, prompt):
+    config = {"prompts": {"query": prompt}, "default_prompt_name": "query"}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(config))
+
+
 @pytest.mark.parametrize("task", HEADS)
 @pytest.mark.parametrize(("model_type", "options"), FAMILIES)
 def test_each_family_and_head_equals_transformers(tmp_path, model_type, options, task):
@@ -88,6 +93,61 @@ def test_each_family_and_head_equals_transformers(tmp_path, model_type, options,
         expected = reference(*example)
         for name, array in output.items():
             np.testing.assert_allclose(array, expected[name][0], atol=5e-5)
+
+
+def test_the_names_of_the_first_bert_checkpoints_are_read(tmp_path):
+    model, path = save_tiny_encoder(tmp_path, "bert"), tmp_path / "model.safetensors"
+    expected = Reference(model)(TEXTS[0]).last_hidden_state[0, 0]
+    renamed = {
+        "bert." + name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): array
+        for name, array in load_file(path).items()
+    }
+    save_file({name: array.clone() for name, array in renamed.items()}, path)
+    with Pipeline.create("embeddings", model, pooling="cls", normalize=False) as pipeline:
+        np.testing.assert_allclose(pipeline(TEXTS[0]).embeddings[0], expected, atol=5e-5)
+
+
+@pytest.mark.parametrize(("padding_id", "limit"), [(1, 38), (0, 39)])
+def test_roberta_cuts_a_text_at_its_last_position(tmp_path, padding_id, limit):
+    options = {"max_position_embeddings": 40, "pad_token_id": padding_id}
+    with Pipeline.create("embeddings", save_tiny_encoder(tmp_path, "roberta", **options)) as embed:
+        assert embed(TEXTS[1]).prompt_tokens == [limit]
+
+
+def test_a_model_reads_and_cuts_as_its_sentence_transformers_files_say(tmp_path):
+    model = save_tiny_encoder(tmp_path, "roberta")
+    save_modules(tmp_path, "mean", ("Normalize", "2_Normalize"))
+    (tmp_path / "config_sentence_transformers.json").write_text('{"truncate_dim": 16}')
+    path = tmp_path / "sentence_roberta_config.json"
+    path.write_text('{"max_seq_length": 20, "do_lower_case": true}')
+    texts, reference = [" A cat.\n", " ", TEXTS[1]], Reference(model)
+    outputs = (reference(text.lower(), truncation=True, max_length=20) for text in texts)
+    means = torch.stack([output.last_hidden_state[0].mean(0) for output in outputs])
+    unit = torch.nn.functional.normalize
+    for normalize, expected in [(None, unit(means)), (False, means), (True, unit(means[:, :16]))]:
+        with Pipeline.create("embeddings", model, normalize=normalize) as pipeline:
+            np.testing.assert_allclose(pipeline(texts).embeddings, expected[:, :16], atol=2e-5)
+            with pytest.raises(InvalidRequestError, match="is 17, but this model gives 16"):
+                pipeline(texts, dimensions=17)
+    path.write_text('{"max_seq_length": 20, "tokenizer_args": {"model_max_length": 12}}')
+    with Pipeline.create("embeddings", model) as pipeline:
+        assert pipeline.sequence_length == 12
+    for config, message in [
+        ({"query_length": 8}, "sets query_length"),
+        ({"modality_config": {"text": {}, "message": {}}}, "chat template"),
+    ]:
+        path.write_text(json.dumps(config))
+        with pytest.raises(ModelLoadError, match=message):
+            Pipeline.create("embeddings", model)
+
+
+def test_a_cross_encoders_default_prompt_goes_before_the_query(tmp_path):
+    model = save_tiny_encoder(tmp_path, "bert", HEADS["text_classification"], num_labels=1)
+    save_default_prompt(tmp_path, "Query: ")
+    expected = Reference(model, HEADS["text_classification"])("Query: Who?", TEXTS[0]).logits[0]
+    with Pipeline.create("rerank", model) as rerank:
+        logits = rerank(query="Who?", documents=TEXTS[:1]).logits
+    np.testing.assert_allclose(logits, expected, atol=5e-5)
 
 
 def test_int8_keeps_a_real_models_vectors_with_the_same_bits_in_any_batch():
@@ -129,6 +189,8 @@ print(rerank(query="Who?", documents={TEXTS!r}).logits)
         {"is_decoder": True},
         {"hidden_act": "mish"},
         {"auto_map": {"AutoModel": "own.Model"}},
+        {"model_type": "llama", "rope_scaling": {"type": "dynamic"}},
+        {"model_type": "llama", "rope_parameters": {"rope_type": "longrope"}},
     ],
 )
 def test_a_variant_without_a_form_is_left_to_the_export(tmp_path, change):
@@ -222,9 +284,15 @@ def test_a_decoder_reranks_as_qwen3_reranker_does(tmp_path):
         assert special == plain
         with pytest.raises(InvalidRequestError, match=r"^instruction: .* 1024 tokens"):
             rerank(query="Who?", documents=["A"], instruction="long " * 200)
+    save_default_prompt(tmp_path, "Find pets")
+    with Pipeline.create("rerank", model) as rerank:
+        assert rerank(query="Who?", documents=TEXTS[:2]).logits == logits
     (tmp_path / "1_LogitScore").mkdir()
     (tmp_path / "1_LogitScore/config.json").write_text('{"true_token_id": 9}')
     with pytest.raises(ModelLoadError, match="scores other tokens"):
         Pipeline.create("rerank", model)
     with pytest.raises(ModelLoadError, match="use the task 'text_generation'"):
         Pipeline.create("text_classification", model)
+    save_modules(tmp_path, "lasttoken")
+    with pytest.raises(ModelLoadError, match="holds an embedder"):
+        Pipeline.create("rerank", model)

@@ -25,15 +25,16 @@ def deploy(server: Server, config: dict[str, Any]) -> None:
     run(server, "serve", "deploy", str(file), "--address", _dashboard(server))
 
 
-def wait_for_status(server: Server, wanted: str) -> None:
+def application(server: Server) -> dict[str, Any]:
+    """Its status and its deployments, as Serve's REST API gives them."""
     url = f"{_dashboard(server)}/api/serve/applications/"
     token = {"Authorization": f"Bearer {server.environment['RAY_AUTH_TOKEN']}"}
+    details = httpx.get(url, headers=token, timeout=60, trust_env=False)
+    return dict(details.raise_for_status().json()["applications"]["textgen"])
 
-    def status() -> str:
-        details = httpx.get(url, headers=token, timeout=60, trust_env=False).raise_for_status()
-        return str(details.json()["applications"]["textgen"]["status"])
 
-    wait_until(lambda: status() == wanted, 600, pause=1)
+def wait_for_status(server: Server, wanted: str) -> None:
+    wait_until(lambda: application(server)["status"] == wanted, 600, pause=0.5)
 
 
 def _dashboard(server: Server) -> str:

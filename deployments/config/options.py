@@ -5,6 +5,7 @@ from typing import Any
 from ray import serve
 
 from deployments.config.server import ServerConfig
+from deployments.ray_internals.labels import Label, labelled
 
 INGRESS = "ingress"
 HEAD_NODE = "node:__internal_head__"
@@ -12,11 +13,17 @@ HEAD_NODE = "node:__internal_head__"
 _LAST_WORDS_SECONDS = 10
 # Serve stops an endpoint that a deploy drops or renames at once, before the new version loads.
 _LOADING_SECONDS = 600
+_LONGEST_REQUEST_SECONDS = 7 * 24 * 3600  # Serve needs a finite limit.
 
 
-def deployment(replica_class: type, name: str, server: ServerConfig, on_head: bool = False) -> Any:
+def deployment(
+    replica_class: type, name: str, server: ServerConfig, label: Label, on_head: bool = False
+) -> Any:
     placement = {"resources": {HEAD_NODE: 0.001}} if on_head else {}
-    margin = _LAST_WORDS_SECONDS if name == INGRESS else _LOADING_SECONDS
+    stop_seconds = server.drain_timeout + _LOADING_SECONDS
+    if name == INGRESS:  # In a deploy, its requests to unchanged endpoints run to their end.
+        longest = min(server.request_timeout, _LONGEST_REQUEST_SECONDS)
+        stop_seconds = max(server.drain_timeout, longest) + _LAST_WORDS_SECONDS
     declare: Any = serve.deployment(
         name=name,
         # Serve's default of 5 would cap the batch size: an open stream counts as a request.
@@ -26,9 +33,8 @@ def deployment(replica_class: type, name: str, server: ServerConfig, on_head: bo
         logging_config={"enable_access_log": False},
         max_surge_percent=100,
         graceful_shutdown_wait_loop_s=0.2,
-        graceful_shutdown_timeout_s=server.drain_timeout + margin,
+        graceful_shutdown_timeout_s=stop_seconds,
         # Serve replaces a dead replica only once a health check has missed it.
         health_check_period_s=3,
     )
-    # A config file's deployments share a version anyway. `serve.run` would give each its own.
-    return declare(replica_class).options(version=server.build_id, _internal=True)
+    return labelled(declare(replica_class), label)

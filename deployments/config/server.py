@@ -1,6 +1,5 @@
 """The server's config: the `args` of a Serve application, in DeepSparse's format."""
 
-import uuid
 from collections import Counter
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
@@ -37,6 +36,14 @@ class EndpointConfig(Schema):
     route: str | None = Field(None, pattern=_ROUTE, description="Replaces the name in its routes.")
     batch_size: PositiveInt = Field(1, description="DeepSparse's. It has no effect on generation.")
     kwargs: dict[str, Any] | None = Field(None, description="The task's settings.")
+    aliases: list[Annotated[str, Field(min_length=1)]] = Field(
+        [], description="More names for it, as a request's `model`."
+    )
+    idle_timeout: PositiveFloat | None = Field(
+        None,
+        allow_inf_nan=False,
+        description="It loads at its first request, and unloads after so many idle seconds.",
+    )
     _prefix: str = PrivateAttr("/v2/models")
 
     @classmethod
@@ -90,12 +97,13 @@ class ServerConfig(Schema):
     )
     max_body_size: ByteSize = Field(ByteSize(32 * 2**20), gt=0, description="Request size limit.")
     max_reply_size: ByteSize = Field(ByteSize(2**30), gt=0, description="Generated reply limit.")
-    _build_id: str = PrivateAttr(default_factory=lambda: uuid.uuid4().hex)
+    model_memory: ByteSize | None = Field(
+        None, gt=0, description="For all loaded models of a node. With it, all load on demand."
+    )
 
-    @property
-    def build_id(self) -> str:
-        """New each time that a config is read."""
-        return self._build_id
+    def loads_on_demand(self, name: str | None) -> bool:
+        has_timeout = any(each.idle_timeout for each in self.endpoints if each.name == name)
+        return has_timeout or self.model_memory is not None
 
     @property
     def key_names(self) -> set[str]:
@@ -146,14 +154,15 @@ class ServerConfig(Schema):
         return self
 
     @model_validator(mode="after")
-    def _distinct_adapter_names(self) -> Self:
+    def _distinct_model_names(self) -> Self:
         """A request's `model` may be any of these names, so it must mean one thing."""
         taken = {name for e in self.endpoints for name in (e.name, e.model.removeprefix("hf:"))}
-        for name in (name for endpoint in self.endpoints for name in endpoint.adapters):
-            if name in taken:
-                raise ValueError(
-                    f"adapters: {name!r} already names an endpoint, a model or another adapter; "
-                    "choose another name"
-                )
-            taken.add(name)
+        for field, kind in (("adapters", "another adapter"), ("aliases", "an adapter or alias")):
+            for name in (name for endpoint in self.endpoints for name in getattr(endpoint, field)):
+                if name in taken:
+                    raise ValueError(
+                        f"{field}: {name!r} already names an endpoint, a model or {kind}; "
+                        "choose another name"
+                    )
+                taken.add(name)
         return self

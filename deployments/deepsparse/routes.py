@@ -14,6 +14,7 @@ from deployments.config.server import EndpointConfig
 from deployments.endpoints.base import Endpoint
 from deployments.endpoints.generation import ChatEndpoint, GenerationEndpoint
 from deployments.endpoints.large_bodies import note_size
+from deployments.http.loading import StreamFormat, while_loading
 from deployments.http.openapi import OpenApiSpec, json_schema, request_body
 from deployments.http.probes import add_probe
 from deployments.http.responses import ChunkStream, json_response, read_json
@@ -70,6 +71,10 @@ async def answer(endpoint: Endpoint, request: Request) -> Response:
     body = Unparsed(raw) if is_large_task and not _STREAMS.search(raw) else await read_json(request)
     if not (isinstance(body, dict) and body.get("streaming") is True):
         return json_response(await endpoint.infer(body))
+    return await while_loading(endpoint, _stream(endpoint, body), StreamFormat())
+
+
+async def _stream(endpoint: Endpoint, body: Any) -> Response:
     groups = endpoint.stream(body)
     await anext(groups)  # A bad request fails here, before the status goes out.
     return ChunkStream(groups)

@@ -14,6 +14,7 @@ from pydantic_core import to_jsonable_python
 from deployments.bodies.slow_work import LARGE_BYTES
 from deployments.config.server import ServerConfig
 from deployments.endpoints.large_bodies import is_large, note_size, off_loop_if_large, request_size
+from deployments.endpoints.on_demand import Gate
 from deployments.endpoints.other_queues import OtherQueues
 from deployments.monitoring.records import current_record
 from operators.generation.images.parts import without_images
@@ -41,6 +42,7 @@ class Admission:
 
     def __init__(self, config: ServerConfig, endpoint: str = "") -> None:
         self.is_closed = False
+        self.gate: Gate | None = None  # If its model loads on demand.
         self._config, self._endpoint = config, endpoint
         # Each with its tenant, its bytes and its time of arrival, oldest first.
         self._queued: dict[object, tuple[Tenant, int, float]] = {}
@@ -52,6 +54,22 @@ class Admission:
     @property
     def num_open(self) -> int:
         return len(self._open)
+
+    @property
+    def has_model(self) -> bool:
+        """Whether a request is sure not to wait for it."""
+        return self.gate is None or self.gate.is_open
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the time that `end_within` gave has passed."""
+        return asyncio.get_running_loop().time() > self._last_deadline
+
+    async def wait_for_model(self) -> None:
+        """It then stays loaded until the request ends, or turns to another endpoint."""
+        if self.gate:
+            async with self.until(asyncio.get_running_loop().time() + self._config.request_timeout):
+                await self.gate.enter()
 
     async def validate(self, check: Callable[[], T]) -> T:
         """A large body needs a place in the queue before it is checked, and while it is."""
@@ -71,7 +89,10 @@ class Admission:
             self.end(ticket)
 
     async def enter(self, request: object, tenant: Tenant) -> float:
-        """Takes a place in the queue, and returns the request's deadline. Always call `end`."""
+        """Takes a place in the queue, waits for the model, and returns the request's deadline.
+
+        Always call `end`.
+        """
         current_record().endpoint = self._endpoint
         if self.is_closed:
             raise UnavailableError("the server is stopping; try another, or again later")
@@ -84,7 +105,9 @@ class Admission:
         others = [] if fills_it_alone else await self._others.queued(len(self._queued))
         if not has_place(tenant, size, [*own, *others], limit):
             raise self._refusal(tenant)
-        return asyncio.get_running_loop().time() + self._config.request_timeout
+        deadline = asyncio.get_running_loop().time() + self._config.request_timeout
+        await self.wait_for_model()
+        return deadline
 
     def leave(self, request: object) -> None:
         """Frees the request's place in the queue, once it is running."""

@@ -1,12 +1,14 @@
 """What the ingress needs from an endpoint of any task."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pydantic import BaseModel
+from ray.serve.handle import DeploymentHandle
 
 from deployments.config.server import EndpointConfig
 from deployments.endpoints.admission import Admission
+from deployments.ray_internals.labels import Label
 
 # Chunks come in the groups in which they arrived, so that a group can be sent as one write.
 ChunkGroups = AsyncGenerator[Sequence[Any], None]
@@ -37,6 +39,18 @@ class Endpoint(Protocol):
     async def metadata(self) -> dict[str, Any]: ...
 
 
-# An endpoint's config, the class that serves it in the ingress, and that class's arguments.
-# It is plain data so that Serve finds the bound deployments in it and makes handles of them.
-EndpointPlan = tuple[EndpointConfig, Callable[..., Endpoint], dict[str, Any]]
+class EndpointPlan(NamedTuple):
+    """It is plain data so that Serve finds the bound deployments in it and makes their handles."""
+
+    config: EndpointConfig
+    label: Label
+    weights_bytes: int
+    make: Callable[..., Endpoint]  # The class that serves it in the ingress.
+    parts: dict[str, Any]  # That class's arguments.
+
+    @property
+    def deployments(self) -> tuple[str, ...]:
+        """In the ingress. Serve renames them if an application has two servers as children."""
+        groups = (part if isinstance(part, list) else [part] for part in self.parts.values())
+        handles = (each for group in groups for each in group if isinstance(each, DeploymentHandle))
+        return tuple(handle.deployment_name for handle in handles)

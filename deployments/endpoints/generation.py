@@ -1,13 +1,14 @@
 """A text generation endpoint: its deployments, and its part of the ingress."""
 
 import copy
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 from deployments.config.options import deployment
 from deployments.config.server import EndpointConfig, ServerConfig
+from deployments.config.versions import version_of
 from deployments.endpoints.admission import Admission, check_body
 from deployments.endpoints.base import EndpointPlan
 from deployments.endpoints.large_bodies import off_loop_if_large
@@ -17,6 +18,7 @@ from deployments.endpoints.tokenizer_client import TokenizerClient
 from deployments.monitoring.metrics import IngressMetrics
 from deployments.monitoring.records import current_record
 from deployments.ray_internals.grpc_calls import direct
+from deployments.ray_internals.labels import Label
 from deployments.replicas.engine import EngineReplica
 from deployments.replicas.router import Router
 from deployments.replicas.tokenizer import TokenizerReplica
@@ -33,6 +35,7 @@ from operators.generation.settings import GenerationSettings
 from operators.generation.text.chat_template import Conversation
 from operators.generation.text.tokenizer import Encodable, describe_tokenizer, vocabulary_digest
 from operators.graph.remote import TENANT, owned
+from operators.interface.errors import UnavailableError
 from operators.interface.validation import parse
 from operators.models.copies import errors_naming_originals
 from operators.models.info import OWN_ADAPTER, PreparedModel
@@ -40,8 +43,9 @@ from operators.models.pins import Pins, pinning
 from operators.stores.address import StoreAddress
 from operators.tasks.registry import find_task
 from scheduler.messages import History
+from scheduler.router.scheduler import Scheduler
 from scheduler.router.session_store import SessionSummary
-from scheduler.router.stats import hide_other_owners
+from scheduler.router.stats import Stats, hide_other_owners
 
 MAX_SCORE_VALUES = 2**24  # About 170 MB as JSON.
 
@@ -62,11 +66,13 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
     model = replace(model, entries=pins.entries)
     is_chat = find_task(config.task).name == "chat"
     store = _store_address(str(config.name), vocabulary_digest(model) if is_chat else "", settings)
+    is_on_demand = server.loads_on_demand(config.name)
+    label = Label(version_of([pinned, settings, is_chat, is_on_demand], pins), is_on_demand)
 
     def bind(replica_class: type, stage: str, *args: Any) -> Any:
         # A router's replacement must find a SQLite store's file, so it stays on the head node.
         name = f"{config.name}-{stage}"
-        return deployment(replica_class, name, server, on_head=stage == "router").bind(*args)
+        return deployment(replica_class, name, server, label, on_head=stage == "router").bind(*args)
 
     limits = settings.limits_for(model), settings.session_limits
     router = bind(Router, "router", config.name, *limits, store)
@@ -79,7 +85,8 @@ def plan_generation(config: EndpointConfig, server: ServerConfig) -> EndpointPla
     handles = {"tokenizer": tokenizer, "router": router, "engines": engines, "vision": vision}
     endpoint = ChatEndpoint if is_chat else GenerationEndpoint
     facts = {"model": model, "settings": settings, "tokenizer_info": describe_tokenizer(model)}
-    return config, endpoint, {"name": config.name, "server": server, **facts, **handles}
+    parts = {"name": config.name, "server": server, **facts, **handles}
+    return EndpointPlan(config, label, pins.bytes_on_disk(model.graph_path), endpoint, parts)
 
 
 def _store_address(name: str, vocabulary: str, settings: GenerationSettings) -> StoreAddress:
@@ -112,9 +119,10 @@ class GenerationEndpoint:
         self._tokenizer = TokenizerClient(self._tokenizer_replicas)
         self._callees = [self._tokenizer_replicas]  # The stages that the router does not know.
         self._callees += [] if vision is None else [OwnReplicas(vision)]
-        self._client = RouterClient(OwnRouter(router))
+        self._is_on_demand = server.loads_on_demand(name)
+        self._client = RouterClient(OwnRouter(router, may_be_unloaded=self._is_on_demand))
         self.admission = Admission(server, name)
-        self.responses = StoredResponses(name, self._client, settings.session_memory)
+        self.responses = StoredResponses(name, self._ask_router, settings.session_memory)
         self._metrics = IngressMetrics(name, server.key_names)
         self._spellings: list[bytes] = []
         self.tokenizer_info = tokenizer_info
@@ -167,16 +175,16 @@ class GenerationEndpoint:
 
     async def spellings(self) -> list[bytes]:
         """The bytes of every token, by id."""
-        self._spellings = self._spellings or await self._tokenizer.ask("spellings")
+        if not self._spellings:
+            await self.admission.wait_for_model()
+            self._spellings = await self._tokenizer.ask("spellings")
         return self._spellings
 
     async def ready(self) -> bool:
-        is_open = not self.admission.is_closed
-        answering = [replicas.is_answering() for replicas in self._callees]
-        return is_open and all(answering) and self._client.can_serve
+        return not self.admission.is_closed and (self._is_on_demand or self._can_serve())
 
     async def stats(self) -> dict[str, Any]:
-        stats: dict[str, Any] = await self._client.ask("stats")
+        stats = await self._router_stats()
         hide_other_owners(stats, TENANT.get().owner)
         for replicas in reversed(self._callees):
             stats["replicas"][:0] = await replicas.ask_all("stats")
@@ -184,7 +192,7 @@ class GenerationEndpoint:
 
     async def metadata(self) -> dict[str, Any]:
         limits = self._validator.limits
-        engines = (await self._client.ask("stats"))["replicas"] if self._client.is_connected else []
+        engines = (await self._router_stats())["replicas"] if self._client.is_connected else []
         return {
             "model_path": str(self._model.graph_path),
             "form": self._model.graph.form,
@@ -195,6 +203,23 @@ class GenerationEndpoint:
             "sequence_length": limits.window,
             "continuous_batch_sizes": limits.batch_sizes,
         }
+
+    def _can_serve(self) -> bool:
+        answering = [replicas.is_answering() for replicas in self._callees]
+        return all(answering) and self._client.can_serve
+
+    async def _router_stats(self) -> dict[str, Any]:
+        """Asking for them neither loads the model nor keeps it loaded."""
+        if not self._is_on_demand:
+            return dict(await self._client.ask("stats"))
+        if self._client.is_connected:
+            with suppress(UnavailableError):
+                return {**await self._client.ask("stats"), "loaded": self._client.can_serve}
+        return Stats(Scheduler(self._validator.limits)).report() | {"loaded": False}
+
+    async def _ask_router(self, method: str, *args: object) -> Any:
+        await self.admission.wait_for_model()
+        return await self._client.ask(method, *args)
 
     async def _outputs(self, body: Any, *, streaming: bool) -> deepsparse.Outputs:
         size = check_body(body)
@@ -216,13 +241,13 @@ class ChatEndpoint(GenerationEndpoint):
 
     async def list_sessions(self) -> list[SessionSummary]:
         prefix = owned(TENANT.get().owner, "")
-        summaries = await self._client.ask("list_sessions", TENANT.get().owner or None)
+        summaries = await self._ask_router("list_sessions", TENANT.get().owner or None)
         return [replace(summary, id=summary.id.removeprefix(prefix)) for summary in summaries]
 
     async def get_session(self, session_id: str) -> History | None:
         session = owned(TENANT.get().owner, session_id)
-        history: History | None = await self._client.ask("get_session", session)
+        history: History | None = await self._ask_router("get_session", session)
         return history
 
     async def delete_session(self, session_id: str) -> bool:
-        return bool(await self._client.ask("delete_session", owned(TENANT.get().owner, session_id)))
+        return bool(await self._ask_router("delete_session", owned(TENANT.get().owner, session_id)))

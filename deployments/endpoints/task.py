@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -13,10 +14,12 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from deployments.bodies.json_bodies import Unparsed
 from deployments.config.options import deployment
 from deployments.config.server import EndpointConfig, ServerConfig
+from deployments.config.versions import version_of
 from deployments.endpoints.admission import Admission
 from deployments.endpoints.base import ChunkGroups, EndpointPlan
 from deployments.monitoring.metrics import prompt_tokens
 from deployments.monitoring.records import current_record
+from deployments.ray_internals.labels import Label
 from deployments.replicas.task import TaskReplica
 from deployments.transport.own_version import OwnReplicas
 from operators.graph.remote import TENANT
@@ -26,7 +29,7 @@ from operators.models.copies import errors_naming_originals
 from operators.models.pins import Pins, pinning
 from operators.tasks.pipeline import Pipeline
 from operators.tasks.pipelines.base import TaskPipeline
-from operators.tasks.registry import find_task, registered_tasks
+from operators.tasks.registry import BUILT_IN, find_task, registered_tasks
 
 _FLEX = re.compile(rb'"service_tier"\s*:\s*"flex"')
 
@@ -37,19 +40,22 @@ def plan_task(config: EndpointConfig, server: ServerConfig) -> EndpointPlan:
     with pinning(Pins()) as pins, errors_naming_originals():
         pipeline = Pipeline.create(config.task, **arguments)
     with contextlib.closing(pipeline):
-        parts = {
+        metadata = pipeline.metadata()
+        parts: dict[str, Any] = {
             "input_schema": pipeline.input_schema,
             "output_schema": pipeline.output_schema,
-            "metadata": pipeline.metadata(),
+            "metadata": metadata,
         }
-    declared = deployment(TaskReplica, f"{config.name}-pipeline", server)
+    task, is_on_demand = find_task(config.task), server.loads_on_demand(config.name)
+    # A user's task may run any other that is registered.
+    classes = [] if task in BUILT_IN else [each.load() for each in registered_tasks()]
+    label = Label(version_of([task.name, arguments, is_on_demand], pins, classes), is_on_demand)
+    declared = deployment(TaskReplica, f"{config.name}-pipeline", server, label)
     # Users' classes travel with the deployment: nothing else would register them in a replica.
     replicas = declared.bind(config.name, config.task, arguments, registered_tasks(), pins)
-    return (
-        config,
-        TaskEndpoint,
-        {"name": config.name, "replicas": replicas, "server": server, "pins": pins, **parts},
-    )
+    parts |= {"name": config.name, "replicas": replicas, "server": server, "pins": pins}
+    weights = pins.bytes_on_disk(Path(str(metadata.get("model_path"))))
+    return EndpointPlan(config, label, weights, TaskEndpoint, parts)
 
 
 def _runs_a_model(config: EndpointConfig) -> bool:
@@ -81,6 +87,7 @@ class TaskEndpoint:
         self.input_schema, self.output_schema = input_schema, output_schema
         self._replicas, self._metadata = OwnReplicas(replicas), metadata
         self.admission = Admission(server, name)
+        self._is_on_demand = server.loads_on_demand(name)
         self._prompt_tokens = prompt_tokens(name, server.key_names)
 
     async def infer(self, body: Any) -> Any:
@@ -104,7 +111,9 @@ class TaskEndpoint:
                 yield _unless_refused(group)
 
     async def ready(self) -> bool:
-        return not self.admission.is_closed and self._replicas.is_answering()
+        return not self.admission.is_closed and (
+            self._is_on_demand or self._replicas.is_answering()
+        )
 
     async def stats(self) -> dict[str, Any]:
         replicas = await self._replicas.ask_all("stats")
@@ -115,7 +124,7 @@ class TaskEndpoint:
             "requests": sum(replica["requests"] for replica in replicas),
             "batches_by_size": dict(sorted(batches.items())),
             "replicas": replicas,
-        }
+        } | ({"loaded": bool(replicas)} if self._is_on_demand else {})
 
     async def metadata(self) -> dict[str, Any]:
         return self._metadata

@@ -8,6 +8,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from deployments.endpoints.on_demand import holding_models
 from deployments.http.errors import note_failure
 from deployments.monitoring.publisher import Publisher
 from deployments.monitoring.records import CLIENT_LEFT, RequestRecord, begin_record
@@ -22,7 +23,8 @@ def recording(
     """A `routine` request, such as a probe, is published only if it fails."""
     record = begin_record(method, path)
     try:
-        yield record
+        with holding_models():
+            yield record
     except BaseException as error:
         if record.status < 400 and isinstance(error, Exception):
             note_failure(record, error)

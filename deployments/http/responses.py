@@ -86,7 +86,7 @@ class ChunkStream(StreamingResponse):
         named: bool = False,
         keep_alive: Callable[[], Sequence[Any]] = tuple,
     ) -> None:
-        self._groups, self._keep_alive = groups, keep_alive
+        self.groups, self.keep_alive = groups, keep_alive
         self._prefix, self._closing, self._named = prefix, closing, named
         super().__init__(
             self._writes(), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
@@ -94,7 +94,7 @@ class ChunkStream(StreamingResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # However the response ends, the request must end with it, not at a later collection.
-        async with aclosing(self._groups):
+        async with aclosing(self.groups):
             await super().__call__(scope, receive, send)
 
     async def stream_response(self, send: Send) -> None:
@@ -111,7 +111,7 @@ class ChunkStream(StreamingResponse):
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
                 is_silent = time.monotonic() - last_sent >= KEEP_ALIVE_SECONDS
                 if is_silent and not sending.locked():
-                    body = self._framed(self._keep_alive()) or b"\n\n"
+                    body = self._framed(self.keep_alive()) or b"\n\n"
                     with suppress(OSError):  # The client has left, which ends the stream anyway.
                         await send_in_order(
                             {"type": "http.response.body", "body": body, "more_body": True}
@@ -125,7 +125,7 @@ class ChunkStream(StreamingResponse):
 
     async def _writes(self) -> AsyncIterator[bytes]:
         try:
-            async for group in self._groups:
+            async for group in self.groups:
                 yield self._framed(group)
         except Exception as error:  # The status has gone out, so the last chunk carries the error.
             yield self._prefix + _encode_chunk(report(error)[1])

@@ -26,6 +26,7 @@ class ModelCatalog:
                     self._parent_of[name] = str(endpoint.name)
         self.embedders = {n: e for n, e in endpoints.items() if e.input_schema is EmbeddingInput}
         self.rerankers = {n: e for n, e in endpoints.items() if e.input_schema is RerankInput}
+        self._meant_by = {alias: str(e.name) for e in config.endpoints for alias in e.aliases}
         self._created = int(time.time())
 
     def names_by_ability(self) -> dict[Ability, list[str]]:
@@ -45,20 +46,22 @@ class ModelCatalog:
         for name, endpoint in (self.embedders | self.rerankers).items():
             windows[name] = (await endpoint.metadata()).get("sequence_length")
         card = {"object": "model", "created": self._created, "owned_by": "tokenloom"}
+        aliases = [(alias, name) for alias, name in self._meant_by.items() if name in windows]
         return [
             {
-                "id": name,
+                "id": id,
                 **card,
                 "root": self._model_of[name],
                 "parent": self._parent_of.get(name),
-                "max_model_len": window,
+                "max_model_len": windows[name],
             }
-            for name, window in windows.items()
+            for id, name in (*zip(windows, windows, strict=True), *aliases)
         ]
 
     async def card(self, model: str) -> dict[str, Any]:
         cards = {card["id"]: card for card in await self.cards()}
-        return cards[self.find(model, cards)]
+        named = {id: card for id, card in cards.items() if id not in self._meant_by}
+        return cards.get(model) or cards[self.find(model, named)]
 
     def generator(self, model: str | None) -> tuple[str, GenerationEndpoint]:
         """Also gives the name that a reply states."""
@@ -71,7 +74,7 @@ class ModelCatalog:
             named = list(suitable)
         else:
             plain = model.removeprefix("hf:")
-            named = [name for name in self._model_of if name == model]
+            named = [name for name in self._model_of if name == self._meant_by.get(model, model)]
             named += [name for name, own in self._model_of.items() if plain in _names(own)]
         for name in named:
             if name in suitable:

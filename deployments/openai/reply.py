@@ -7,12 +7,15 @@ from typing import Any, Protocol
 
 from starlette.responses import Response
 
+from deployments.http.loading import StreamFormat
 from deployments.http.responses import ChunkStream, json_response
+from deployments.monitoring.records import current_record
 from deployments.openai.schemas import ChatBody, GenerationBody
 from operators.generation.request.events import Completion, EventStream, Reply, Started
 from operators.interface.errors import FieldError
 
 Json = dict[str, Any]
+_PREFIX, _CLOSING = b"data: ", b"data: [DONE]\n\n"
 
 
 class ChoiceWriter(Protocol):
@@ -33,9 +36,20 @@ async def respond(
     except FieldError as error:
         raise error.renamed(body.own_name(error.field)) from None
     if body.stream:
-        return ChunkStream(groups, b"data: ", b"data: [DONE]\n\n", keep_alive=objects.keep_alive)
+        return ChunkStream(groups, _PREFIX, _CLOSING, keep_alive=objects.keep_alive)
     [[whole]] = [group async for group in groups]
     return json_response(whole)
+
+
+def stream_format(body: GenerationBody, model: str) -> StreamFormat | None:
+    def keep_alive() -> list[Json]:
+        if not (id := body.request_id or current_record().generation_id):
+            return []
+        nothing: Json = {"delta": {}} if isinstance(body, ChatBody) else {"text": ""}
+        choice = {"index": 0, **nothing, "logprobs": None, "finish_reason": None}
+        return [_envelope(body, id, model) | {"choices": [choice]}]
+
+    return StreamFormat(_PREFIX, _CLOSING, keep_alive=keep_alive) if body.stream else None
 
 
 class _ReplyObjects:
@@ -70,8 +84,7 @@ class _ReplyObjects:
         body, started = self._body, reply.started
         self._reply = reply
         self._unfinished.update(range(len(started.prompts) * started.copies))
-        self._envelope = _envelope(body, body.request_id or started.id)
-        self._envelope |= {"created": int(time.time()), "model": self._model, **body.tier_used()}
+        self._envelope = _envelope(body, body.request_id or started.id, self._model)
         has_prompt = body.return_token_ids and isinstance(body, ChatBody)
         # Only the first chunk has these fields.
         self._once = {"prompt_token_ids": started.prompts[0]} if has_prompt else {}
@@ -96,11 +109,12 @@ def _usage(reply: Reply) -> Json:
     }
 
 
-def _envelope(body: GenerationBody, request_id: str) -> Json:
+def _envelope(body: GenerationBody, request_id: str, model: str) -> Json:
+    shared = {"created": int(time.time()), "model": model, **body.tier_used()}
     if not isinstance(body, ChatBody):
-        return {"id": f"cmpl-{request_id}", "object": "text_completion"}
+        return {"id": f"cmpl-{request_id}", "object": "text_completion", **shared}
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    return {"id": f"chatcmpl-{request_id}", "object": kind}
+    return {"id": f"chatcmpl-{request_id}", "object": kind, **shared}
 
 
 def finish_reason(completion: Completion) -> str | None:

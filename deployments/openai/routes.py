@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from deployments.endpoints.generation import GenerationEndpoint
 from deployments.endpoints.large_bodies import off_loop_if_large
 from deployments.http.bodies import read_body
+from deployments.http.loading import while_loading
 from deployments.http.media import read_chat
 from deployments.http.openapi import OpenApiSpec
 from deployments.http.responses import json_response, read_json
@@ -15,7 +16,7 @@ from deployments.openai.catalog import ModelCatalog
 from deployments.openai.chat import complete_chat
 from deployments.openai.completions import complete
 from deployments.openai.embeddings import EmbeddingBody, embed
-from deployments.openai.reply import token_text
+from deployments.openai.reply import stream_format, token_text
 from deployments.openai.rerank import RerankBody, rerank
 from deployments.openai.responses.records import Records
 from deployments.openai.responses.routes import responses_routes
@@ -39,12 +40,16 @@ def openai_routes(
     )
     async def completions(request: Request) -> Response:
         body = await read_body(request, schemas.CompletionBody, generator)
-        return await complete(body, *generator(body.model))
+        model, endpoint = generator(body.model)
+        reply = complete(body, model, endpoint)
+        return await while_loading(endpoint, reply, stream_format(body, model))
 
     @routes.post("/v1/chat/completions", openapi_extra=spec.json_body(schemas.ChatBody, "chat"))
     async def chat_completions(request: Request) -> Response:
         body = await read_chat(request, schemas.ChatBody, generator)
-        return await complete_chat(body, *generator(body.model))
+        model, endpoint = generator(body.model)
+        reply = complete_chat(body, model, endpoint)
+        return await while_loading(endpoint, reply, stream_format(body, model))
 
     records = Records(catalog.generators.values())
     routes.include_router(responses_routes(generator, records, spec))

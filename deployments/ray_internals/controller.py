@@ -11,6 +11,8 @@ from ray.serve._private.common import DeploymentStatus
 from ray.serve._private.constants import CONTROL_LOOP_INTERVAL_S
 from ray.serve._private.deployment_state import DeploymentStateManager
 
+from deployments.ray_internals import scaling
+
 NODE_REFRESH_SECONDS = 2.0
 BUSY_INTERVAL_SECONDS = 0.1  # Serve's default.
 
@@ -19,6 +21,7 @@ def set_up() -> None:
     _keep_out_of_logs()
     _hurry_while_deployments_change()
     _list_nodes_less_often()
+    scaling.hook()
 
 
 def _hurry_while_deployments_change() -> None:

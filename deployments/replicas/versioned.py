@@ -15,9 +15,12 @@ import ray
 from ray import serve
 
 from deployments.config.options import HEAD_NODE
+from deployments.ray_internals.labels import own_label, read_label
 from deployments.ray_internals.replicas import serve_details
+from deployments.ray_internals.served_models import MEMORY_STAT
 from deployments.transport.own_version import Missed
 from deployments.transport.roster import REFRESH_SECONDS, roster
+from operators.machine.memory import own_memory
 
 logger = logging.getLogger("tokenloom")
 
@@ -39,6 +42,12 @@ class VersionedReplica:
             await roster.mark("leaving")
             await self._wait_while_needed()
             await roster.withdraw()
+
+    async def record_routing_stats(self) -> dict[str, int]:
+        """Serve's controller asks for these every few seconds, and `model_memory` goes by them."""
+        return (
+            {MEMORY_STAT: await asyncio.to_thread(own_memory)} if own_label().is_on_demand else {}
+        )
 
     async def ping(self) -> None:
         pass
@@ -66,14 +75,16 @@ class VersionedReplica:
 
     async def _wait_while_needed(self) -> None:
         deployment, began = roster.me.deployment, time.monotonic()
-        # A rollback brings other ingresses of this version, which have replicas of their own.
+        # A rollback brings other ingresses for this version, which have replicas of their own.
         users = {ingress.name for ingress in roster.own_ingresses()}
         while users & {ingress.name for ingress in roster.own_ingresses()}:
-            wanted = (await _deployments()).get(deployment)
-            if wanted and not wanted["target_num_replicas"]:
-                return
+            wanted = (await _deployments()).get(deployment, {})
+            config = wanted.get("deployment_config", {})
+            label = read_label(config.get("user_config"))
+            if label and label.version == roster.me.version and not wanted["target_num_replicas"]:
+                return  # It was scaled to zero, because no request needs it.
             # Serve itself goes by the old config, and this replica may hold its successor's room.
-            limit = wanted and wanted["deployment_config"].get("graceful_shutdown_timeout_s")
+            limit = config.get("graceful_shutdown_timeout_s")
             if limit is not None and time.monotonic() - began > limit:
                 return
             is_replaced = not wanted or roster.other_versions(deployment, "serving")

@@ -1,6 +1,7 @@
 """Builds the Serve application from a server config."""
 
 import logging
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ from deployments.endpoints.base import EndpointPlan
 from deployments.endpoints.generation import plan_generation
 from deployments.endpoints.task import plan_task
 from deployments.monitoring.logs import show_logs
+from deployments.ray_internals.labels import Label
+from deployments.ray_internals.scaling import hook_running_controller
 from deployments.server.ingress import Ingress
 from operators.interface.errors import FieldError, InvalidRequestError
 from operators.interface.validation import parse, without_ignored
@@ -38,9 +41,11 @@ def build_app(args: Mapping[str, Any], *, has_routes: bool = True) -> serve.Appl
         plans = [_plan(endpoint, config) for endpoint in config.endpoints]
     if all(find_task(endpoint.task).generates for endpoint in config.endpoints):
         without_ignored({"num_workers": config.num_workers}, ["num_workers"])
+    hook_running_controller()
     # It holds the state of open requests, so it must not go down with a worker node.
     replica_class = serve.ingress()(Ingress) if has_routes else Ingress
-    ingress = deployment(replica_class, INGRESS, config, on_head=True)
+    label = Label(uuid.uuid4().hex)  # It has the whole config, so each deploy replaces it.
+    ingress = deployment(replica_class, INGRESS, config, label, on_head=True)
     application: serve.Application = ingress.bind(config, plans)
     return application
 
@@ -78,6 +83,13 @@ def _plan(endpoint: EndpointConfig, config: ServerConfig) -> EndpointPlan:
         task = find_task(endpoint.task)
         if task in BUILT_IN and not endpoint.model:
             raise FieldError("model", "is required; give a folder or 'hf:org/name'")
-        return (plan_generation if task.generates else plan_task)(endpoint, config)
+        plan = (plan_generation if task.generates else plan_task)(endpoint, config)
+        if config.model_memory and plan.weights_bytes > config.model_memory:
+            raise FieldError(
+                "model_memory",
+                f"is {config.model_memory:d} bytes, but the model's files take "
+                f"{plan.weights_bytes}; raise it, or choose a smaller model or precision",
+            )
+        return plan
     except (ValueError, StoreError) as error:  # Such as a bad option, model or graph.
         raise StartError(f"tokenloom cannot start endpoint {endpoint.name!r}: {error}") from None

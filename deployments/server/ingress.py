@@ -1,6 +1,7 @@
 """The ingress deployment: it serves all endpoints, over HTTP and through handles."""
 
 import asyncio
+import math
 import sys
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -10,17 +11,19 @@ from typing import Any
 from fastapi import FastAPI
 from prometheus_client import Metric
 from ray import serve
-from ray.serve.handle import DeploymentHandle
 
 from deployments.bodies.json_bodies import without_lone_surrogates
 from deployments.config.server import ServerConfig
+from deployments.endpoints.admission import Admission
 from deployments.endpoints.base import Endpoint, EndpointPlan
 from deployments.endpoints.generation import ChatEndpoint
+from deployments.endpoints.on_demand import Gates, holding_models
 from deployments.http.recording import recording_call
 from deployments.monitoring.logs import show_logs
 from deployments.monitoring.metrics import collect_metrics
 from deployments.monitoring.publisher import Publisher
 from deployments.ray_internals.replicas import is_being_stopped
+from deployments.ray_internals.served_models import OnDemandEndpoint
 from deployments.replicas.versioned import (
     VersionedReplica,
     is_first_of_a_new_version,
@@ -36,6 +39,8 @@ from operators.interface.errors import FieldError, InvalidRequestError, unknown_
 from scheduler.router.queue_limit import Queued
 from scheduler.shares import NO_KEY
 
+_REPLICA_BYTES = 100 * 10**6  # What a process is expected to take beside the weights.
+
 
 class Ingress(VersionedReplica):
     async def __init__(self, config: ServerConfig, plans: list[EndpointPlan]) -> None:  # type: ignore[misc]
@@ -43,10 +48,17 @@ class Ingress(VersionedReplica):
         # While a thread validates, the loop waits this long for Python's lock after each I/O.
         sys.setswitchinterval(0.0005)
         self._config, self._publisher = config, Publisher(config)
-        self._endpoints = {str(config.name): make(**parts) for config, make, parts in plans}
-        self._deployments = [name for *_, parts in plans for name in _bound_deployments(parts)]
+        self._plans = {str(plan.config.name): plan for plan in plans}
+        self._endpoints = {name: plan.make(**plan.parts) for name, plan in self._plans.items()}
+        needs = {name: plan.label.version for plan in plans for name in plan.deployments}
+        roster.me = roster.me._replace(needs=needs)
         self._admissions = [endpoint.admission for endpoint in self._endpoints.values()]
         self._tasks = [background(roster.keep_fresh()), background(self._drain_when_stopped())]
+        if on_demand := [_on_demand(plan) for plan in plans if plan.label.is_on_demand]:
+            gates = Gates(on_demand, config.model_memory or math.inf)
+            for name, gate in gates.by_name.items():
+                self._endpoints[name].admission.gate = gate
+            self._tasks.append(background(gates.keep_reporting()))
         if serve.get_replica_context().world_size == 1:
             warn_if_unpinned("all open requests")
 
@@ -67,11 +79,14 @@ class Ingress(VersionedReplica):
                         yield chunk
 
     async def list_sessions(self, endpoint: str | None = None) -> list[dict[str, Any]]:
-        return [asdict(summary) for summary in await self._chat(endpoint).list_sessions()]
+        with holding_models():
+            return [asdict(summary) for summary in await self._chat(endpoint).list_sessions()]
 
     async def delete_session(self, session_id: str, endpoint: str | None = None) -> bool:
         """Returns whether there was such a session."""
-        return await self._chat(endpoint).delete_session(without_lone_surrogates(str(session_id)))
+        with holding_models():
+            session = without_lone_surrogates(str(session_id))
+            return await self._chat(endpoint).delete_session(session)
 
     async def close(self, at_once: bool) -> int:
         """Refuses new requests, before the server stops. Returns how many are still open."""
@@ -90,7 +105,7 @@ class Ingress(VersionedReplica):
         await roster.mark("waiting")
         own = roster.me.deployment
         if is_first_of_a_new_version():
-            await wait_until_loaded([own, *self._deployments], self._can_serve)
+            await wait_until_loaded([own, *roster.me.needs], self._can_serve)
         elif roster.own_version(own, "serving"):  # They take the requests meanwhile.
             await wait_until_loaded([], self._can_serve)
         await roster.mark("serving")
@@ -109,9 +124,23 @@ class Ingress(VersionedReplica):
         """It still takes requests, since a proxy may send one before it hears of the stop."""
         while not is_being_stopped():  # noqa: ASYNC110
             await asyncio.sleep(REFRESH_SECONDS)
-        for admission in self._admissions:
-            admission.end_within(self._config.drain_timeout)
         await roster.mark("leaving")
+        while True:
+            for name, plan in self._plans.items():
+                await self._drain_unless_kept(self._endpoints[name].admission, plan)
+            await asyncio.sleep(REFRESH_SECONDS)
+
+    async def _drain_unless_kept(self, admission: Admission, plan: EndpointPlan) -> None:
+        """A deploy sets no deadline for the requests to an endpoint that it leaves as it is."""
+        first, version = plan.deployments[0], plan.label.version
+        successors = roster.other_versions(roster.me.deployment, "serving")
+        if not any(successor.needs.get(first) == version for successor in successors):
+            admission.end_within(self._config.drain_timeout)
+        if admission.is_over and not admission.num_open and first in roster.me.needs:
+            # Its old replicas need not wait for the requests to other endpoints.
+            needs = {k: v for k, v in roster.me.needs.items() if k not in plan.deployments}
+            roster.me = roster.me._replace(needs=needs)
+            await roster.mark("leaving")
 
     def _chat(self, name: str | None) -> ChatEndpoint:
         endpoint = self._endpoint(name)
@@ -132,7 +161,9 @@ class Ingress(VersionedReplica):
         return self._endpoints[name]
 
 
-def _bound_deployments(parts: dict[str, Any]) -> list[str]:
-    """Serve renames them if an application has two servers as children."""
-    values = [v for part in parts.values() for v in (part if isinstance(part, list) else [part])]
-    return [value.deployment_name for value in values if isinstance(value, DeploymentHandle)]
+def _on_demand(plan: EndpointPlan) -> OnDemandEndpoint:
+    expected_bytes = plan.weights_bytes + _REPLICA_BYTES * len(plan.deployments)
+    name, idle_timeout = str(plan.config.name), plan.config.idle_timeout or math.inf
+    return OnDemandEndpoint(
+        name, plan.label.version, plan.deployments, expected_bytes, idle_timeout
+    )

@@ -14,7 +14,7 @@ from ray.exceptions import RayActorError
 
 from deployments.ray_internals.replicas import call_replica, stream_from_replica
 from deployments.transport.roster import REFRESH_SECONDS, roster
-from deployments.transport.router_connection import background
+from deployments.transport.router_connection import UnloadedError, background
 from operators.interface.errors import UnavailableError
 
 PROBE_SECONDS = 5
@@ -44,6 +44,10 @@ class _Handle:
 class OwnRouter(_Handle):
     """Of two routers, it chooses the newer, since the one that is being replaced may hang."""
 
+    def __init__(self, handle: Any, *, may_be_unloaded: bool = False) -> None:
+        super().__init__(handle)
+        self._may_be_unloaded = may_be_unloaded
+
     async def wait_for_turns_elsewhere(self, sessions: tuple[str, ...]) -> None:
         """The routers of two versions share their sessions, and each orders only its own turns."""
         for router in roster.other_versions(self._deployment):
@@ -52,6 +56,8 @@ class OwnRouter(_Handle):
 
     async def _call(self, method: str, *args: object) -> Any:
         if method == "address":
+            if self._may_be_unloaded and not roster.own_version(self._deployment):
+                raise UnloadedError
             await roster.refresh()
         if not (routers := roster.own_version(self._deployment)):
             raise UnavailableError("the router is not running; try again shortly")
@@ -70,7 +76,9 @@ class OwnReplicas(_Handle):
         """The method must yield at least once."""
         if not self._is_unlisted():
             handle = self._handle.options(stream=True)
-            items = handle.stream_if_version.remote(roster.me.version, method, *args)
+            items = handle.stream_if_version.remote(
+                roster.version_of(self._deployment), method, *args
+            )
             try:
                 if (first := await self._while_listed(anext(items))) is not Missed.CALL:
                     yield first
@@ -116,7 +124,9 @@ class OwnReplicas(_Handle):
 
     async def _call(self, method: str, *args: object) -> Any:
         if not self._is_unlisted():
-            call = self._handle.call_if_version.remote(roster.me.version, method, *args)
+            call = self._handle.call_if_version.remote(
+                roster.version_of(self._deployment), method, *args
+            )
             try:
                 if (answer := await self._while_listed(call)) is not Missed.CALL:
                     return answer

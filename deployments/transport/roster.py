@@ -8,6 +8,7 @@ import json
 import logging
 import re
 import time
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -17,11 +18,12 @@ from ray.exceptions import RayError
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 from deployments.config.options import INGRESS
+from deployments.ray_internals.labels import own_label
 
 logger = logging.getLogger("tokenloom")
 
 REFRESH_SECONDS = 1.0
-_NAMESPACE, _PREFIX = b"tokenloom", b"roster-1/"
+_NAMESPACE, _PREFIX = b"tokenloom", b"roster-2/"
 # One that waits has loaded, and lets its predecessor serve until all of its version has.
 State = Literal["waiting", "serving", "leaving"]
 
@@ -33,6 +35,7 @@ class Member(NamedTuple):
     deployment: str
     version: str
     state: State
+    needs: Mapping[str, str] = {}  # An ingress's: the version of each deployment that it calls.
 
     @property
     def is_ingress(self) -> bool:
@@ -65,11 +68,15 @@ class Roster:
     @cached_property
     def me(self) -> Member:
         context = serve.get_replica_context()
-        name, version = context.replica_id.to_full_id_str(), str(context.code_version)
+        name, version = context.replica_id.to_full_id_str(), own_label().version
         return Member(time.time(), name, context.app_name, context.deployment, version, "waiting")
 
+    def version_of(self, deployment: str) -> str:
+        """The one that this replica works with. An endpoint's deployments all have the same."""
+        return self.me.needs.get(deployment, self.me.version)
+
     def own_version(self, deployment: str, state: State | None = None) -> list[Member]:
-        return [m for m in self._of(deployment, state) if m.version == self.me.version]
+        return [m for m in self._of(deployment, state) if m.version == self.version_of(deployment)]
 
     def peers(self) -> list[Member]:
         """The other replicas of this deployment and version."""
@@ -77,11 +84,12 @@ class Roster:
         return [m for m in same if m.version == self.me.version and m.name != self.me.name]
 
     def own_ingresses(self, state: State | None = None) -> list[Member]:
-        own = (m for m in self.members if m.is_ingress and m.version == self.me.version)
+        """Those that call this replica's deployment in this version."""
+        own = (m for m in self.members if m.needs.get(self.me.deployment) == self.me.version)
         return [m for m in own if state in (None, m.state)]
 
     def other_versions(self, deployment: str, state: State | None = None) -> list[Member]:
-        return [m for m in self._of(deployment, state) if m.version != self.me.version]
+        return [m for m in self._of(deployment, state) if m.version != self.version_of(deployment)]
 
     async def refresh(self) -> None:
         members = await asyncio.to_thread(read_members)

@@ -28,6 +28,10 @@ _HUNG_SECONDS = 30.0  # A router sends something every second. Serve may be slow
 _WARN_EVERY_SECONDS = 30.0
 
 
+class UnloadedError(Exception):
+    """The router is absent because its model loads on demand."""
+
+
 class Peer(Protocol):
     def due_in(self) -> float | None:
         """Seconds until there is something to send, or None if there is nothing yet."""
@@ -62,6 +66,8 @@ class RouterConnection:
         while True:
             try:
                 await self._connect()
+            except UnloadedError:
+                lost_at, warnings = time.monotonic(), 0
             except Exception as error:
                 if self.connected.is_set():
                     lost_at, warnings = time.monotonic(), 0

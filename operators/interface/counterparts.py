@@ -22,7 +22,8 @@ COMMANDS = (
 )
 ENDPOINT_KEYS = (
     Row("--model", "FROM", "model --model-path", "It is a hub name or a folder, and never GGUF."),
-    Row("--served-model-name", "", "name"),
+    Row("--served-model-name", "", "name", "Further names go into `aliases`."),
+    Row("", "keep_alive OLLAMA_KEEP_ALIVE", "idle_timeout", "Without it, the model stays loaded."),
     Row("--runner --convert", "", "task"),
 )
 SETTINGS = (
@@ -56,6 +57,7 @@ SERVER_KEYS = (
     Row("--api-key VLLM_API_KEY", "", "api_keys"),
     Row("--scheduling-policy", "", "", "A request's `priority` always counts, within its key."),
     Row("--allowed-origins", "OLLAMA_ORIGINS", "cors_origins"),
+    Row("", "OLLAMA_MAX_LOADED_MODELS", "model_memory", "It is a size, such as 12GB."),
     Row("", "OLLAMA_MAX_QUEUE", "max_queued_requests"),
     Row("--disable-uvicorn-access-log", "", "access_log"),
 )
@@ -87,7 +89,6 @@ WITHOUT_SETTING = (
     Row("--download-dir", "OLLAMA_MODELS", "", "Set `HF_HUB_CACHE` and `TOKENLOOM_CACHE`."),
     Row("--root-path", "", "", "Set `route_prefix` in the Serve config."),
     Row("", "OLLAMA_HOST", "", "Give `--host` and `--port`."),
-    Row("", "keep_alive OLLAMA_KEEP_ALIVE", "", "Models stay loaded."),
 )
 FIELDS = (
     Row("max_tokens max_completion_tokens", "num_predict", "max_tokens max_new_tokens"),

@@ -1,4 +1,4 @@
-"""How much more memory this process can use."""
+"""How much memory this process takes, and how much more it can use."""
 
 import os
 import re
@@ -20,6 +20,12 @@ def available_memory(root: Path = Path("/")) -> int:
     if found := re.search(r"MemAvailable:\s*(\d+) kB", read_or_empty(root / "proc/meminfo")):
         machine = int(found[1]) * 1024
     return max(0, min([machine, *_cgroup_headrooms(root)]))
+
+
+def own_memory(root: Path = Path("/")) -> int:
+    """In bytes, with a share of the pages that other processes map too (PSS). 0 without Linux."""
+    found = re.search(r"^Pss:\s*(\d+) kB", read_or_empty(root / "proc/self/smaps_rollup"), re.M)
+    return int(found[1]) * 1024 if found else 0
 
 
 def _cgroup_headrooms(root: Path) -> Iterator[int]:

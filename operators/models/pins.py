@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 if TYPE_CHECKING:
@@ -23,6 +24,13 @@ T = TypeVar("T")
 class Pins:
     results: dict[Hashable, Any] = field(default_factory=dict)  # By function and arguments.
     entries: list["Entry"] = field(default_factory=list)  # The cache entries that were opened.
+
+    def bytes_on_disk(self, graph: Path | None = None) -> int:
+        """Of the entries, and of a `graph` with its weights, which may lie in the hub's cache."""
+        files = {file for entry in self.entries for file in entry.folder.rglob("*")}
+        if graph and graph.is_file():
+            files |= {file for file in graph.parent.iterdir() if file.name.startswith(graph.name)}
+        return sum(file.stat().st_size for file in files if file.is_file())
 
 
 _active: ContextVar[Pins | None] = ContextVar("pins", default=None)

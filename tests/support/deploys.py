@@ -17,7 +17,7 @@ def status():
 
 
 def versions():
-    return {member.version for member in read_members()}
+    return {member.version for member in read_members() if not member.is_ingress}
 
 
 def deployments_that_are(state):

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 import threading
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import uvicorn
 
@@ -21,6 +21,7 @@ class StubEndpoint:
 
     def __init__(self):
         self.is_ready, self.calls = True, 0
+        self.admission = Mock(has_model=True)
         self.go_on, self.closed = threading.Event(), threading.Event()
 
     async def infer(self, body):

@@ -138,6 +138,17 @@ def test_serve_takes_deepsparses_flags(configs, tiny_llama):
     assert configs[1] == {"endpoints": [endpoint], "num_cores": 1}
 
 
+def test_serve_names_several_models_after_themselves(configs):
+    models = ["hf:org/Small@dev", "other/Small", "my models/v1.5/"]
+    run("serve", *models, "--task", "chat", "--idle-timeout", 60, "--model-memory", "8GB")
+    assert configs[0]["model_memory"] == "8GB"
+    assert [(e["name"], e["model"], e["idle_timeout"]) for e in configs[0]["endpoints"]] == [
+        (name, model, 60) for name, model in zip(["Small", "Small-2", "v1.5"], models, strict=True)
+    ]
+    run("serve", "m", "--task", "chat", "--alias", "gpt-4o", "--alias", "llama3:8b")
+    assert configs[1]["endpoints"][0]["aliases"] == ["gpt-4o", "llama3:8b"]
+
+
 def test_the_integration_flag_overrides_a_config_files(configs, tmp_path):
     (file := tmp_path / "server.yaml").write_text("integration: sagemaker\nendpoints: []")
     run("serve", "--config_file", file, "--integration", "local")
@@ -147,7 +158,8 @@ def test_the_integration_flag_overrides_a_config_files(configs, tmp_path):
 @pytest.mark.parametrize(
     ("args", "named"),
     [
-        (["serve"], "Give one MODEL, or --config_file"),
+        (["serve"], "Give one MODEL or more, or --config_file"),
+        (["serve", "a", "b", "--alias", "c"], "--alias is for one MODEL"),
         (["serve", "--config_file", "absent.yaml"], "cannot read absent.yaml"),
         (["serve", "--config_file", ROOT / "configs/textgen.yaml"], "serve run"),
         (["serve", "zoo:a/b"], "SparseZoo"),

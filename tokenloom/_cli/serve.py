@@ -37,6 +37,15 @@ _server_options = stacked(
         "--name", help="The endpoint's name, and its `model` in requests. Default: the task."
     ),
     click.option(
+        "--alias", "aliases", multiple=True, help="Another `model` for it. May be repeated."
+    ),
+    click.option(
+        "--idle-timeout",
+        type=float,
+        help="Load each model at its first request, and unload it after so many idle seconds.",
+    ),
+    click.option("--model-memory", help="A size for all loaded models, such as 12GB."),
+    click.option(
         "--api-key", "api_keys", multiple=True, help="A key for clients. May be repeated."
     ),
     click.option(
@@ -73,7 +82,7 @@ def serve(
     hot_reload_config: bool,
     **flags: Any,
 ) -> None:
-    """Serve MODEL, or the endpoints of a config file, until Ctrl-C or SIGTERM."""
+    """Serve each MODEL, or the endpoints of a config file, until Ctrl-C or SIGTERM."""
     if is_another_copy(Path.cwd()):
         # Ray's workers will import that one, so this process must too, as in `serve run`.
         os.environ.pop("PYTHONSAFEPATH", None)

@@ -1,6 +1,7 @@
 """A server's config, from DeepSparse's flags or its config file."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,15 @@ from operators.tasks.loading.detect import task_for_model
 from tokenloom._cli.options import chat_template_option, given, model_options, stacked
 
 logger = logging.getLogger("tokenloom")
+
+_FOR_ONE_MODEL = {
+    "adapters": "--adapter",
+    "aliases": "--alias",
+    "base_model": "--base-model",
+    "chat_template": "--chat-template",
+    "name": "--name",
+    "revision": "--revision",
+}
 
 
 def _named_adapters(
@@ -30,7 +40,7 @@ def _named_adapters(
 
 
 endpoint_options = stacked(
-    click.argument("model", required=False),
+    click.argument("model", nargs=-1),
     click.option("--config-file", type=click.Path(path_type=Path), help="YAML with `endpoints`."),
     click.option("--model-path", help="The same as MODEL."),
     click.option("--task", help="Default: detected from the model's architecture."),
@@ -48,18 +58,22 @@ endpoint_options = stacked(
 
 
 def server_config(
-    stored: dict[str, Any] | None, integration: str | None = None, **flags: Any
+    stored: dict[str, Any] | None,
+    model: tuple[str, ...] = (),
+    integration: str | None = None,
+    **flags: Any,
 ) -> dict[str, Any]:
     """`stored` is a config file's content, which takes the place of the flags."""
-    flags = given(flags)
+    flags = {name: value for name, value in given(flags).items() if value != ()}
+    if stored is not None or len(set(model)) > 1:
+        for name in sorted(flags.keys() & _FOR_ONE_MODEL.keys()):
+            raise click.UsageError(
+                f"{_FOR_ONE_MODEL[name]} is for one MODEL; set it in the config's endpoint."
+            )
     if stored is None:
-        args = _config_from_flags(flags, integration)
+        args = _config_from_flags(model, flags, integration)
     else:
-        for_one_model = {"adapters", "base_model", "chat_template", "name", "revision"}
-        for name in sorted(flags.keys() & for_one_model):
-            flag = name.replace("_", "-").removesuffix("s")
-            raise click.UsageError(f"--{flag} is for one MODEL; set it in the config's endpoint.")
-        warn_of_ignored(list(flags))
+        warn_of_ignored([*(["model"] if model else []), *flags])
         args = stored
     is_default = integration == "local" and "integration" not in args
     return args if integration is None or is_default else args | {"integration": integration}
@@ -97,20 +111,33 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def _config_from_flags(flags: dict[str, Any], integration: str | None) -> dict[str, Any]:
-    models = {flags.pop(name) for name in ("model", "model_path") if name in flags}
-    if len(models) != 1:
-        raise click.UsageError("Give one MODEL, or --config_file.")
-    model = models.pop()
+def _config_from_flags(
+    models: tuple[str, ...], flags: dict[str, Any], integration: str | None
+) -> dict[str, Any]:
+    path = flags.pop("model_path", None)
+    models = tuple(dict.fromkeys(models or filter(None, [path])))
+    if not models or (path and models != (path,)):
+        raise click.UsageError("Give one MODEL or more, or --config_file.")
     task = flags.pop("task", "text_generation" if integration == "openai" else None)
-    task = (task or task_for_model(pin(model, flags.get("revision")))).replace("-", "_")
-    endpoint = {
-        "name": flags.pop("name", task),
-        "task": task,
-        "model": model,
-        "batch_size": flags.pop("batch_size", 1),
-    }
-    server: dict[str, Any] = {
-        name: flags.pop(name) for name in ("num_cores", "num_workers") if name in flags
-    }
-    return {"endpoints": [endpoint | {"kwargs": flags}], **server}
+    server = _taken(flags, "num_cores", "num_workers", "model_memory")
+    shared = {"batch_size": 1} | _taken(flags, "name", "batch_size", "idle_timeout", "aliases")
+    endpoints: list[dict[str, Any]] = []
+    for model in models:
+        own = (task or task_for_model(pin(model, flags.get("revision")))).replace("-", "_")
+        name = own if len(models) == 1 else _name_for(model, [each["name"] for each in endpoints])
+        endpoints.append({"name": name, "task": own, "model": model, **shared, "kwargs": {**flags}})
+    return {"endpoints": endpoints, **server}
+
+
+def _taken(flags: dict[str, Any], *names: str) -> dict[str, Any]:
+    taken = {name: flags.pop(name) for name in names if name in flags}
+    return {name: list(v) if isinstance(v, tuple) else v for name, v in taken.items()}
+
+
+def _name_for(model: str, taken: list[str]) -> str:
+    """The last part of its hub name or path, with a number if an earlier model has the same."""
+    path = Path(model).expanduser()
+    last = path.absolute().name if path.exists() else Path(model.partition("@")[0]).name
+    stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", last.removeprefix("hf:")).strip("-.") or "model"
+    names = [stem, *(f"{stem}-{number + 2}" for number in range(len(taken)))]
+    return next(name for name in names if name not in taken)

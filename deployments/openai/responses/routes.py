@@ -1,12 +1,14 @@
 """The routes of the Responses API."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from deployments.endpoints.admission import check_body
 from deployments.http.bodies import FindModel, admit_and_parse
+from deployments.http.errors import report
+from deployments.http.loading import StreamFormat, while_loading
 from deployments.http.media import replace_media
 from deployments.http.openapi import OpenApiSpec
 from deployments.http.responses import json_response, read_json
@@ -16,6 +18,16 @@ from deployments.openai.responses.request import check_size, count_tokens, in_ow
 from deployments.openai.responses.schemas import ResponseBody
 from operators.interface.errors import FieldError, NotFoundError
 from operators.interface.validation import parse
+
+
+def _error_event(error: Exception) -> dict[str, Any]:
+    """The API has the fields in the event itself, but its SDKs raise only for an `error`."""
+    fields = report(error)[1]["error"]
+    return {**fields, "type": "error", "sequence_number": 0, "error": fields}
+
+
+# No event may come before `response.created`, so until then it is kept alive with empty lines.
+_STREAM = StreamFormat(b"data: ", named=True, failure=_error_event)
 
 
 class PageQuery(BaseModel):
@@ -35,11 +47,15 @@ def responses_routes(
     async def create(request: Request) -> Response:
         body = await _read(request, generator)
         model, endpoint = generator(body.model)
-        try:
-            items = await conversation_of(body, endpoint, records)
-            return await create_response(body, model, endpoint, items)
-        except FieldError as error:
-            raise in_own_terms(error, body) from None
+
+        async def reply() -> Response:
+            try:
+                items = await conversation_of(body, endpoint, records)
+                return await create_response(body, model, endpoint, items)
+            except FieldError as error:
+                raise in_own_terms(error, body) from None
+
+        return await while_loading(endpoint, reply(), _STREAM if body.stream else None)
 
     @routes.post("/input_tokens", openapi_extra=spec.json_body(ResponseBody, "chat"))
     async def input_tokens(request: Request) -> Response:

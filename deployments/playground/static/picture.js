@@ -25,10 +25,12 @@ export function draw(stats) {
   const decoding = countRows(stats) - rows.filter((row) => !row.generated).length;
 
   drawFailure("");
-  byId("stages").textContent = `Replicas: ${["tokenizer", "vision", "prefill", "decode"]
+  const stages = ["tokenizer", "vision", "prefill", "decode"]
     .filter((name) => name !== "vision" || replicasOf(stats, name).length)
     .map((name) => `${replicasOf(stats, name).length} ${name}`)
-    .join(" → ")}`;
+    .join(" → ");
+  const unloaded = expectsWork ? "The model is loading" : "The model loads at the next request";
+  byId("stages").textContent = stats.loaded === false ? unloaded : `Replicas: ${stages}`;
   drawReplicas(stats);
   byId("waiting").textContent = stats.waiting_sequences;
   byId("prefilling").textContent = stats.active_sequences - decoding;

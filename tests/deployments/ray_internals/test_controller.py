@@ -20,6 +20,7 @@ def list_nodes(monkeypatch):
     monkeypatch.setattr(DeploymentStateManager, "update", Mock())
     monkeypatch.setattr(ClusterNodeInfoCache, "update", list_nodes := Mock())
     monkeypatch.setattr(serve_controller, "CONTROL_LOOP_INTERVAL_S", None)
+    monkeypatch.setattr(controller.scaling, "hook", Mock())
     controller.set_up()
     return list_nodes
 

@@ -15,14 +15,21 @@ class Replica(versioned.VersionedReplica):
 
 
 def member(name, version, state="serving"):
-    return Member(0, name, "app", name.partition("#")[0], version, state)
+    """An ingress has a version of its own, and needs this one of the other deployments."""
+    deployment = name.partition("#")[0]
+    if deployment.startswith("ingress"):
+        return Member(0, name, "app", deployment, name, state, {"decode": version})
+    return Member(0, name, "app", deployment, version, state)
 
 
-def details(target=1, starting=(), timeout=720):
+def details(target=1, starting=(), timeout=720, version="B"):
     return {
         "target_num_replicas": target,
         "replicas": [{"actor_name": name, "state": "STARTING", "pid": 1} for name in starting],
-        "deployment_config": {"graceful_shutdown_timeout_s": timeout},
+        "deployment_config": {
+            "graceful_shutdown_timeout_s": timeout,
+            "user_config": {"tokenloom": {"version": version}},
+        },
     }
 
 
@@ -94,6 +101,11 @@ def test_a_dropped_replica_goes_when_a_rollback_has_replaced_it(roster, leaving)
         lambda: roster.wanted.update(decode=details()),
         lambda: roster.members.append(member("decode#again", "A")),
     )
+
+
+def test_only_its_own_versions_scaling_to_zero_lets_a_replica_go_at_once(roster, leaving):
+    roster.wanted = {"decode": details(target=0)}
+    assert_waits_for(leaving, lambda: roster.wanted.update(decode=details(0, version="A")))
 
 
 def test_the_new_configs_timeout_makes_an_old_replica_give_up_its_room(roster, leaving):

@@ -66,7 +66,7 @@ def test_replicas_are_given_the_one_commit_that_the_server_resolved(hub, tiny_ll
     for _, model, settings, *_ in map(arguments, chat["engines"]):
         assert (model, settings.draft_model, settings.revision) == (pinned, pinned, None)
     hub.publish(tiny_llama, branch="dev")  # The branch moves on before a replica starts.
-    task, given, _, pins = arguments(embeddings["replicas"])
+    _, task, given, _, pins = arguments(embeddings["replicas"])
     with pinning(pins):
         create(task, **given)
     assert resolved == [pinned] * 2

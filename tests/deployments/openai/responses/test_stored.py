@@ -114,5 +114,5 @@ def test_a_response_that_cannot_be_stored_is_not_reported_as_complete(sdk, monke
 def test_a_response_goes_to_the_replacement_of_a_lost_router():
     ask = AsyncMock(side_effect=[UnavailableError("the router was lost"), None])
     with serving(NO_KEY):
-        asyncio.run(StoredResponses("m", Mock(ask=ask), 100).put("id", "{}"))
+        asyncio.run(StoredResponses("m", ask, 100).put("id", "{}"))
     assert ask.await_count == 2

@@ -1,0 +1,112 @@
+"""Which on-demand models of a server are loaded, by their use, their timeouts and their memory."""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+# A model that has waited this long for room makes busy ones finish their requests and give way.
+# It is also the least time for which a model that is in use takes new requests.
+PATIENCE_SECONDS = 30.0
+
+# A model is "loaded" from the moment that its replicas may start. One that is "closing" finishes
+# its running requests, while new ones wait.
+Phase = Literal["unloaded", "loaded", "closing", "unloading"]
+
+
+@dataclass(eq=False)
+class Model:
+    expected_bytes: int = 0
+    idle_timeout: float = math.inf
+    phase: Phase = "unloaded"
+    loaded_at: float = -math.inf
+    last_used: float = -math.inf
+    waiting_since: float = math.inf
+    # The ingress replicas that have such requests for it.
+    running: set[str] = field(default_factory=set)
+    waiting: set[str] = field(default_factory=set)
+    # What its replicas were last seen to take, on each node that has one.
+    bytes_by_node: dict[str, int] = field(default_factory=dict)
+    has_replicas: bool = False
+    has_failed: bool = False
+    is_being_replaced: bool = False  # Its old version could not be loaded again.
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.running or self.waiting or self.is_being_replaced)
+
+    def load(self, now: float) -> None:
+        self.phase, self.loaded_at, self.last_used = "loaded", now, now
+
+    def bytes_on(self, node: str) -> int:
+        """Until its replicas are placed, it needs room on every node."""
+        if self.bytes_by_node and node not in self.bytes_by_node:
+            return 0
+        return max(self.expected_bytes, self.bytes_by_node.get(node, 0))
+
+
+def advance(models: Collection[Model], budget: float, now: float) -> None:
+    """Sets each model's phase. `budget` is the bytes for all of them on one node."""
+    for model in models:
+        _settle(model, now)
+    # Caches grow, so the models that were let in may no longer fit.
+    loaded = _in_phase(models, "loaded")
+    for model in _giving_way(loaded, _idle(loaded), budget):
+        model.phase = "unloading"
+    wanted = [model for model in _in_phase(models, "unloaded") if model.waiting]
+    for model in sorted(wanted, key=lambda model: model.waiting_since):
+        if not _full_nodes([model, *_in_phase(models, "loaded", "unloading")], budget):
+            model.load(now)
+        elif _make_room(model, _in_phase(models, "loaded"), budget, now):
+            break  # The room that comes free is this model's.
+
+
+def _settle(model: Model, now: float) -> None:
+    if model.phase == "closing":  # It closes again below, if its room is still wanted.
+        model.phase = "loaded"
+    if model.phase == "unloading" and not model.has_replicas:
+        model.phase = "unloaded"
+    has_expired = now - model.last_used >= model.idle_timeout
+    if model.phase == "loaded" and model.is_idle and (has_expired or model.has_failed):
+        model.phase = "unloading"
+    is_queued = model.waiting and model.phase != "loaded"
+    model.waiting_since = min(model.waiting_since, now) if is_queued else math.inf
+
+
+def _make_room(wanted: Model, loaded: list[Model], budget: float, now: float) -> bool:
+    """Returns whether room is on its way. No model goes unless that makes enough."""
+    candidates = _idle(loaded)
+    if is_overdue := now - wanted.waiting_since >= PATIENCE_SECONDS:
+        busy = [m for m in loaded if not m.is_idle and not m.is_being_replaced]
+        had_a_turn = [model for model in busy if now - model.loaded_at >= PATIENCE_SECONDS]
+        candidates += sorted(had_a_turn, key=lambda model: model.loaded_at)
+    leaving = _giving_way([wanted, *loaded], candidates, budget)
+    if _full_nodes([wanted, *(model for model in loaded if model not in leaving)], budget):
+        return is_overdue
+    for model in leaving:
+        model.phase = "closing" if model.running else "unloading"
+    return True
+
+
+def _giving_way(models: list[Model], candidates: list[Model], budget: float) -> list[Model]:
+    """The first of the candidates, until the other models fit."""
+    staying = list(models)
+    for model in candidates:
+        if any(model.bytes_on(node) for node in _full_nodes(staying, budget)):
+            staying.remove(model)
+    return [model for model in candidates if model not in staying]
+
+
+def _full_nodes(models: list[Model], budget: float) -> list[str]:
+    """One model alone always fits, since nothing could make room for it."""
+    nodes = {node for model in models for node in model.bytes_by_node} or {""}
+    sizes = {node: [size for model in models if (size := model.bytes_on(node))] for node in nodes}
+    return [node for node, there in sizes.items() if len(there) > 1 and sum(there) > budget]
+
+
+def _idle(models: Iterable[Model]) -> list[Model]:
+    return sorted((model for model in models if model.is_idle), key=lambda model: model.last_used)
+
+
+def _in_phase(models: Iterable[Model], *phases: Phase) -> list[Model]:
+    return [model for model in models if model.phase in phases]

@@ -14,7 +14,7 @@ from tokenizers import processors
 from benchmarks.common import HELD_OUT
 from operators.models.cache_entries import list_entries
 from operators.tasks.loading.detect import task_for_model
-from operators.tasks.loading.model import is_built
+from operators.tasks.loading.model import find_files, is_built
 from tests.operators.tasks.checkpoints import MINILM, MINILM_ONNX, Reference
 from tests.support.models import byte_level_tokenizer, save_tiny_model
 from tokenloom import InvalidRequestError, ModelLoadError, Pipeline
@@ -212,6 +212,20 @@ def test_a_variant_without_a_form_is_left_to_the_export(tmp_path, change):
 def test_int8_is_refused_for_a_graph_that_is_not_built(task, model, options):
     with pytest.raises(ModelLoadError, match="precision is 'int8', but"):
         Pipeline.create(task, model, precision="int8", **options)
+
+
+def test_a_checkpoints_own_graph_runs_if_it_is_named_or_lies_beside_it(tmp_path):
+    def runs_own_graph(**options):
+        with Pipeline.create("embeddings", tmp_path, **options) as pipeline:
+            return len(pipeline("A").embeddings[0]) == 384  # The checkpoint gives 48 values.
+
+    save_tiny_encoder(tmp_path, "bert")
+    (tmp_path / "onnx").mkdir()
+    (tmp_path / "onnx/model.onnx").symlink_to(find_files(MINILM_ONNX, None).graph)
+    assert not runs_own_graph()
+    assert runs_own_graph(onnx_model_name="model.onnx")
+    (tmp_path / "onnx/model.onnx").rename(tmp_path / "model.onnx")
+    assert runs_own_graph()
 
 
 def test_dense_modules_follow_the_pooling_in_their_order(tmp_path):

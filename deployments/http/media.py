@@ -95,7 +95,8 @@ def _replace_in_parts(parts: Any, is_blind: Callable[[], object]) -> list[str]:
             found += _replace_in_parts(source.get("content"), is_blind)
             kind = _FILE if source.get("type") in ("base64", "url", "file") else None
         if kind and (kind != AN_IMAGE or is_blind()):
+            text = note(kind, reads_images=not is_blind())
             cache_control = part.get("cache_control")
-            parts[index] = {"type": "text", "text": note(kind), "cache_control": cache_control}
+            parts[index] = {"type": "text", "text": text, "cache_control": cache_control}
             found.append(kind)
     return found

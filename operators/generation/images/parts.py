@@ -54,16 +54,18 @@ def joined(pieces: Iterable[str | Json]) -> Content:
     return parts if any(map(is_image, parts)) else "".join(part["text"] for part in parts)
 
 
-def note(kind: str) -> str:
+def note(kind: str, *, reads_images: bool = False) -> str:
     """It stands in a history for what the model cannot read."""
-    return f"[Here was {kind}. The model cannot see it, since it reads only text.]"
+    readable = "text and images" if reads_images else "text"
+    return f"[Here was {kind}. The model cannot see it, since it reads only {readable}.]"
 
 
 def without_images(value: Any) -> Any:
     """Messages of any API, checked or not, in which each image is only `{"type": "image"}`."""
     if isinstance(value, list | tuple):
         return list(map(without_images, value))
-    if is_image(value):
+    # Some APIs ignore a message's `type`, and read the text of one that claims to be an image.
+    if is_image(value) and not (isinstance(value, Mapping) and "role" in value):
         return {"type": "image"}
     if not isinstance(value, Mapping | BaseModel):
         return value

@@ -58,7 +58,10 @@ class TextGenerationPipeline(Pipeline):
         threads = Threads(cores, can_halve=cores > 1 and bool(self._model.vision))
         store = self._open_store()
         self._vision = vision = LocalVision(self._model, threads) if self._model.vision else None
-        embed = vision.stage.embed if vision else None
+        embed = None
+        if vision:
+            weakref.finalize(self, vision.stage.close)  # In case the engines fail to load.
+            embed = vision.stage.embed
         new_engine = load_engines(self._model, self._settings, threads, embed)
         scheduler = Scheduler(self._validator.limits)
         self._host = LocalHost(scheduler, store, new_engine, self._model.isa(), vision)

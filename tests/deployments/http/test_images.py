@@ -116,6 +116,11 @@ def test_a_photo_is_not_held_to_the_limit_on_text(apis, path):
     assert "4000000" in refusal(apis, path, image(path), "a" * 4_100_000)
 
 
+def test_a_message_that_claims_to_be_an_image_is_held_to_that_limit(apis):
+    reply = post(apis, CHAT, [{"role": "user", "type": "image", "content": "a" * 4_100_000}])
+    assert "4000000" in reply.json()["error"]["message"]
+
+
 def test_the_chunks_of_a_stream_do_not_repeat_an_image(apis):
     messages = [user(file_of(CAT) + bytes(2_000_000))]
     reply = post(apis, INFER, messages, streaming=True, max_length=600, ignore_eos=True)

@@ -2,6 +2,7 @@
 
 import httpx
 
+from benchmarks.scans import Page
 from examples import serve_child
 from tests.support.docs import run_example
 from tests.support.models import SMOL
@@ -32,6 +33,14 @@ def test_batch_job(tmp_path):
     rows = dict(map(str.split, run_example("batch_job", SMOL, cwd=tmp_path).splitlines()))
     assert list(rows) == ["r1", "r2", "r3"]
     assert set(rows.values()) <= {"positive", "negative"}
+
+
+def test_scans_to_markdown(tmp_path):
+    page = Page("Note", "Opening Hours").prose(["The library opens at nine, and closes at five."])
+    page.image.crop((0, 0, 1240, 400)).save(tmp_path / "note.jpg")
+    run_example("scans_to_markdown", tmp_path, tmp_path / "out")
+    markdown = (tmp_path / "out" / "note.jpg.md").read_text()
+    assert markdown.removeprefix("## ").split() == page.text.split()
 
 
 def test_a_child_of_a_users_application_serves_and_deploys_again(

@@ -1,6 +1,6 @@
 // The images of the next message: attached, pasted or dropped. Each has a `name` and a data `url`.
 
-import { button, byId, element, onPress } from "./dom.js";
+import { button, byId, element, keepingEndInView, onPress } from "./dom.js";
 
 const TYPES = ["image/png", "image/jpeg", "image/webp", "image/gif"];
 // Every turn sends the chat's images again, so a larger file is scaled down.
@@ -96,8 +96,10 @@ export class Attachments {
       return element("li", "", preview(image), remove);
     };
     byId("attach").hidden = !this.#isOffered;
-    byId("attachments").hidden = !this.images.length;
-    byId("attachments").replaceChildren(...this.images.map(item));
+    keepingEndInView(byId("transcript"), () => {
+      byId("attachments").hidden = !this.images.length;
+      byId("attachments").replaceChildren(...this.images.map(item));
+    });
   }
 }
 

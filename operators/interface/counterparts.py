@@ -114,7 +114,7 @@ FIELDS = (
     ),
     Row("", "think", "reasoning_effort chat_template_kwargs"),
     Row("", "system", "messages", "They may begin with a system message."),
-    Row("", "images", "", "Models that generate read only text."),
+    Row("", "images", "", "Put each in the `images` of a message."),
     Row("", "raw", "prompt", "A prompt never goes through the chat template."),
     Row("", "options", "", "Put its fields at the top of the body."),
     Row("", "truncate shift", "truncate_prompt_tokens"),

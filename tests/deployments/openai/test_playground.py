@@ -84,8 +84,9 @@ def smol(server, route):
 def test_the_page_forbids_other_origins_and_offers_the_generating_models(page):
     policy = page.goto("/").headers["content-security-policy"]
     assert "default-src 'none'" in policy
-    sources = {source for rule in policy.split(";") for source in rule.split()[1:]}
-    assert sources == {"'none'", "'self'"}
+    rules = [rule.split() for rule in policy.split(";")]
+    others = [(rule[0], s) for rule in rules for s in rule[1:] if s not in ("'none'", "'self'")]
+    assert others == [("img-src", "data:")]  # An attached image is shown from its own bytes.
     expect(page.locator("#model option")).to_have_text(["smol", "parrot"])
     expect(page.get_by_role("link", name="API docs")).to_have_attribute("href", "docs")
 

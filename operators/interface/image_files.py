@@ -11,6 +11,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 MAX_PIXELS = 64_000_000
 PILLOWS_MAX_PIXELS = 178_000_000  # Pillow opens no larger image.
+# Resizing takes time and memory by the length of a side too, however thin the image is.
+_LONGEST_SIDE = 100_000
 
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -22,7 +24,9 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = {_TURNS[orientation] for orientation in (5, 6, 7, 8)}
-_READ_ERRORS = (OSError, SyntaxError, EOFError, IndexError, struct.error)
+# Pillow lets a PNG's text overwrite its own data about the image, and then meets wrong types.
+_READ_ERRORS = (OSError, SyntaxError, EOFError, IndexError, TypeError, struct.error)
+_PNG_SIGNATURE_BYTES, _PNG_DEPTH_AT = 8, 24
 
 
 class TooManyPixelsError(ValueError):
@@ -59,6 +63,8 @@ def decode(content: bytes, formats: Sequence[str], max_pixels: int) -> Image.Ima
     with _opened(content, formats, max_pixels) as image:
         turn = _turn_of(image, content)
         image.load()
+        if image.format == "PNG":
+            _fit_clear_colour(image, depth=content[_PNG_DEPTH_AT])
         return image if turn is None else image.transpose(turn)
 
 
@@ -92,6 +98,13 @@ def _opened(content: bytes, formats: Sequence[str], max_pixels: int) -> Iterator
             raise TooManyPixelsError(
                 f"has {image.width}x{image.height} pixels, and {limit}; scale it down"
             )
+        if max(image.size) > _LONGEST_SIDE:
+            raise ValueError(
+                f"has {image.width}x{image.height} pixels, and a side may have "
+                f"{_LONGEST_SIDE:,}; crop it or scale it down"
+            )
+        if image.mode == "P" and image.palette is None:
+            raise OSError("it has no palette")
         yield image
     except UnidentifiedImageError:
         raise ValueError(f"is corrupt, or not an image in {', '.join(formats)} format") from None
@@ -104,9 +117,31 @@ def _opened(content: bytes, formats: Sequence[str], max_pixels: int) -> Iterator
 def _turn_of(image: Image.Image, content: bytes) -> Image.Transpose | None:
     if image.format == "TIFF":  # Pillow turns these itself.
         return None
-    # To find EXIF data behind a PNG's pixels, Pillow decodes them. Few files have any there.
-    read = image.getexif if b"eXIf" in content else lambda: Image.Image.getexif(image)
-    try:
-        return _TURNS.get(read().get(ExifTags.Base.Orientation, 1))
-    except _READ_ERRORS:  # Viewers show such an image as it is.
+    if image.format == "PNG" and (exif := _png_exif(content)):
+        image.info["exif"] = exif
+    try:  # The method of Pillow's PNG class would decode the pixels, to look behind them.
+        return _TURNS.get(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
+    except (*_READ_ERRORS, ValueError):  # Viewers show such an image as it is.
         return None
+
+
+def _png_exif(content: bytes) -> bytes | None:
+    """A chunk has 4 bytes each for its length and its kind, then its data, and 4 for a checksum."""
+    start, last = _PNG_SIGNATURE_BYTES, content.rfind(b"eXIf")
+    while start < last:
+        length = int.from_bytes(content[start : start + 4])
+        if content[start + 4 : start + 8] == b"eXIf":
+            return content[start + 8 : start + 8 + length]
+        start += length + 12
+    return None
+
+
+def _fit_clear_colour(image: Image.Image, depth: int) -> None:
+    """Pillow brings a PNG's pixels to 8 bits, but not the colour that it names as transparent."""
+    match image.mode, image.info.get("transparency"):
+        case _, str():  # It is a text with that title.
+            del image.info["transparency"]
+        case "L", int(grey) if depth in (2, 4):
+            image.info["transparency"] = grey * 255 // (2**depth - 1)
+        case "RGB", tuple(colour) if depth == 16:
+            image.info["transparency"] = tuple(value >> 8 for value in colour)

@@ -211,6 +211,22 @@ def test_an_earlier_format_is_upgraded_whole_by_routers_that_start_together(
         assert open_store("other", "w").history("a").result() == RAW
 
 
+def test_format_3_is_upgraded_with_its_sessions_responses_and_sizes(place, open_store, monkeypatch):
+    with monkeypatch.context() as earlier:  # It differs only in what a message may hold.
+        for module in ("redis", "sqlite_file"):
+            earlier.setattr(f"operators.stores.{module}.FORMAT_VERSION", 3)
+        turn(old := open_store(), **{"a": CHAT, f"{ALICE}:a": RAW})
+        old.put_response("r", "record")
+        assert old.get_response("r").result() == "record"  # It waits for the write.
+        size = old._backend.size()
+    store = open_store()
+    assert (store.history("a").result(), ids(store, ALICE)) == (CHAT, [f"{ALICE}:a"])
+    assert (store.get_response("r").result(), store._backend.size()) == ("record", size)
+    monkeypatch.setattr("operators.stores.format.FORMAT_VERSION", 3)
+    with pytest.raises(StoreError, match="format 4"):
+        open_store()
+
+
 def test_a_later_format_is_refused(place, open_store):
     write_format_1(place, {"a": STORED_CHAT}, version=5)
     with pytest.raises(StoreError, match="format 5"):

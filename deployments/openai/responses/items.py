@@ -259,6 +259,8 @@ def _add_hosted(messages: list[Json], item: Json) -> None:
         messages.append({"role": "user", "content": joined([text, *images])})
     else:
         _append(_reply(messages), "content", text)
+        if images:  # A call may hold its own output.
+            messages.append({"role": "user", "content": images})
 
 
 def _reply(messages: list[Json]) -> Json:

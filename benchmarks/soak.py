@@ -122,7 +122,7 @@ class Soak:
         """Returns once Serve has missed them, and `soak` has all its replicas again."""
         for pid in victims:
             with contextlib.suppress(psutil.NoSuchProcess):  # It may have been unloaded.
-                title = (process := psutil.Process(pid)).cmdline()[0].rpartition(":")[2]
+                title = "".join((process := psutil.Process(pid)).cmdline()).rpartition(":")[2]
                 process.kill()
                 self.counts["kills"] += 1
                 print(f"killed {title}: {dict(self.counts)}, {self.memory[-1]:.2f} GB", flush=True)
@@ -160,7 +160,9 @@ async def run(server: Server, scripts: list[list[Script]], args: argparse.Namesp
     async with http_session(server.url) as http:
         soak = Soak(server, http, args)
         clients = (soak.keep_busy(number, scripts[0]) for number in range(args.clients))
-        await asyncio.gather(soak.disturb(), soak.visit_hybrids(scripts[1]), *clients)
+        async with asyncio.TaskGroup() as group:
+            for work in (soak.disturb(), soak.visit_hybrids(scripts[1]), *clients):
+                group.create_task(work)
         seconds, left_over = time.monotonic() - began, await soak.left_over()
     third = max(1, len(soak.memory) // 3)
     middle, last = map(statistics.median, (soak.memory[third:-third], soak.memory[-third:]))
@@ -195,7 +197,7 @@ def main() -> None:
         with serve_run(soak_config(args, 0), command=CONFINED_RUN) as server:
             passed = asyncio.run(run(server, scripts, args))
             if not passed:
-                print(server.log[-20_000:], file=sys.stderr)
+                print(server.log[-5000:], file=sys.stderr)
     sys.exit(0 if passed else "The soak failed.")
 
 

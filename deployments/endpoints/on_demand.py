@@ -58,7 +58,7 @@ class Gate:
         self._endpoint, self._report_now = endpoint, report_now
         self._running: set[_Visit] = set()
         self._waiting: set[_Visit] = set()
-        self._is_held = False
+        self._has_asked = self._is_held = False
         self._last_used = -math.inf
         self._status = Status("unloaded", has_failed=False, is_outdated=False)
         self._heard = asyncio.Event()
@@ -82,7 +82,8 @@ class Gate:
             self._report_now.set()
         while not self._admits(visit):
             await self._heard.wait()
-            if not self._admits(visit):
+            # A report that went out before the request came may not have asked for the model.
+            if not self._admits(visit) and self._has_asked:
                 self._raise_if_hopeless()
 
     def release(self, visit: _Visit) -> None:
@@ -102,7 +103,8 @@ class Gate:
         if not status.is_outdated and (before.phase == "unloaded") != (status.phase == "unloaded"):
             news = "Unloaded %s" if status.phase == "unloaded" else "Loading %s"
             logger.info(news, self._endpoint.name)
-        self._is_held = status.phase == "loaded" and (reported.is_running or reported.is_waiting)
+        self._has_asked = reported.is_running or reported.is_waiting
+        self._is_held = self._has_asked and status.phase == "loaded"
         if self._is_held:
             self._running |= self._waiting
             self._waiting.clear()

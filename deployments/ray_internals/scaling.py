@@ -95,7 +95,12 @@ def _rescale_all(manager: DeploymentStateManager) -> None:
     """Serve applies no config while it builds the next one, nor after that has failed."""
     models = _models(manager)
     for id, state in manager._deployment_states.items():
-        if is_on_demand(state) and _capacity(models, id)[0] != state.target_info.target_capacity:
+        if not is_on_demand(state):
+            continue
+        latest = models.configured.get(id)
+        if latest and latest.version != state.target_info.version and manager.deploy(id, latest):
+            manager.save_checkpoint()
+        elif _capacity(models, id)[0] != state.target_info.target_capacity:
             _rescale(state, _with_capacity(models, id, state.target_info))
             manager.save_checkpoint()
 

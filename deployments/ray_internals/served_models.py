@@ -107,10 +107,11 @@ class ServedModels:
         if self.should_run(id) and (is_whole or is_stuck):
             return False
         serving = self._replica_names(ingress, [ReplicaState.RUNNING])
-        asking = model.running | model.waiting
-        if not serving & model.users_of(new):
-            asking |= serving
-        return bool(asking & model.users_of(old))
+        asking, old_users = model.running | model.waiting, model.users_of(old)
+        if old_users & (asking | serving):
+            return True
+        # A proxy may still send a request to an ingress that is stopping.
+        return bool(old_users) and not asking & model.users_of(new)
 
     def _note(self, ingress: DeploymentID, replica: str, use: Use) -> tuple[_ServedModel, bool]:
         """Also returns whether the ingress's version of it is outdated."""

@@ -96,7 +96,8 @@ def test_it_loads_for_a_request_and_unloads_though_polled_and_keeps_its_data(ser
     stored = http.post(
         "/v1/responses", json={"model": "gpt-4o", "input": "a", "max_output_tokens": 16}
     )
-    assert (stored.json()["model"], lazy.stats()["loaded"]) == ("gpt-4o", True)
+    assert stored.json()["model"] == "gpt-4o"
+    wait_until(lambda: lazy.stats()["loaded"], 10)  # The other ingress hears of it a little later.
     assert status() == "RUNNING"
 
     def are_gone():
@@ -106,7 +107,7 @@ def test_it_loads_for_a_request_and_unloads_though_polled_and_keeps_its_data(ser
     wait_until(are_gone, pause=0.2)
     replies = [each.infer(prompt="And then", **turn)["generations"] for each in (steady, lazy)]
     assert replies[0] == replies[1]
-    assert lazy.stats()["cached_tokens"] > len(PROMPT) * 0.9
+    wait_until(lambda: lazy.stats()["cached_tokens"] > len(PROMPT) * 0.9, 10)
     assert http.get(f"/v1/responses/{stored.json()['id']}").json() == stored.json()
 
 

@@ -130,7 +130,7 @@ class Soak:
         def has_recovered() -> bool:
             app = application(self._server)
             return app["status"] == "RUNNING" and all(
-                not any(replica["pid"] in victims for replica in each["replicas"])
+                not any(replica.get("pid") in victims for replica in each["replicas"])
                 and (each["status"] == "HEALTHY" or name.startswith("hybrid"))
                 for name, each in app["deployments"].items()
             )

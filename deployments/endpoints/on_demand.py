@@ -104,7 +104,8 @@ class Gate:
             news = "Unloaded %s" if status.phase == "unloaded" else "Loading %s"
             logger.info(news, self._endpoint.name)
         self._has_asked = reported.is_running or reported.is_waiting
-        self._is_held = self._has_asked and status.phase == "loaded"
+        # The replicas of a replaced version stay for this ingress, even if the new one is unloaded.
+        self._is_held = self._has_asked and (status.phase == "loaded" or status.is_outdated)
         if self._is_held:
             self._running |= self._waiting
             self._waiting.clear()

@@ -90,6 +90,7 @@ def test_each_family_gets_its_own_layout_after_one_bos(tmp_path, layout):
         adapter_templates={},
         graph=graph,
         end_ids=[EOS],
+        vision=None,
     )
     [tokens] = PromptTokenizer(model).encode([Infill("a", "w")])
     assert tokenizer.convert_ids_to_tokens(tokens) == ["<s>", *layout.split()]

@@ -260,7 +260,8 @@ def test_quantized_is_close_and_the_same_however_it_is_run(
     whole = model.in_chunks(IDS, len(IDS))
     kls = sorted(mean_kl(*rows) for rows in zip(expected[:, None], whole[:, None], strict=True))
     # A router that chooses another expert for one token changes it and its neighbours a lot.
-    typical = kls[:-3] if variant in ("qwen3_moe", "lfm2_moe") else kls
+    has_router = any(part in variant for part in ("moe", "experts", "mixtral", "gpt_oss"))
+    typical = kls[:-3] if has_router else kls
     # These have more layers, each of which multiplies a random model's errors.
     is_deep = variant in ("qwen3_next", "qwen3_5", "gemma4")
     assert np.mean(typical) < KL_LIMITS[precision] * (2 if is_deep else 1)

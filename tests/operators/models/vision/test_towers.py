@@ -220,7 +220,7 @@ def test_a_model_whose_tower_cannot_run_still_reads_text(saved, tmp_path, proble
 
 
 def test_other_models_say_that_they_read_only_text(tmp_path, tiny_llama):
-    assert prepare_model(str(tiny_llama)).why_no_images() == "the model reads only text"
+    assert prepare_model(str(tiny_llama)).why_no_images() == "this model reads only text"
     gemma3 = prepare_model(str(save_variant(tmp_path, "gemma3")), "float32")
     assert "'gemma3' reads only text" in gemma3.why_no_images()
 

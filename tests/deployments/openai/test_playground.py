@@ -291,6 +291,7 @@ def test_on_a_phone_a_bad_field_is_in_view_with_its_label(browser, server):
             expect(page.locator(".card")).to_have_count(0)
             assert page.evaluate("document.documentElement.scrollWidth") == 375
             page.get_by_label(label).fill("1")
+            page.wait_for_timeout(600)  # A sooner tap would be the ignored half of a double tap.
 
 
 def test_markup_stays_text(page):

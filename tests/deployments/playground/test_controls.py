@@ -161,6 +161,16 @@ def test_numbers_are_read_as_people_type_them_or_the_problem_is_named(page, mode
     assert dict(zip(readings, page.evaluate(script, list(readings)), strict=True)) == readings
 
 
+def test_the_picture_says_whether_an_unloaded_model_is_on_its_way(page, model, stub):
+    stub[1].report = idle_stats() | {"loaded": False, "replicas": []}
+    stages = page.locator("#stages")
+    expect(stages).to_have_text("The model loads at the next request")
+    model.ask("One?")
+    expect(stages).to_have_text("The model is loading")
+    stub[1].report = idle_stats() | {"loaded": True}
+    expect(stages).to_contain_text("1 prefill → 1 decode")
+
+
 def test_the_picture_says_idle_only_when_nothing_is_computed(page, model, stub):
     batches = page.locator(".batches")
     expect(batches).to_have_text("Idle")

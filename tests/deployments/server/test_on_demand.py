@@ -9,8 +9,10 @@ from deployments.transport.roster import read_members
 from tests.operators.tasks.checkpoints import MINILM_ONNX
 from tests.support.deploys import deploy, deployments_that_are, status
 from tests.support.faulty import IS_SLOW, STOPS_DECODE_FROM_STARTING
+from tests.support.images import images_encoded, user
 from tests.support.server import find_processes, serve_run, shipped_config
 from tests.support.serving import Endpoint, connected, streamed_ids
+from tests.support.vision_models import random_image, save_tiny_vision_model
 from tests.support.waiting import wait_until
 
 SLOW = {"prompt": "a", "do_sample": True, "seed": IS_SLOW, "max_new_tokens": 4000}
@@ -38,12 +40,14 @@ def config_of(*endpoints, deployments=(), **keys):
 
 
 @pytest.fixture(scope="module")
-def server(chat):
+def server(chat, tmp_path_factory):
     lazy = chat("lazy", {"idle_timeout": 2, "aliases": ["gpt-4o"]}, prefix_cache_disk="20MB")
     vectors = {"task": "embeddings", "name": "vectors", "model": MINILM_ONNX, "idle_timeout": 2}
     broken = chat("broken", {"idle_timeout": 600}, prefill_chunk_size=STOPS_DECODE_FROM_STARTING)
+    model = str(save_tiny_vision_model(tmp_path_factory.mktemp("m"), "idefics3"))
+    seeing = {"task": "chat", "name": "seeing", "model": model, "idle_timeout": 2}
     twice = [{"name": name, "num_replicas": 2} for name in ("ingress", "vectors-pipeline")]
-    config = config_of(chat("steady"), lazy, vectors, broken, deployments=twice)
+    config = config_of(chat("steady"), lazy, vectors, broken, seeing, deployments=twice)
     with serve_run(config) as running, connected(running):
         yield running
 
@@ -80,7 +84,7 @@ def test_an_unloaded_model_is_listed_and_healthy_and_has_no_process(server, http
     poll(http, "lazy", "vectors")
     assert http.post("/v1/completions", json={"model": "lazy", "top_p": 7}).status_code == 400
     listed = [card["id"] for card in http.get("/v1/models").json()["data"]]
-    assert listed == ["steady", "lazy", "broken", "vectors", "gpt-4o"]
+    assert listed == ["steady", "lazy", "broken", "seeing", "vectors", "gpt-4o"]
     assert [Endpoint(server, name).stats()["loaded"] for name in ("lazy", "vectors")] == [False] * 2
     assert not pids(server, "lazy") | pids(server, "vectors")
     assert "Loading" not in server.log
@@ -109,6 +113,15 @@ def test_it_loads_for_a_request_and_unloads_though_polled_and_keeps_its_data(ser
     assert replies[0] == replies[1]
     wait_until(lambda: lazy.stats()["cached_tokens"] > len(PROMPT) * 0.9, 10)
     assert http.get(f"/v1/responses/{stored.json()['id']}").json() == stored.json()
+
+
+def test_a_vision_stage_comes_and_goes_with_its_model_and_a_session_keeps_its_image(server):
+    seeing, turn = Endpoint(server, "seeing"), {"session_ids": "s", "max_length": 2}
+    for message in (user(random_image(80, 60), "What is it?"), user("Sure?")):
+        wait_until(lambda: not pids(server, "seeing"), pause=0.2)
+        seeing.infer(messages=[message], **turn)
+        assert pids(server, "seeing") & {server.replica_pid("seeing-vision")}
+        wait_until(lambda: images_encoded(seeing.stats()) == 1, 10)
 
 
 def test_a_model_that_cannot_load_fails_only_its_own_requests(server, http):

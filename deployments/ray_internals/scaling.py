@@ -7,7 +7,6 @@ autoscaling in place for the time when the model is loaded.
 
 import asyncio
 import logging
-from collections.abc import Callable
 from copy import copy
 from functools import cache
 from typing import Any
@@ -18,6 +17,7 @@ from ray.serve._private.common import DeploymentID, DeploymentStatus
 from ray.serve._private.deployment_state import DeploymentState, DeploymentStateManager
 from ray.serve.context import _get_global_client
 
+from deployments.ray_internals.controller_calls import call_controller
 from deployments.ray_internals.labels import read_label
 from deployments.ray_internals.served_models import ServedModels, Status, Use, is_on_demand
 
@@ -31,7 +31,7 @@ async def report_use(
 ) -> list[Status]:
     """Called in an ingress replica, with all of its on-demand endpoints."""
     server = DeploymentID(ingress, app)
-    answer = await asyncio.to_thread(_in_controller, _take_report, server, replica, budget, uses)
+    answer = await asyncio.to_thread(call_controller, _take_report, server, replica, budget, uses)
     return list(await answer)
 
 
@@ -40,7 +40,7 @@ def hook_running_controller() -> None:
     if not ray.is_initialized() or not _get_global_client(raise_if_no_controller_running=False):
         return
     try:
-        ray.get(_in_controller(lambda _: hook()))
+        ray.get(call_controller(lambda _: hook()))
     except RayError:
         logger.warning(
             "Serve's controller cannot import tokenloom, so a deploy replaces all endpoints, and "
@@ -77,11 +77,6 @@ def hook() -> None:
 @cache
 def _models(manager: DeploymentStateManager) -> ServedModels:
     return ServedModels(manager._deployment_states)
-
-
-def _in_controller(function: Callable[..., object], *args: object) -> Any:
-    client: Any = _get_global_client()
-    return client._controller.__ray_call__.remote(function, *args)
 
 
 def _take_report(controller: Any, *report: Any) -> list[Status]:

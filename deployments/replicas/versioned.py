@@ -15,8 +15,8 @@ import ray
 from ray import serve
 
 from deployments.config.options import HEAD_NODE
-from deployments.ray_internals.labels import own_label, read_label
-from deployments.ray_internals.replicas import serve_details
+from deployments.ray_internals.controller_calls import Target, targets_of
+from deployments.ray_internals.labels import own_label
 from deployments.ray_internals.served_models import MEMORY_STAT
 from deployments.transport.own_version import Missed
 from deployments.transport.roster import REFRESH_SECONDS, roster
@@ -78,14 +78,11 @@ class VersionedReplica:
         # A rollback brings other ingresses for this version, which have replicas of their own.
         users = {ingress.name for ingress in roster.own_ingresses()}
         while users & {ingress.name for ingress in roster.own_ingresses()}:
-            wanted = (await _deployments()).get(deployment, {})
-            config = wanted.get("deployment_config", {})
-            label = read_label(config.get("user_config"))
-            if label and label.version == roster.me.version and not wanted["target_num_replicas"]:
+            wanted = (await targets_of(roster.me.app)).get(deployment)
+            if wanted and wanted.version == roster.me.version and not wanted.num_replicas:
                 return  # It was scaled to zero, because no request needs it.
             # Serve itself goes by the old config, and this replica may hold its successor's room.
-            limit = config.get("graceful_shutdown_timeout_s")
-            if limit is not None and time.monotonic() - began > limit:
+            if wanted and time.monotonic() - began > wanted.graceful_shutdown_timeout_s:
                 return
             is_replaced = not wanted or roster.other_versions(deployment, "serving")
             if not is_replaced and roster.own_version(deployment, "serving"):
@@ -115,9 +112,9 @@ async def wait_until_loaded(
 ) -> None:
     """`names` are deployments of this application, which may have a user's own too."""
     for check in itertools.count(1):
-        deployments = await _deployments() if names else {}
+        targets = await targets_of(roster.me.app) if names else {}
         await roster.refresh()
-        missing = [n for n in names if n not in deployments or not _has_loaded(n, deployments[n])]
+        missing = [n for n in names if n not in targets or not _has_loaded(n, targets[n])]
         if await can_serve() and not missing:
             return
         if missing and check % _REPORT_EVERY == 0:
@@ -129,18 +126,7 @@ async def wait_until_loaded(
         await asyncio.sleep(REFRESH_SECONDS)
 
 
-def _has_loaded(deployment: str, details: dict[str, Any]) -> bool:
+def _has_loaded(deployment: str, target: Target) -> bool:
     """Whether all of its new replicas for which there is room have, and at least one."""
     loaded = {m.name for m in roster.own_version(deployment) if m.state != "leaving"}
-    starting = {
-        replica["actor_name"]
-        for replica in details["replicas"]
-        if replica["state"] == "STARTING" and replica.get("pid")
-    }
-    return not details["target_num_replicas"] or (bool(loaded) and starting <= loaded)
-
-
-async def _deployments() -> dict[str, Any]:
-    """Those that Serve wants for this application: none while it builds or deletes it."""
-    applications = (await asyncio.to_thread(serve_details))["applications"]
-    return dict(applications.get(roster.me.app, {}).get("deployments", {}))
+    return not target.num_replicas or (bool(loaded) and target.starting <= loaded)

@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import ray
 from ray.serve.context import _get_global_client
 
 
@@ -25,14 +26,12 @@ def call_controller(function: Callable[..., object], *args: object) -> Any:
 
     def in_its_loop(controller: Any) -> object:
         """Ray runs this in another thread, which could see a pass of the control loop half done."""
-        from ray._private.worker import global_worker
-        from ray._raylet import PythonFunctionDescriptor
 
         async def call() -> object:
             return function(controller, *args)
 
-        any_method = PythonFunctionDescriptor("", "", "")
-        loop, _ = global_worker.core_worker.get_event_loop(any_method, "")
+        any_method = ray._raylet.PythonFunctionDescriptor("", "", "")  # type: ignore[attr-defined]
+        loop, _ = ray.get_runtime_context().worker.core_worker.get_event_loop(any_method, "")
         return asyncio.run_coroutine_threadsafe(call(), loop).result()
 
     client: Any = _get_global_client()

@@ -1,10 +1,13 @@
 """Models on demand, and deploys that touch only what changed. The tests run in order."""
 
+import asyncio
 import json
 
 import httpx
 import pytest
+import ray
 
+from deployments.ray_internals.controller_calls import call_controller
 from deployments.transport.roster import read_members
 from tests.operators.tasks.checkpoints import MINILM_ONNX
 from tests.support.deploys import deploy, deployments_that_are, status
@@ -129,6 +132,20 @@ def test_a_model_that_cannot_load_fails_only_its_own_requests(server, http):
     assert (reply.status_code, "failed to load" in reply.text) == (503, True)
     wait_until(lambda: not pids(server, "broken") and status() == "RUNNING", pause=0.2)
     poll(http, "steady")
+
+
+def test_a_call_runs_in_the_controllers_own_loop(server):
+    def tasks(controller):
+        return [task.get_coro().__name__ for task in asyncio.all_tasks()]
+
+    assert "run_control_loop" in ray.get(call_controller(tasks))
+
+
+def test_after_a_config_that_cannot_be_built_a_model_still_comes_and_goes(server, chat):
+    deploy(config_of(chat("lazy", no_such_setting=1)))
+    wait_until(lambda: status() == "DEPLOY_FAILED", pause=0.2)
+    assert Endpoint(server, "lazy").infer(prompt="a", max_new_tokens=1)
+    wait_until(lambda: not pids(server, "lazy"), 60, pause=0.2)
 
 
 def test_while_a_deploy_is_stuck_an_unloaded_model_loads_in_its_old_version(server, chat):

@@ -1,6 +1,8 @@
 """An endpoint of any task but generation: its one deployment, and its part of the ingress."""
 
 import contextlib
+import glob
+import os
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
@@ -24,11 +26,15 @@ from deployments.replicas.task import TaskReplica
 from deployments.transport.own_version import OwnReplicas
 from operators.graph.remote import TENANT
 from operators.graph.scheduling import in_tier
-from operators.interface.errors import InvalidRequestError, UnavailableError
+from operators.interface.errors import FieldError, InvalidRequestError, UnavailableError
+from operators.models.cache import digest_on_disk
 from operators.models.copies import errors_naming_originals
+from operators.models.inputs import Inputs
 from operators.models.pins import Pins, pinning
 from operators.tasks.pipeline import Pipeline
 from operators.tasks.pipelines.base import TaskPipeline
+from operators.tasks.pipelines.embeddings import EmbeddingInput
+from operators.tasks.pipelines.rerank import RerankInput
 from operators.tasks.registry import BUILT_IN, find_task, registered_tasks
 
 _FLEX = re.compile(rb'"service_tier"\s*:\s*"flex"')
@@ -46,16 +52,35 @@ def plan_task(config: EndpointConfig, server: ServerConfig) -> EndpointPlan:
             "output_schema": pipeline.output_schema,
             "metadata": metadata,
         }
+    if config.aliases and parts["input_schema"] not in (EmbeddingInput, RerankInput):
+        raise FieldError("aliases", "no request names a `model` for this task; use `route`")
     task, is_on_demand = find_task(config.task), server.loads_on_demand(config.name)
     # A user's task may run any other that is registered.
     classes = [] if task in BUILT_IN else [each.load() for each in registered_tasks()]
-    label = Label(version_of([task.name, arguments, is_on_demand], pins, classes), is_on_demand)
+    named = _named_files(arguments, is_built_in=task in BUILT_IN)
+    settings = [task.name, arguments, is_on_demand, list(map(digest_on_disk, named.values()))]
+    label = Label(version_of(settings, pins, classes), is_on_demand)
     declared = deployment(TaskReplica, f"{config.name}-pipeline", server, label)
     # Users' classes travel with the deployment: nothing else would register them in a replica.
     replicas = declared.bind(config.name, config.task, arguments, registered_tasks(), pins)
     parts |= {"name": config.name, "replicas": replicas, "server": server, "pins": pins}
     weights = pins.bytes_on_disk(Path(str(metadata.get("model_path"))))
+    if not weights and "model_path" in named:
+        weights = sum(file.stat().st_size for file in named["model_path"].files())
     return EndpointPlan(config, label, weights, TaskEndpoint, parts)
+
+
+def _named_files(arguments: Mapping[str, Any], *, is_built_in: bool) -> dict[str, Inputs]:
+    """What a task may read by itself, by argument. The pins have a built-in task's model."""
+    named = {}
+    for name, value in arguments.items():
+        if not isinstance(value, str | Path) or (is_built_in and name == "model_path"):
+            continue
+        if os.path.isfile(path := Path(value)):  # noqa: PTH113 (Path's raises for a long text.)
+            named[name] = Inputs(path.parent, (glob.escape(path.name),))
+        elif name == "model_path" and path.is_dir():
+            named[name] = Inputs(path, ("**/*",))
+    return named
 
 
 def _runs_a_model(config: EndpointConfig) -> bool:

@@ -1,5 +1,6 @@
 """What gives an endpoint a new version, and so new replicas in a deploy."""
 
+import itertools
 import shutil
 import sys
 
@@ -7,8 +8,9 @@ import pytest
 
 from deployments.config.versions import version_of
 from operators.models.pins import Pins
+from operators.tasks import registry
 from tests.support.models import save_tiny_model
-from tokenloom import build_app
+from tokenloom import LinearRouter, Operator, Pipeline, build_app
 
 
 def version(model, server=None, **endpoint):
@@ -51,6 +53,42 @@ def test_it_follows_the_source_of_a_users_task(tmp_path, monkeypatch):
     file.write_text("second")
     assert version_of({}, Pins(), own) != first
     assert version_of({}, Pins(), in_script) != version_of({}, Pins(), in_script)
+
+
+class Echo(Operator):
+    def run(self, inp):
+        return inp
+
+
+class Reader(Pipeline):
+    def __init__(self, model_path, **others):
+        super().__init__([Echo()], LinearRouter(1))
+
+
+@pytest.fixture
+def own_task(monkeypatch):
+    monkeypatch.setitem(registry._registered, "reader", registry.Task("reader", Reader))
+    return "reader"
+
+
+def test_it_follows_the_files_that_a_task_reads_itself(own_task, tmp_path):
+    (model := tmp_path / "model" / "parts").mkdir(parents=True)
+    files = [model / "weights", tmp_path / "names [1].json", tmp_path / "unnamed"]
+    kwargs = {"names": str(files[1]), "text": "a" * 999, "folder": str(tmp_path)}
+    found = []
+    for file in files * 2:
+        file.write_text(str(len(found)))
+        found.append(version(model.parent, task=own_task, kwargs=kwargs))
+    assert [a != b for a, b in itertools.pairwise(found)] == [True, False, True, True, False]
+
+    files[0].write_bytes(bytes(2000))
+    with pytest.raises(ValueError, match="the model's files take 2000"):
+        version(model.parent, {"model_memory": "1kB"}, task=own_task)
+
+
+def test_aliases_are_refused_for_a_task_that_no_request_names(own_task):
+    with pytest.raises(ValueError, match="aliases: no request names"):
+        version("m", task=own_task, aliases=["other"])
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from deployments.config.watch import ConfigWatch
 from operators.interface.errors import InvalidRequestError, UnavailableError
+
+logger = logging.getLogger("tokenloom")
 
 APP_NAME = "textgen"
 # The same as in configs/textgen.yaml, which says what they are for.
@@ -28,7 +31,13 @@ SERVE_SWITCHES = {
 
 
 def run_standalone(
-    config: Mapping[str, Any], *, host: str, port: int, metrics_port: int | None, log_level: str
+    config: Mapping[str, Any],
+    *,
+    host: str,
+    port: int,
+    metrics_port: int | None,
+    log_level: str,
+    watch: ConfigWatch | None = None,
 ) -> None:
     """Drains and returns after Ctrl-C or SIGTERM, and raises if the server cannot start."""
     _check_port(host, port)
@@ -59,7 +68,9 @@ def run_standalone(
             serve.run(app, name=APP_NAME, logging_config=logs)
             with contextlib.suppress(KeyboardInterrupt):
                 while True:
-                    time.sleep(3600)
+                    time.sleep(1)
+                    if watch and watch.has_changed():
+                        _deploy_again(watch, logs)
             try:
                 asyncio.run(drain())
             except KeyboardInterrupt:
@@ -70,6 +81,21 @@ def run_standalone(
         if ray.is_initialized():
             serve.shutdown()
         ray.shutdown()
+
+
+def _deploy_again(watch: ConfigWatch, logs: dict[str, Any]) -> None:
+    """It does not wait for the old version's requests, so that they delay no later change."""
+    from ray import serve
+
+    from deployments.server.app import build_app
+
+    try:
+        target = serve.RunTarget(build_app(watch.read()), APP_NAME, logging_config=logs)
+        serve.run_many([target], wait_for_applications_running=False)
+    except Exception as error:  # No mistake in the file may stop the server that runs.
+        logger.error("%s is not deployed, and the old config serves on: %s", watch.path, error)
+    else:
+        logger.info("Deploying %s", watch.path)
 
 
 def _check_port(host: str, port: int) -> None:

@@ -15,7 +15,15 @@ from click.testing import CliRunner
 from deployments.config.keys import digest_of
 from deployments.server.standalone import SERVE_SWITCHES
 from tests.support.models import SMOL
-from tests.support.server import READY, ROOT, config_for_model, free_port, launch, shipped_config
+from tests.support.server import (
+    READY,
+    ROOT,
+    config_for_model,
+    find_processes,
+    free_port,
+    launch,
+    shipped_config,
+)
 from tests.support.serving import Endpoint, streamed_ids
 from tests.support.waiting import wait_until
 from tokenloom import Pipeline, perplexity
@@ -149,6 +157,13 @@ def test_serve_names_several_models_after_themselves(configs):
     assert configs[1]["endpoints"][0]["aliases"] == ["gpt-4o", "llama3:8b"]
 
 
+def test_the_on_demand_flags_override_a_config_files(configs, tmp_path):
+    (file := tmp_path / "server.yaml").write_text("endpoints: [{idle_timeout: 1}, {name: b}]")
+    run("serve", "--config-file", file, "--idle-timeout", 60, "--model-memory", "8GB")
+    endpoints = [{"idle_timeout": 60}, {"name": "b", "idle_timeout": 60}]
+    assert configs == [{"endpoints": endpoints, "model_memory": "8GB"}]
+
+
 def test_the_integration_flag_overrides_a_config_files(configs, tmp_path):
     (file := tmp_path / "server.yaml").write_text("integration: sagemaker\nendpoints: []")
     run("serve", "--config_file", file, "--integration", "local")
@@ -162,6 +177,7 @@ def test_the_integration_flag_overrides_a_config_files(configs, tmp_path):
         (["serve", "a", "b", "--alias", "c"], "--alias is for one MODEL"),
         (["serve", "--config_file", "absent.yaml"], "cannot read absent.yaml"),
         (["serve", "--config_file", ROOT / "configs/textgen.yaml"], "serve run"),
+        (["serve", "m", "--hot-reload-config"], "needs --config-file"),
         (["serve", "zoo:a/b"], "SparseZoo"),
         (["serve", "m", "--task", "chat", "--api-key", ""], "api_keys"),
         (["build"], "Give one MODEL"),
@@ -196,7 +212,7 @@ def test_serve_exits_with_the_cause_if_it_cannot_start(tmp_path, port_taken, nam
 
 def test_after_a_build_a_deepsparse_config_is_served_without_the_hub(hub, tiny_llama, tmp_path):
     hub.publish(tiny_llama, branch="v1")
-    (tmp_path / "t.jinja").write_text("<{{ messages[0].content }}>")
+    (tmp_path / "t.jinja").write_text(template := "<{{ messages[0].content }}>")
     (tmp_path / "c.yaml").write_text(f"""
 num_cores: 1
 num_workers: 1
@@ -216,7 +232,8 @@ endpoints:
     hub.stop()
     port = free_port()
     command = ["tokenloom", "serve", "--config-file", f"{tmp_path}/c.yaml", "--port", str(port)]
-    with launch([*command, "--api-key", "secret", "--access-log", "json"], port) as server:
+    command += ["--api-key", "secret", "--access-log", "json", "--hot-reload-config"]
+    with launch(command, port) as server:
         server.wait_for(READY)
         post = partial(httpx.post, headers={"Authorization": "Bearer secret"}, timeout=60)
         body = {"sequences": "a", "generation_kwargs": {"max_length": 3}}
@@ -240,7 +257,28 @@ endpoints:
         script = f"import ray; from ray import serve; {attach}{call}"
         subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
         server.wait_for('"method":"HANDLE"')
+        (tmp_path / "t.jinja").write_text(template)
+        check_that_a_saved_config_is_deployed(server, tmp_path / "c.yaml")
         check_that_sigterm_drains(server, Endpoint(server, "my/model", "secret"))
+
+
+def check_that_a_saved_config_is_deployed(server, file):
+    def replicas(name):
+        return {process.pid for process in find_processes(server.process.pid, name)}
+
+    def status_with(key):
+        return Endpoint(server, "my/model", key).post({"prompt": "a", "max_length": 1}).status_code
+
+    engines, ingress = replicas(":text-generation-0"), replicas(":ingress")
+    config = file.read_text()
+    file.write_text(config + "api_kyes: [second]")
+    server.wait_for("the old config serves on")
+    assert "did you mean 'api_keys'" in server.log
+    assert (status_with("secret"), status_with("second")) == (200, 401)
+    file.write_text(config + "api_keys: [second]")
+    wait_until(lambda: not ingress & replicas(":ingress"), pause=0.2)
+    assert (status_with("secret"), status_with("second")) == (200, 200)
+    assert replicas(":text-generation-0") == engines
 
 
 def check_that_sigterm_drains(server, endpoint):

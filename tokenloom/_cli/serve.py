@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,12 @@ import yaml
 
 from deployments.config.keys import as_digests
 from deployments.config.server import ServerConfig
+from deployments.config.watch import ConfigWatch
 from deployments.server import standalone
 from operators.interface.errors import FieldError, InvalidRequestError
 from operators.interface.validation import parse
 from tokenloom._cli.options import stacked
-from tokenloom._cli.server_config import (
-    endpoint_options,
-    read_config,
-    server_config,
-    warn_of_ignored,
-)
+from tokenloom._cli.server_config import endpoint_options, read_config, server_config
 from tokenloom._shadowing import is_another_copy, refuse_shadowing
 
 _LOG_LEVELS = click.Choice(
@@ -73,7 +70,7 @@ _server_options = stacked(
 @_server_options
 @click.option("--metrics-port", type=click.IntRange(1, 65535), help="The Prometheus port.")
 @click.option("--log-level", type=_LOG_LEVELS, default="info", help="The lowest level to log.")
-@click.option("--hot-reload-config", is_flag=True, help="Accepted, and has no effect.")
+@click.option("--hot-reload-config", is_flag=True, help="Deploy the config file when it changes.")
 def serve(
     host: str,
     port: int,
@@ -87,8 +84,11 @@ def serve(
         # Ray's workers will import that one, so this process must too, as in `serve run`.
         os.environ.pop("PYTHONSAFEPATH", None)
         os.execv(sys.executable, [sys.executable, "-m", "tokenloom", *sys.argv[1:]])
+    watch = None
     if hot_reload_config:
-        warn_of_ignored(["hot_reload_config"])
+        if not flags["config_file"]:
+            raise click.UsageError("--hot-reload-config needs --config-file.")
+        watch = ConfigWatch(flags["config_file"], partial(_server_config, **flags))
     args = _server_config(**flags)
     try:
         refuse_shadowing([str(Path.cwd())])  # Ray's workers look there first.
@@ -97,7 +97,12 @@ def serve(
     if str(args.get("access_log")).lower() == "json":
         os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")  # It would spoil the JSON.
     standalone.run_standalone(
-        args, host=host, port=port, metrics_port=metrics_port, log_level=log_level.upper()
+        args,
+        host=host,
+        port=port,
+        metrics_port=metrics_port,
+        log_level=log_level.upper(),
+        watch=watch,
     )
 
 

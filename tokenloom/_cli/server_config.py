@@ -73,13 +73,15 @@ def server_config(
     if stored is None:
         args = _config_from_flags(model, flags, integration)
     else:
-        warn_of_ignored([*(["model"] if model else []), *flags])
-        args = stored
+        args = stored | _taken(flags, "model_memory")
+        if (each := _taken(flags, "idle_timeout")) and isinstance(args.get("endpoints"), list):
+            args["endpoints"] = [e | each if isinstance(e, dict) else e for e in args["endpoints"]]
+        _warn_of_ignored([*(["model"] if model else []), *flags])
     is_default = integration == "local" and "integration" not in args
     return args if integration is None or is_default else args | {"integration": integration}
 
 
-def warn_of_ignored(flags: list[str]) -> None:
+def _warn_of_ignored(flags: list[str]) -> None:
     if flags:
         logger.warning("Ignoring flags that have no effect here: %s", ", ".join(flags))
 

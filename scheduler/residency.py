@@ -25,6 +25,7 @@ class Model:
     # The ingress replicas that have such requests for it.
     running: set[str] = field(default_factory=set)
     waiting: set[str] = field(default_factory=set)
+    flex: set[str] = field(default_factory=set)  # Those of them that have only flex requests.
     # What its replicas were last seen to take, on each node that has one.
     bytes_by_node: dict[str, int] = field(default_factory=dict)
     has_replicas: bool = False
@@ -34,6 +35,14 @@ class Model:
     @property
     def is_idle(self) -> bool:
         return not (self.running or self.waiting or self.is_being_replaced)
+
+    @property
+    def is_flex(self) -> bool:
+        """Whether it has no standard request."""
+        return self.running | self.waiting <= self.flex
+
+    def give_way(self) -> None:
+        self.phase = "closing" if self.running else "unloading"
 
     def load(self, now: float) -> None:
         self.phase, self.loaded_at, self.last_used = "loaded", now, now
@@ -55,7 +64,7 @@ def advance(models: Collection[Model], budget: float, now: float) -> None:
         model.phase = "unloading"
     wanted = [model for model in _in_phase(models, "unloaded") if model.waiting]
     for model in sorted(wanted, key=lambda model: model.waiting_since):
-        if not _full_nodes([model, *_in_phase(models, "loaded", "unloading")], budget):
+        if not _full_nodes([model, *_in_phase(models, "loaded", "closing", "unloading")], budget):
             model.load(now)
         elif _make_room(model, _in_phase(models, "loaded"), budget, now):
             break  # The room that comes free is this model's.
@@ -67,24 +76,29 @@ def _settle(model: Model, now: float) -> None:
     if model.phase == "unloading" and not model.has_replicas:
         model.phase = "unloaded"
     has_expired = now - model.last_used >= model.idle_timeout
-    if model.phase == "loaded" and model.is_idle and (has_expired or model.has_failed):
+    if model.phase == "loaded" and model.is_idle and has_expired:
         model.phase = "unloading"
-    is_queued = model.waiting and model.phase != "loaded"
+    if model.phase == "loaded" and model.has_failed and not model.is_being_replaced:
+        model.give_way()  # The requests that wait get a new attempt.
+    # A flex request earns no claim by waiting, so it comes last and closes no busy model.
+    is_queued = model.waiting and not model.is_flex and model.phase != "loaded"
     model.waiting_since = min(model.waiting_since, now) if is_queued else math.inf
 
 
 def _make_room(wanted: Model, loaded: list[Model], budget: float, now: float) -> bool:
     """Returns whether room is on its way. No model goes unless that makes enough."""
     candidates = _idle(loaded)
+    busy = [model for model in loaded if not model.is_idle and not model.is_being_replaced]
+    busy.sort(key=lambda model: model.loaded_at)
+    if not wanted.is_flex:
+        candidates += [model for model in busy if model.is_flex]
     if is_overdue := now - wanted.waiting_since >= PATIENCE_SECONDS:
-        busy = [m for m in loaded if not m.is_idle and not m.is_being_replaced]
-        had_a_turn = [model for model in busy if now - model.loaded_at >= PATIENCE_SECONDS]
-        candidates += sorted(had_a_turn, key=lambda model: model.loaded_at)
+        candidates += [m for m in busy if not m.is_flex and now - m.loaded_at >= PATIENCE_SECONDS]
     leaving = _giving_way([wanted, *loaded], candidates, budget)
     if _full_nodes([wanted, *(model for model in loaded if model not in leaving)], budget):
         return is_overdue
     for model in leaving:
-        model.phase = "closing" if model.running else "unloading"
+        model.give_way()
     return True
 
 

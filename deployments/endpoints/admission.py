@@ -65,11 +65,11 @@ class Admission:
         """Whether the time that `end_within` gave has passed."""
         return asyncio.get_running_loop().time() > self._last_deadline
 
-    async def wait_for_model(self) -> None:
+    async def wait_for_model(self, is_flex: bool = False) -> None:
         """It then stays loaded until the request ends, or turns to another endpoint."""
         if self.gate:
             async with self.until(asyncio.get_running_loop().time() + self._config.request_timeout):
-                await self.gate.enter()
+                await self.gate.enter(is_flex)
 
     async def validate(self, check: Callable[[], T]) -> T:
         """A large body needs a place in the queue before it is checked, and while it is."""
@@ -80,10 +80,13 @@ class Admission:
 
     @asynccontextmanager
     async def admitted(self) -> AsyncIterator[None]:
-        """Holds a place in the queue for the whole block, which gets a request's deadline."""
+        """Holds a place in the queue for the whole block, which gets a request's deadline.
+
+        It does not load the model.
+        """
         ticket = object()
         try:
-            async with self.until(await self.enter(ticket, TENANT.get())):
+            async with self.until(await self._join_queue(ticket, TENANT.get())):
                 yield
         finally:
             self.end(ticket)
@@ -93,20 +96,8 @@ class Admission:
 
         Always call `end`.
         """
-        current_record().endpoint = self._endpoint
-        if self.is_closed:
-            raise UnavailableError("the server is stopping; try another, or again later")
-        size, limit = request_size(), self._config.max_queued_requests
-        own = self._by_tenant()
-        self._queued[request] = tenant, size, time.monotonic()
-        self._open.add(request)
-        # A flood that this replica's queue is enough to refuse costs no call to the others.
-        fills_it_alone = any(each.tenant == tenant and each.requests >= limit for each in own)
-        others = [] if fills_it_alone else await self._others.queued(len(self._queued))
-        if not has_place(tenant, size, [*own, *others], limit):
-            raise self._refusal(tenant)
-        deadline = asyncio.get_running_loop().time() + self._config.request_timeout
-        await self.wait_for_model()
+        deadline = await self._join_queue(request, tenant)
+        await self.wait_for_model(tenant.is_flex)
         return deadline
 
     def leave(self, request: object) -> None:
@@ -173,6 +164,21 @@ class Admission:
                 f"max_reply_size is {self._config.max_reply_size:d}. Ask for fewer tokens or "
                 f"sequences, or raise that limit.{aside}",
             )
+
+    async def _join_queue(self, request: object, tenant: Tenant) -> float:
+        current_record().endpoint = self._endpoint
+        if self.is_closed:
+            raise UnavailableError("the server is stopping; try another, or again later")
+        size, limit = request_size(), self._config.max_queued_requests
+        own = self._by_tenant()
+        self._queued[request] = tenant, size, time.monotonic()
+        self._open.add(request)
+        # A flood that this replica's queue is enough to refuse costs no call to the others.
+        fills_it_alone = any(each.tenant == tenant and each.requests >= limit for each in own)
+        others = [] if fills_it_alone else await self._others.queued(len(self._queued))
+        if not has_place(tenant, size, [*own, *others], limit):
+            raise self._refusal(tenant)
+        return asyncio.get_running_loop().time() + self._config.request_timeout
 
     def _by_tenant(self) -> list[Queued]:
         requests, sizes = Counter[Tenant](), Counter[Tenant]()

@@ -166,11 +166,13 @@ class GenerationEndpoint:
         if isinstance(prompt, Conversation):
             prompt = replace(prompt, adapter=self._adapter)
         async with self.admission.admitted():
+            await self.admission.wait_for_model()
             return list((await self._tokenizer.ask("encode", [prompt]))[0])
 
     async def decode(self, tokens: list[int]) -> str:
         async with self.admission.admitted():
             await off_loop_if_large(self._validator.check_ids, "tokens", tokens)
+            await self.admission.wait_for_model()
             return str(await self._tokenizer.ask("decode", tokens))
 
     async def spellings(self) -> list[bytes]:

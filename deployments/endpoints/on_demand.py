@@ -31,6 +31,7 @@ class _Visit:
     """A request holds one model at a time, or it could wait for room that it occupies itself."""
 
     gate: "Gate | None" = None
+    is_flex = False
 
     def leave(self) -> None:
         if self.gate:
@@ -73,8 +74,10 @@ class Gate:
             return _WAITING_SECONDS
         return _RUNNING_SECONDS if self._running or self._is_held else _IDLE_SECONDS
 
-    async def enter(self) -> None:
-        if (visit := _VISIT.get()).gate is not self:
+    async def enter(self, is_flex: bool = False) -> None:
+        visit = _VISIT.get()
+        visit.is_flex |= is_flex
+        if visit.gate is not self:
             visit.leave()
             visit.gate = self
             (self._running if self._is_held else self._waiting).add(visit)
@@ -84,7 +87,7 @@ class Gate:
             await self._heard.wait()
             # A report that went out before the request came may not have asked for the model.
             if not self._admits(visit) and self._has_asked:
-                self._raise_if_hopeless()
+                self._raise_if_hopeless(visit)
 
     def release(self, visit: _Visit) -> None:
         if visit in self._running:
@@ -96,7 +99,8 @@ class Gate:
         """Without a running request, this gives up the hold, before the controller hears of it."""
         self._is_held &= bool(self._running)
         idle_seconds = 0 if self._running else time.monotonic() - self._last_used
-        return Use(self._endpoint, bool(self._running), bool(self._waiting), idle_seconds)
+        is_flex = all(visit.is_flex for visit in self._running | self._waiting)
+        return Use(self._endpoint, bool(self._running), bool(self._waiting), is_flex, idle_seconds)
 
     def hear(self, reported: Use, status: Status) -> None:
         before, self._status = self._status, status
@@ -118,13 +122,13 @@ class Gate:
     def _has_replicas(self) -> bool:
         return all(roster.own_version(name) for name in self._endpoint.deployments)
 
-    def _raise_if_hopeless(self) -> None:
+    def _raise_if_hopeless(self, visit: _Visit) -> None:
         name = self._endpoint.name
         if self._status.is_outdated:
             raise UnavailableError(
                 f"a deploy is replacing the endpoint {name!r}; try again shortly"
             )
-        if self._status.has_failed:
+        if self._status.has_failed and visit in self._running:
             raise UnavailableError(f"the model of {name!r} failed to load; see the server's log")
 
 

@@ -16,7 +16,7 @@ from deployments.ray_internals.labels import read_label
 from scheduler.residency import Model, Phase, advance
 
 MEMORY_STAT = "memory"  # A replica's routing statistic.
-_LOADING_SECONDS = 300  # A deploy waits no longer for the old version, which may be stuck.
+_STUCK_SECONDS = 300  # A deploy waits no longer for the old version, which may be stuck.
 
 
 class OnDemandEndpoint(NamedTuple):
@@ -33,6 +33,7 @@ class Use(NamedTuple):
     endpoint: OnDemandEndpoint
     is_running: bool
     is_waiting: bool
+    is_flex: bool  # All of those requests are.
     idle_seconds: float
 
 
@@ -64,8 +65,11 @@ class ServedModels:
     def take_report(
         self, ingress: DeploymentID, replica: str, budget: float, uses: list[Use]
     ) -> list[Status]:
-        self._budgets[ingress] = budget
-        reported = [self._note(ingress, replica, use) for use in uses]
+        """In a deploy, the settings that count are those of the ingresses that get new requests."""
+        serving = self._replica_names(ingress, [ReplicaState.RUNNING])
+        if replica in serving or not serving:
+            self._budgets[ingress] = budget
+        reported = [self._note(ingress, replica, use, serving) for use in uses]
         self.advance()
         for model, _ in reported:
             if model.phase == "loaded" and replica in model.waiting:
@@ -79,6 +83,7 @@ class ServedModels:
             for name, model in list(models.items()):
                 model.running &= live
                 model.waiting &= live
+                model.flex &= live
                 model.versions = {each: v for each, v in model.versions.items() if each in live}
                 _observe(model, states := self._states(model.deployments))
                 if model.is_idle and not any(map(is_on_demand, states)):
@@ -103,7 +108,7 @@ class ServedModels:
         if old == new:
             return False
         is_whole = all(each.get_running_replica_ids() for each in self._states(model.deployments))
-        is_stuck = time.monotonic() - model.loaded_at > _LOADING_SECONDS
+        is_stuck = time.monotonic() - model.loaded_at > _STUCK_SECONDS
         if self.should_run(id) and (is_whole or is_stuck):
             return False
         serving = self._replica_names(ingress, [ReplicaState.RUNNING])
@@ -113,7 +118,9 @@ class ServedModels:
         # A proxy may still send a request to an ingress that is stopping.
         return bool(old_users) and not asking & model.users_of(new)
 
-    def _note(self, ingress: DeploymentID, replica: str, use: Use) -> tuple[_ServedModel, bool]:
+    def _note(
+        self, ingress: DeploymentID, replica: str, use: Use, serving: set[str]
+    ) -> tuple[_ServedModel, bool]:
         """Also returns whether the ingress's version of it is outdated."""
         endpoint, now = use.endpoint, time.monotonic()
         ids = {DeploymentID(name, ingress.app_name) for name in endpoint.deployments}
@@ -124,12 +131,15 @@ class ServedModels:
                 model.load(now)
         model.deployments |= ids
         model.versions[replica] = endpoint.version
-        model.expected_bytes, model.idle_timeout = endpoint.expected_bytes, endpoint.idle_timeout
+        if replica in serving or not serving & model.versions.keys():
+            model.expected_bytes = endpoint.expected_bytes
+            model.idle_timeout = endpoint.idle_timeout
         model.last_used = max(model.last_used, now - use.idle_seconds)
         is_outdated = not all(self._will_start(id, endpoint.version) for id in ids)
         is_waiting = use.is_waiting and (not is_outdated or model.phase == "loaded")
         (model.running.add if use.is_running else model.running.discard)(replica)
         (model.waiting.add if is_waiting else model.waiting.discard)(replica)
+        (model.flex.add if use.is_flex else model.flex.discard)(replica)
         return model, is_outdated
 
     def _will_start(self, id: DeploymentID, version: str) -> bool:

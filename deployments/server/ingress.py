@@ -17,7 +17,7 @@ from deployments.config.server import ServerConfig
 from deployments.endpoints.admission import Admission
 from deployments.endpoints.base import Endpoint, EndpointPlan
 from deployments.endpoints.generation import ChatEndpoint
-from deployments.endpoints.on_demand import Gates, holding_models
+from deployments.endpoints.on_demand import Gates
 from deployments.http.recording import recording_call
 from deployments.monitoring.logs import show_logs
 from deployments.monitoring.metrics import collect_metrics
@@ -79,12 +79,12 @@ class Ingress(VersionedReplica):
                         yield chunk
 
     async def list_sessions(self, endpoint: str | None = None) -> list[dict[str, Any]]:
-        with holding_models():
+        with recording_call(self._publisher, "list_sessions"):
             return [asdict(summary) for summary in await self._chat(endpoint).list_sessions()]
 
     async def delete_session(self, session_id: str, endpoint: str | None = None) -> bool:
         """Returns whether there was such a session."""
-        with holding_models():
+        with recording_call(self._publisher, "delete_session"):
             session = without_lone_surrogates(str(session_id))
             return await self._chat(endpoint).delete_session(session)
 

@@ -73,6 +73,22 @@ def test_a_closing_one_opens_again_if_the_other_request_leaves():
     assert phases(models, 1, 101) == ["loaded", "unloaded"]
 
 
+def test_a_flex_request_takes_an_idle_ones_room_last_and_never_a_busy_ones():
+    flex = Model(1, waiting={"ingress"}, flex={"ingress"})
+    for other in (busy(), busy(flex={"ingress"})):
+        phases([other, flex], 1, 0)
+        assert phases([other, flex], 1, 9999) == ["loaded", "unloaded"]
+    assert phases([flex, wanted()], 1, 9999) == ["unloaded", "loaded"]
+    assert phases([loaded(), flex], 1, 9999) == ["unloading", "unloaded"]
+
+
+def test_one_with_only_flex_requests_closes_at_once_until_a_standard_one_comes():
+    first, _ = models = [busy(flex={"ingress"}), wanted()]
+    assert phases(models, 1, 1) == ["closing", "unloaded"]
+    first.waiting = {"other ingress"}
+    assert phases(models, 1, 2) == ["loaded", "unloaded"]
+
+
 def test_growth_unloads_an_idle_one_on_the_full_node_but_never_the_last():
     sizes = [{"other": 2}, {"full": 2}, {"full": 9}]
     models = [loaded(used=at, bytes_by_node=size) for at, size in enumerate(sizes)]
@@ -81,6 +97,15 @@ def test_growth_unloads_an_idle_one_on_the_full_node_but_never_the_last():
 
 def test_one_that_failed_to_start_gives_its_room_back():
     assert phases([loaded(has_failed=True)]) == ["unloading"]
+
+
+def test_one_that_failed_is_tried_again_though_requests_keep_coming():
+    failed, _ = models = [busy(has_failed=True, waiting={"other ingress"}), wanted()]
+    assert phases(models, 1) == ["closing", "unloaded"], "it still takes its room"
+    failed.running = set()
+    assert phases([failed]) == ["unloading"]
+    failed.has_failed = failed.has_replicas = False
+    assert phases([failed]) == ["loaded"]
 
 
 @pytest.mark.parametrize("seed", range(20))

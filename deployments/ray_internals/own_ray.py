@@ -27,6 +27,8 @@ _SETTINGS = {
     "RAY_num_workers_soft_limit": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # Ray would remember 100,000 replicas that have ended, and each load of a model adds four.
+    "RAY_maximum_gcs_destroyed_actor_cached_count": "100",
     # The rest slow down Ray's periodic work, which costs an idle server a tenth of a core. First,
     # the log monitor looks for new log files once a second, in place of ten times.
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
@@ -75,6 +77,9 @@ class _ConfinedNode(node.Node):
             super().__init__(ray_params, head, **options)
             return
         start_helpers()
+        if not ray_params.metrics_export_port:
+            # Ray's agent keeps the series of every replica that ever ran: 1 MB for each load.
+            os.environ.setdefault("RAY_enable_metrics_collection", "0")
         with patch.object(services, "ConsolePopen", self._start_process):
             super().__init__(ray_params, head, **options)
 

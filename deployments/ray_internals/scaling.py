@@ -14,6 +14,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 from ray.serve._private.common import DeploymentID, DeploymentStatus
+from ray.serve._private.deployment_info import DeploymentInfo
 from ray.serve._private.deployment_state import DeploymentState, DeploymentStateManager
 from ray.serve.context import _get_global_client
 
@@ -72,6 +73,20 @@ def hook() -> None:
 
     DeploymentStateManager.deploy = deploy_by_label  # type: ignore[method-assign, assignment]
     DeploymentStateManager.update = update_with_models  # type: ignore[method-assign]
+    _reuse_actor_classes()
+
+
+def _reuse_actor_classes() -> None:
+    """Serve makes a new one at each load of a deployment, and Ray never frees their 200 kB."""
+    make: Any = DeploymentInfo.actor_def
+    by_name: dict[str | None, object] = {}
+
+    def actor_def(info: DeploymentInfo) -> object:
+        if info.actor_name not in by_name:
+            by_name[info.actor_name] = make.fget(info)
+        return by_name[info.actor_name]
+
+    DeploymentInfo.actor_def = property(actor_def)  # type: ignore[method-assign, assignment]
 
 
 @cache

@@ -1,6 +1,7 @@
 """Models on demand, and deploys that touch only what changed. The tests run in order."""
 
 import asyncio
+import gc
 import json
 
 import httpx
@@ -146,6 +147,16 @@ def test_after_a_config_that_cannot_be_built_a_model_still_comes_and_goes(server
     wait_until(lambda: status() == "DEPLOY_FAILED", pause=0.2)
     assert Endpoint(server, "lazy").infer(prompt="a", max_new_tokens=1)
     wait_until(lambda: not pids(server, "lazy"), 60, pause=0.2)
+
+
+def test_ray_keeps_no_class_and_no_metrics_for_each_load(server):
+    def kept(controller):
+        classes = [each for each in gc.get_objects() if isinstance(each, ray.actor.ActorClass)]
+        names = [each.__ray_metadata__.class_name for each in classes]
+        return sum("lazy-decode" in name for name in names), ray._config.enable_metrics_collection()
+
+    assert server.log.count("Adding 1 replica to Deployment(name='lazy-decode'") > 1
+    assert ray.get(call_controller(kept)) == (1, False)
 
 
 def test_while_a_deploy_is_stuck_an_unloaded_model_loads_in_its_old_version(server, chat):

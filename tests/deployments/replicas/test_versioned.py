@@ -5,6 +5,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
+from deployments.ray_internals.controller_calls import Target
 from deployments.replicas import versioned
 from deployments.transport.roster import Member, Roster
 
@@ -23,14 +24,7 @@ def member(name, version, state="serving"):
 
 
 def details(target=1, starting=(), timeout=720, version="B"):
-    return {
-        "target_num_replicas": target,
-        "replicas": [{"actor_name": name, "state": "STARTING", "pid": 1} for name in starting],
-        "deployment_config": {
-            "graceful_shutdown_timeout_s": timeout,
-            "user_config": {"tokenloom": {"version": version}},
-        },
-    }
+    return Target(version, target, timeout, set(starting))
 
 
 @pytest.fixture
@@ -39,7 +33,7 @@ def roster(monkeypatch):
     roster.refresh, roster.mark, roster.wanted = AsyncMock(), AsyncMock(), {"decode": details()}
     monkeypatch.setattr(versioned, "roster", roster)
     monkeypatch.setattr(versioned, "REFRESH_SECONDS", 0.001)
-    monkeypatch.setattr(versioned, "_deployments", AsyncMock(side_effect=lambda: roster.wanted))
+    monkeypatch.setattr(versioned, "targets_of", AsyncMock(side_effect=lambda _: roster.wanted))
     return roster
 
 

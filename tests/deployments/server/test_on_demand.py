@@ -150,13 +150,13 @@ def test_after_a_config_that_cannot_be_built_a_model_still_comes_and_goes(server
 
 
 def test_ray_keeps_no_class_and_no_metrics_for_each_load(server):
-    def kept(controller):
+    def count_classes(controller):
         classes = [each for each in gc.get_objects() if isinstance(each, ray.actor.ActorClass)]
-        names = [each.__ray_metadata__.class_name for each in classes]
-        return sum("lazy-decode" in name for name in names), ray._config.enable_metrics_collection()
+        return sum("lazy-decode" in each.__ray_metadata__.class_name for each in classes)
 
     assert server.log.count("Adding 1 replica to Deployment(name='lazy-decode'") > 1
-    assert ray.get(call_controller(kept)) == (1, False)
+    assert ray.get(call_controller(count_classes)) == 1
+    assert ray.nodes()[0]["MetricsExportPort"] <= 0
 
 
 def test_while_a_deploy_is_stuck_an_unloaded_model_loads_in_its_old_version(server, chat):

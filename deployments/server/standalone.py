@@ -10,8 +10,9 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from deployments.config.keys import keys_from_environment, read_keys
 from deployments.config.watch import ConfigWatch
-from operators.interface.errors import InvalidRequestError, UnavailableError
+from operators.interface.errors import FieldError, InvalidRequestError, UnavailableError
 
 logger = logging.getLogger("tokenloom")
 
@@ -70,7 +71,7 @@ def run_standalone(
                 while True:
                     time.sleep(1)
                     if watch and watch.has_changed():
-                        _deploy_again(watch, logs)
+                        config = _deploy_again(watch, config, logs)
             try:
                 asyncio.run(drain())
             except KeyboardInterrupt:
@@ -83,19 +84,30 @@ def run_standalone(
         ray.shutdown()
 
 
-def _deploy_again(watch: ConfigWatch, logs: dict[str, Any]) -> None:
-    """It does not wait for the old version's requests, so that they delay no later change."""
+def _deploy_again(
+    watch: ConfigWatch, running: Mapping[str, Any], logs: dict[str, Any]
+) -> Mapping[str, Any]:
+    """Deploys the saved file if it is sound, and returns the config that is then in force."""
     from ray import serve
 
     from deployments.server.app import build_app
 
     try:
-        target = serve.RunTarget(build_app(watch.read()), APP_NAME, logging_config=logs)
+        app = build_app(config := watch.read())
+        if _has_keys(running) and not _has_keys(config):
+            raise FieldError("api_keys", "has no key left; to serve without keys, restart")
+        # The old version's open requests must not delay the next change, so this does not wait.
+        target = serve.RunTarget(app, APP_NAME, logging_config=logs)
         serve.run_many([target], wait_for_applications_running=False)
     except Exception as error:  # No mistake in the file may stop the server that runs.
         logger.error("%s is not deployed, and the old config serves on: %s", watch.path, error)
-    else:
-        logger.info("Deploying %s", watch.path)
+        return running
+    logger.info("Deploying %s", watch.path)
+    return config
+
+
+def _has_keys(config: Mapping[str, Any]) -> bool:
+    return bool(read_keys(config.get("api_keys")) or keys_from_environment())
 
 
 def _check_port(host: str, port: int) -> None:

@@ -177,7 +177,6 @@ def test_the_integration_flag_overrides_a_config_files(configs, tmp_path):
         (["serve", "a", "b", "--alias", "c"], "--alias is for one MODEL"),
         (["serve", "--config_file", "absent.yaml"], "cannot read absent.yaml"),
         (["serve", "--config_file", ROOT / "configs/textgen.yaml"], "serve run"),
-        (["serve", "m", "--hot-reload-config"], "needs --config-file"),
         (["serve", "zoo:a/b"], "SparseZoo"),
         (["serve", "m", "--task", "chat", "--api-key", ""], "api_keys"),
         (["build"], "Give one MODEL"),

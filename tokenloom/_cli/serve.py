@@ -18,7 +18,12 @@ from deployments.server import standalone
 from operators.interface.errors import FieldError, InvalidRequestError
 from operators.interface.validation import parse
 from tokenloom._cli.options import stacked
-from tokenloom._cli.server_config import endpoint_options, read_config, server_config
+from tokenloom._cli.server_config import (
+    endpoint_options,
+    read_config,
+    server_config,
+    warn_of_ignored,
+)
 from tokenloom._shadowing import is_another_copy, refuse_shadowing
 
 _LOG_LEVELS = click.Choice(
@@ -85,10 +90,10 @@ def serve(
         os.environ.pop("PYTHONSAFEPATH", None)
         os.execv(sys.executable, [sys.executable, "-m", "tokenloom", *sys.argv[1:]])
     watch = None
-    if hot_reload_config:
-        if not flags["config_file"]:
-            raise click.UsageError("--hot-reload-config needs --config-file.")
+    if hot_reload_config and flags["config_file"]:
         watch = ConfigWatch(flags["config_file"], partial(_server_config, **flags))
+    elif hot_reload_config:
+        warn_of_ignored(["hot_reload_config"])
     args = _server_config(**flags)
     try:
         refuse_shadowing([str(Path.cwd())])  # Ray's workers look there first.

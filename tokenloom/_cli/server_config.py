@@ -63,7 +63,7 @@ def server_config(
     integration: str | None = None,
     **flags: Any,
 ) -> dict[str, Any]:
-    """`stored` is a config file's content, which takes the place of the flags."""
+    """`stored` is a config file's content, which replaces the flags that describe a model."""
     flags = {name: value for name, value in given(flags).items() if value != ()}
     if stored is not None or len(set(model)) > 1:
         for name in sorted(flags.keys() & _FOR_ONE_MODEL.keys()):
@@ -74,14 +74,15 @@ def server_config(
         args = _config_from_flags(model, flags, integration)
     else:
         args = stored | _taken(flags, "model_memory")
-        if (each := _taken(flags, "idle_timeout")) and isinstance(args.get("endpoints"), list):
-            args["endpoints"] = [e | each if isinstance(e, dict) else e for e in args["endpoints"]]
-        _warn_of_ignored([*(["model"] if model else []), *flags])
+        timeout = _taken(flags, "idle_timeout")
+        if timeout and isinstance(endpoints := args.get("endpoints"), list):
+            args["endpoints"] = [e | timeout if isinstance(e, dict) else e for e in endpoints]
+        warn_of_ignored([*(["model"] if model else []), *flags])
     is_default = integration == "local" and "integration" not in args
     return args if integration is None or is_default else args | {"integration": integration}
 
 
-def _warn_of_ignored(flags: list[str]) -> None:
+def warn_of_ignored(flags: list[str]) -> None:
     if flags:
         logger.warning("Ignoring flags that have no effect here: %s", ", ".join(flags))
 

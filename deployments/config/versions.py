@@ -3,17 +3,20 @@
 A deploy replaces an endpoint's replicas only if this has changed.
 """
 
+import glob
 import hashlib
 import json
+import os
 import sys
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
 
 import ray
 from pydantic_core import to_jsonable_python
 
+from operators.models.inputs import Inputs
 from operators.models.pins import Pins
 
 _OWN_PACKAGES = ("deployments", "operators", "scheduler")
@@ -32,6 +35,27 @@ def version_of(settings: object, pins: Pins, classes: Iterable[type] = ()) -> st
     }
     plain = to_jsonable_python(made_from, bytes_mode="hex", fallback=_unknown)
     return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def named_files(arguments: Mapping[str, object]) -> dict[str, Inputs]:
+    """The local files that a task's arguments name. Only `model_path` may name a folder."""
+    named = {}
+    for argument, value in arguments.items():
+        if not isinstance(value, str | Path) or not _is_readable(value):
+            continue
+        if (path := Path(value).expanduser()).is_file():
+            named[argument] = Inputs(path.parent, (glob.escape(path.name),))
+        elif argument == "model_path":
+            # Unlike `Path.glob`, this leaves out hidden files, such as those of git.
+            visible = glob.glob("**", root_dir=path, recursive=True)  # noqa: PTH207
+            read = (n for n in visible if "__pycache__" not in n and _is_readable(path / n))
+            named[argument] = Inputs(path, tuple(map(glob.escape, read)))
+    return named
+
+
+def _is_readable(path: str | Path) -> bool:
+    """An argument may be any text, which `Path`'s own methods would raise errors for."""
+    return "\0" not in str(path) and os.access(os.path.expanduser(path), os.R_OK)  # noqa: PTH111
 
 
 def _source_digest(name: str) -> str:

@@ -1,8 +1,6 @@
 """An endpoint of any task but generation: its one deployment, and its part of the ingress."""
 
 import contextlib
-import glob
-import os
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
@@ -16,7 +14,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from deployments.bodies.json_bodies import Unparsed
 from deployments.config.options import deployment
 from deployments.config.server import EndpointConfig, ServerConfig
-from deployments.config.versions import version_of
+from deployments.config.versions import named_files, version_of
 from deployments.endpoints.admission import Admission
 from deployments.endpoints.base import ChunkGroups, EndpointPlan
 from deployments.monitoring.metrics import prompt_tokens
@@ -29,7 +27,6 @@ from operators.graph.scheduling import in_tier
 from operators.interface.errors import FieldError, InvalidRequestError, UnavailableError
 from operators.models.cache import digest_on_disk
 from operators.models.copies import errors_naming_originals
-from operators.models.inputs import Inputs
 from operators.models.pins import Pins, pinning
 from operators.tasks.pipeline import Pipeline
 from operators.tasks.pipelines.base import TaskPipeline
@@ -57,7 +54,8 @@ def plan_task(config: EndpointConfig, server: ServerConfig) -> EndpointPlan:
     task, is_on_demand = find_task(config.task), server.loads_on_demand(config.name)
     # A user's task may run any other that is registered.
     classes = [] if task in BUILT_IN else [each.load() for each in registered_tasks()]
-    named = _named_files(arguments, is_built_in=task in BUILT_IN)
+    # The pins already tell when a built-in task's model changes.
+    named = named_files(arguments | ({"model_path": None} if task in BUILT_IN else {}))
     settings = [task.name, arguments, is_on_demand, list(map(digest_on_disk, named.values()))]
     label = Label(version_of(settings, pins, classes), is_on_demand)
     declared = deployment(TaskReplica, f"{config.name}-pipeline", server, label)
@@ -68,19 +66,6 @@ def plan_task(config: EndpointConfig, server: ServerConfig) -> EndpointPlan:
     if not weights and "model_path" in named:
         weights = sum(file.stat().st_size for file in named["model_path"].files())
     return EndpointPlan(config, label, weights, TaskEndpoint, parts)
-
-
-def _named_files(arguments: Mapping[str, Any], *, is_built_in: bool) -> dict[str, Inputs]:
-    """What a task may read by itself, by argument. The pins have a built-in task's model."""
-    named = {}
-    for name, value in arguments.items():
-        if not isinstance(value, str | Path) or (is_built_in and name == "model_path"):
-            continue
-        if os.path.isfile(path := Path(value)):  # noqa: PTH113 (Path's raises for a long text.)
-            named[name] = Inputs(path.parent, (glob.escape(path.name),))
-        elif name == "model_path" and path.is_dir():
-            named[name] = Inputs(path, ("**/*",))
-    return named
 
 
 def _runs_a_model(config: EndpointConfig) -> bool:

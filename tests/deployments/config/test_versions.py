@@ -71,19 +71,28 @@ def own_task(monkeypatch):
     return "reader"
 
 
-def test_it_follows_the_files_that_a_task_reads_itself(own_task, tmp_path):
-    (model := tmp_path / "model" / "parts").mkdir(parents=True)
-    files = [model / "weights", tmp_path / "names [1].json", tmp_path / "unnamed"]
-    kwargs = {"names": str(files[1]), "text": "a" * 999, "folder": str(tmp_path)}
-    found = []
-    for file in files * 2:
-        file.write_text(str(len(found)))
-        found.append(version(model.parent, task=own_task, kwargs=kwargs))
-    assert [a != b for a, b in itertools.pairwise(found)] == [True, False, True, True, False]
+def test_it_follows_the_files_that_a_task_reads_itself(own_task, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    names = [
+        "model/parts/weights",
+        "names [1].json",
+        "other",
+        "model/.git/a",
+        "model/__pycache__/a",
+    ]
+    files = [tmp_path / name for name in names]
+    for file in files:
+        file.parent.mkdir(parents=True, exist_ok=True)
+    kwargs = {"names": str(files[1]), "folder": str(tmp_path), "a": "a" * 999, "b": "~b", "c": "\0"}
+    found = [version("~/model", task=own_task, kwargs=kwargs)]
+    for text, file in itertools.product("12", files):
+        file.write_text(text)
+        found.append(version("~/model", task=own_task, kwargs=kwargs))
+    assert [a != b for a, b in itertools.pairwise(found)] == [True, True, False, False, False] * 2
 
     files[0].write_bytes(bytes(2000))
     with pytest.raises(ValueError, match="the model's files take 2000"):
-        version(model.parent, {"model_memory": "1kB"}, task=own_task)
+        version("~/model", {"model_memory": "1kB"}, task=own_task)
 
 
 def test_aliases_are_refused_for_a_task_that_no_request_names(own_task):

@@ -8,6 +8,8 @@ from typing import Literal
 # A model that has waited this long for room makes busy ones finish their requests and give way.
 # It is also the least time for which a model that is in use takes new requests.
 PATIENCE_SECONDS = 30.0
+# A flex request leaves a model alone for this long after a standard one, as between a chat's turns.
+PAUSE_SECONDS = 300.0
 
 # A model is "loaded" from the moment that its replicas may start. One that is "closing" finishes
 # its running requests, while new ones wait.
@@ -21,6 +23,7 @@ class Model:
     phase: Phase = "unloaded"
     loaded_at: float = -math.inf
     last_used: float = -math.inf
+    last_standard_request: float = -math.inf
     waiting_since: float = math.inf
     # The ingress replicas that have such requests for it.
     running: set[str] = field(default_factory=set)
@@ -30,7 +33,7 @@ class Model:
     bytes_by_node: dict[str, int] = field(default_factory=dict)
     has_replicas: bool = False
     has_failed: bool = False
-    is_being_replaced: bool = False  # Its old version could not be loaded again.
+    is_being_replaced: bool = False  # It must stay, since Serve cannot start its old version again.
 
     @property
     def is_idle(self) -> bool:
@@ -63,7 +66,7 @@ def advance(models: Collection[Model], budget: float, now: float) -> None:
     for model in _giving_way(loaded, _idle(loaded), budget):
         model.phase = "unloading"
     wanted = [model for model in _in_phase(models, "unloaded") if model.waiting]
-    for model in sorted(wanted, key=lambda model: model.waiting_since):
+    for model in sorted(wanted, key=lambda model: (model.is_flex, model.waiting_since)):
         if not _full_nodes([model, *_in_phase(models, "loaded", "closing", "unloading")], budget):
             model.load(now)
         elif _make_room(model, _in_phase(models, "loaded"), budget, now):
@@ -80,26 +83,34 @@ def _settle(model: Model, now: float) -> None:
         model.phase = "unloading"
     if model.phase == "loaded" and model.has_failed and not model.is_being_replaced:
         model.give_way()  # The requests that wait get a new attempt.
-    # A flex request earns no claim by waiting, so it comes last and closes no busy model.
-    is_queued = model.waiting and not model.is_flex and model.phase != "loaded"
+    if not model.is_flex:
+        if model.last_standard_request < model.waiting_since:
+            model.waiting_since = math.inf  # The wait of its flex requests earns it no claim.
+        model.last_standard_request = now
+    is_queued = model.waiting and model.phase != "loaded"
     model.waiting_since = min(model.waiting_since, now) if is_queued else math.inf
 
 
 def _make_room(wanted: Model, loaded: list[Model], budget: float, now: float) -> bool:
-    """Returns whether room is on its way. No model goes unless that makes enough."""
-    candidates = _idle(loaded)
-    busy = [model for model in loaded if not model.is_idle and not model.is_being_replaced]
-    busy.sort(key=lambda model: model.loaded_at)
-    if not wanted.is_flex:
-        candidates += [model for model in busy if model.is_flex]
-    if is_overdue := now - wanted.waiting_since >= PATIENCE_SECONDS:
-        candidates += [m for m in busy if not m.is_flex and now - m.loaded_at >= PATIENCE_SECONDS]
-    leaving = _giving_way([wanted, *loaded], candidates, budget)
+    """Returns whether later models must wait for it. No model goes unless that makes enough."""
+    is_overdue = now - wanted.waiting_since >= PATIENCE_SECONDS
+    leaving = _giving_way([wanted, *loaded], _candidates(wanted, loaded, is_overdue, now), budget)
     if _full_nodes([wanted, *(model for model in loaded if model not in leaving)], budget):
-        return is_overdue
+        return is_overdue and not wanted.is_flex
     for model in leaving:
         model.give_way()
     return True
+
+
+def _candidates(wanted: Model, loaded: list[Model], is_overdue: bool, now: float) -> list[Model]:
+    """The models that may give way to the wanted one, in order."""
+    if wanted.is_flex:
+        loaded = [model for model in loaded if now - model.last_standard_request >= PAUSE_SECONDS]
+    busy = [model for model in loaded if not model.is_idle and not model.is_being_replaced]
+    busy.sort(key=lambda model: model.loaded_at)
+    outranked = [model for model in busy if model.is_flex and not wanted.is_flex]
+    had_a_turn = [m for m in busy if m not in outranked and now - m.loaded_at >= PATIENCE_SECONDS]
+    return [*_idle(loaded), *outranked, *(had_a_turn if is_overdue else ())]
 
 
 def _giving_way(models: list[Model], candidates: list[Model], budget: float) -> list[Model]:

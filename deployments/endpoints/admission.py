@@ -14,7 +14,7 @@ from pydantic_core import to_jsonable_python
 from deployments.bodies.slow_work import LARGE_BYTES
 from deployments.config.server import ServerConfig
 from deployments.endpoints.large_bodies import is_large, note_size, off_loop_if_large, request_size
-from deployments.endpoints.on_demand import Gate
+from deployments.endpoints.on_demand import Gate, note_flex
 from deployments.endpoints.other_queues import OtherQueues
 from deployments.monitoring.records import current_record
 from operators.generation.images.parts import without_images
@@ -65,11 +65,11 @@ class Admission:
         """Whether the time that `end_within` gave has passed."""
         return asyncio.get_running_loop().time() > self._last_deadline
 
-    async def wait_for_model(self, is_flex: bool = False) -> None:
+    async def wait_for_model(self) -> None:
         """It then stays loaded until the request ends, or turns to another endpoint."""
         if self.gate:
             async with self.until(asyncio.get_running_loop().time() + self._config.request_timeout):
-                await self.gate.enter(is_flex)
+                await self.gate.enter()
 
     async def validate(self, check: Callable[[], T]) -> T:
         """A large body needs a place in the queue before it is checked, and while it is."""
@@ -97,7 +97,9 @@ class Admission:
         Always call `end`.
         """
         deadline = await self._join_queue(request, tenant)
-        await self.wait_for_model(tenant.is_flex)
+        if tenant.is_flex:
+            note_flex()
+        await self.wait_for_model()
         return deadline
 
     def leave(self, request: object) -> None:

@@ -25,6 +25,8 @@ logger = logging.getLogger("tokenloom")
 
 # The seconds between reports: while a request waits, while one runs, and otherwise.
 _WAITING_SECONDS, _RUNNING_SECONDS, _IDLE_SECONDS = 0.1, 0.5, 3.0
+# A failed model is unloaded sooner than this, unless open streams are waiting for it to recover.
+_RETRY_SECONDS = 5.0
 
 
 class _Visit:
@@ -52,6 +54,12 @@ def holding_models() -> Iterator[None]:
         visit.leave()
 
 
+def note_flex() -> None:
+    """The current request is flex, also while it waits for a model to tokenize or read for it."""
+    if visit := _VISIT.get(None):
+        visit.is_flex = True
+
+
 class Gate:
     """Lets requests through to one endpoint, while its model is loaded."""
 
@@ -60,7 +68,7 @@ class Gate:
         self._running: set[_Visit] = set()
         self._waiting: set[_Visit] = set()
         self._has_asked = self._is_held = False
-        self._last_used = -math.inf
+        self._last_used, self._failed_since = -math.inf, math.inf
         self._status = Status("unloaded", has_failed=False, is_outdated=False)
         self._heard = asyncio.Event()
 
@@ -74,10 +82,8 @@ class Gate:
             return _WAITING_SECONDS
         return _RUNNING_SECONDS if self._running or self._is_held else _IDLE_SECONDS
 
-    async def enter(self, is_flex: bool = False) -> None:
-        visit = _VISIT.get()
-        visit.is_flex |= is_flex
-        if visit.gate is not self:
+    async def enter(self) -> None:
+        if (visit := _VISIT.get()).gate is not self:
             visit.leave()
             visit.gate = self
             (self._running if self._is_held else self._waiting).add(visit)
@@ -107,6 +113,8 @@ class Gate:
         if not status.is_outdated and (before.phase == "unloaded") != (status.phase == "unloaded"):
             news = "Unloaded %s" if status.phase == "unloaded" else "Loading %s"
             logger.info(news, self._endpoint.name)
+        now = time.monotonic()
+        self._failed_since = min(self._failed_since, now) if status.has_failed else math.inf
         self._has_asked = reported.is_running or reported.is_waiting
         # The replicas of a replaced version stay for this ingress, even if the new one is unloaded.
         self._is_held = self._has_asked and (status.phase == "loaded" or status.is_outdated)
@@ -128,7 +136,8 @@ class Gate:
             raise UnavailableError(
                 f"a deploy is replacing the endpoint {name!r}; try again shortly"
             )
-        if self._status.has_failed and visit in self._running:
+        is_lasting = time.monotonic() - self._failed_since >= _RETRY_SECONDS
+        if self._status.has_failed and (visit in self._running or is_lasting):
             raise UnavailableError(f"the model of {name!r} failed to load; see the server's log")
 
 

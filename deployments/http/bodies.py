@@ -10,6 +10,7 @@ from starlette.requests import Request
 from deployments.endpoints.admission import check_body
 from deployments.endpoints.generation import GenerationEndpoint
 from deployments.endpoints.large_bodies import is_large, off_loop_if_large
+from deployments.endpoints.on_demand import note_flex
 from deployments.http.responses import read_json
 from operators.interface.errors import refuse_unsupported
 from operators.interface.validation import FailFastModel, ModelT, parse
@@ -45,6 +46,8 @@ async def read_body(request: Request, schema: type[ModelT], find: FindModel) -> 
 
 
 async def admit_and_parse(schema: type[ModelT], fields: Any, find: FindModel) -> ModelT:
+    if isinstance(fields, dict) and fields.get("service_tier") == "flex":
+        note_flex()
     if is_large() and isinstance(fields, dict) and isinstance(fields.get("model"), str | None):
         _, endpoint = find(fields.get("model"))
         return await endpoint.admission.validate(partial(parse, schema, fields))

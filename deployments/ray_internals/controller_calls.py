@@ -39,7 +39,7 @@ def call_controller(function: Callable[..., object], *args: object) -> Any:
 
 
 async def targets_of(app: str) -> dict[str, Target]:
-    """Serve's own list is empty while it builds a config, and after that has failed."""
+    """By deployment. Serve's public list is empty while a config builds, or after it fails to."""
 
     def read(controller: Any) -> dict[str, tuple[Any, ...]]:
         return {

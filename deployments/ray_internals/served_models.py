@@ -65,7 +65,7 @@ class ServedModels:
     def take_report(
         self, ingress: DeploymentID, replica: str, budget: float, uses: list[Use]
     ) -> list[Status]:
-        """In a deploy, the settings that count are those of the ingresses that get new requests."""
+        # In a deploy, the settings that count are those of the ingresses that get new requests.
         serving = self._replica_names(ingress, [ReplicaState.RUNNING])
         if replica in serving or not serving:
             self._budgets[ingress] = budget
@@ -131,7 +131,8 @@ class ServedModels:
                 model.load(now)
         model.deployments |= ids
         model.versions[replica] = endpoint.version
-        if replica in serving or not serving & model.versions.keys():
+        is_in_serving_config = bool(serving & model.versions.keys())
+        if replica in serving or not is_in_serving_config:
             model.expected_bytes = endpoint.expected_bytes
             model.idle_timeout = endpoint.idle_timeout
         model.last_used = max(model.last_used, now - use.idle_seconds)

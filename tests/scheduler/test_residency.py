@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from scheduler.residency import PATIENCE_SECONDS, Model, advance
+from scheduler.residency import PATIENCE_SECONDS, PAUSE_SECONDS, Model, advance
 
 
 def loaded(size=1, used=0, **fields):
@@ -73,13 +73,32 @@ def test_a_closing_one_opens_again_if_the_other_request_leaves():
     assert phases(models, 1, 101) == ["loaded", "unloaded"]
 
 
-def test_a_flex_request_takes_an_idle_ones_room_last_and_never_a_busy_ones():
-    flex = Model(1, waiting={"ingress"}, flex={"ingress"})
-    for other in (busy(), busy(flex={"ingress"})):
-        phases([other, flex], 1, 0)
-        assert phases([other, flex], 1, 9999) == ["loaded", "unloaded"]
-    assert phases([flex, wanted()], 1, 9999) == ["unloaded", "loaded"]
-    assert phases([loaded(), flex], 1, 9999) == ["unloading", "unloaded"]
+def flex(size=1):
+    return Model(size, waiting={"ingress"}, flex={"ingress"})
+
+
+def test_a_flex_request_closes_no_standard_model_and_spares_one_between_its_turns():
+    chat, _ = models = [busy(), flex()]
+    assert phases(models, 1, 0) == phases(models, 1, 1000) == ["loaded", "unloaded"]
+    chat.running = set()
+    assert phases(models, 1, 999 + PAUSE_SECONDS) == ["loaded", "unloaded"]
+    assert phases(models, 1, 1000 + PAUSE_SECONDS) == ["unloading", "unloaded"]
+
+
+def test_a_flex_request_comes_last_holds_up_none_and_earns_no_claim_for_a_standard_one():
+    assert phases([flex(), wanted()], 1) == ["unloaded", "loaded"]
+    _, large = models = [busy(), flex(2)]
+    phases(models, 2, 0)
+    assert phases([*models, flex()], 2, 1000) == ["loaded", "unloaded", "loaded"]
+    large.flex = set()
+    assert phases(models, 2, 1001) == ["loaded", "unloaded"]
+    assert phases(models, 2, 1001 + PATIENCE_SECONDS) == ["closing", "unloaded"]
+
+
+def test_flex_models_take_turns():
+    models = [busy(flex={"ingress"}), flex()]
+    assert phases(models, 1, 1) == ["loaded", "unloaded"]
+    assert phases(models, 1, 1 + PATIENCE_SECONDS) == ["closing", "unloaded"]
 
 
 def test_one_with_only_flex_requests_closes_at_once_until_a_standard_one_comes():

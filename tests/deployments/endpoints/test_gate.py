@@ -4,9 +4,11 @@ import pytest
 
 from deployments.bodies.slow_work import LARGE_BYTES
 from deployments.config.server import ServerConfig
+from deployments.endpoints import on_demand
 from deployments.endpoints.admission import Admission
 from deployments.endpoints.large_bodies import note_size
 from deployments.endpoints.on_demand import Gate, holding_models
+from deployments.http.bodies import Body, admit_and_parse
 from deployments.ray_internals.served_models import OnDemandEndpoint, Status
 from deployments.transport.roster import roster
 from operators.graph.remote import TENANT
@@ -61,10 +63,14 @@ def test_a_failure_ends_only_the_requests_for_which_that_attempt_was_made(monkey
         *failed, later = requests
         assert all("failed to load" in str(each.exception()) for each in failed)
         assert not later.done()
-        return gate.take_use()
+        use = gate.take_use()
+        assert (use.is_running, use.is_waiting) == (False, True)
+        monkeypatch.setattr(on_demand, "_RETRY_SECONDS", 0)
+        gate.hear(use, Status("closing", has_failed=True, is_outdated=False))
+        await asyncio.sleep(0)
+        assert "failed to load" in str(later.exception()), "the new attempt is not coming"
 
-    use = asyncio.run(run())
-    assert (use.is_running, use.is_waiting) == (False, True)
+    asyncio.run(run())
 
 
 @pytest.mark.parametrize(("tiers", "is_flex"), [([True, True], True), ([True, False], False)])
@@ -83,6 +89,20 @@ def test_its_use_is_flex_if_all_its_requests_are(tiers, is_flex):
 
     use = asyncio.run(run())
     assert (use.is_waiting, use.is_flex) == (True, is_flex)
+
+
+def test_a_flex_body_waits_as_flex_before_it_generates():
+    async def run():
+        gate = new_gate()
+        with holding_models():
+            await admit_and_parse(Body, {"service_tier": "flex"}, None)
+            entering = asyncio.create_task(gate.enter())
+            await asyncio.sleep(0)
+            assert not entering.done()
+            return gate.take_use()
+
+    use = asyncio.run(run())
+    assert (use.is_waiting, use.is_flex) == (True, True)
 
 
 def test_a_large_body_is_checked_without_the_model():

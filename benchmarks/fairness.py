@@ -105,7 +105,7 @@ async def measure(url: str, prompts: Prompts, rounds: int, warm_up: float) -> bo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--warm-up", type=float, default=3, help="each flood's lead, in seconds")
     args = parser.parse_args()
     config = config_for_model(args.model, "textgen.yaml", speculation=False)

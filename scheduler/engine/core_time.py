@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from scheduler.shares import Tenant
 
-# In seconds of all cores: what a process may start with, and what it may save up while it waits.
+# In seconds of all cores: what a process may bring from an idle time, and save up while it waits.
 _FIRST_CREDIT, _MOST_CREDIT = 0.1, 10.0
 
 
@@ -38,7 +38,8 @@ class CoreTime:
         """How long a process with this part of the cores must wait for its next turn."""
         most = _FIRST_CREDIT if self._was_idle else _MOST_CREDIT
         earned = part * (now - self._earned_until)
-        self._credit = _FIRST_CREDIT if part == 1 else min(most, self._credit + earned)
+        # One that has had the cores to itself gets no head start over a newcomer.
+        self._credit = 0.0 if part == 1 else min(most, self._credit + earned)
         self._earned_until, self._was_idle = now, False
         return max(0.0, -self._credit) / part if part else math.inf
 

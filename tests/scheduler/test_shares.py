@@ -125,6 +125,14 @@ def test_bulk_work_gets_its_share_of_the_cores_however_long_its_turns_are(
     assert parts == pytest.approx([1 - part, part], abs=0.05)
 
 
+def test_one_that_had_the_cores_alone_rests_for_the_turn_that_kept_a_newcomer_waiting():
+    bulk, chat = CoreTime(), CoreTime()
+    assert not bulk.rest_seconds(1, now=100)
+    assert not chat.rest_seconds(1 / 2, now=100)
+    bulk.spend(0.2)
+    assert bulk.rest_seconds(1 / 2, now=100.2) == pytest.approx(0.2)
+
+
 def test_an_endpoints_stages_rest_only_for_another_tenant():
     flood, both = Want("chat", frozenset([BOB])), Want("chat", frozenset([ALICE, BOB]))
     assert part_of_cores(flood, []) == part_of_cores(flood, [flood]) == 1

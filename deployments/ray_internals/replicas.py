@@ -1,6 +1,7 @@
 """What tokenloom needs of a running Ray Serve that has no public name."""
 
 import asyncio
+import logging
 import pickle
 import uuid
 from collections.abc import AsyncGenerator
@@ -11,7 +12,7 @@ import ray
 from ray._private.worker import global_worker
 from ray.exceptions import RayActorError
 from ray.serve._private.common import RequestMetadata
-from ray.serve._private.constants import SERVE_NAMESPACE
+from ray.serve._private.constants import SERVE_LOGGER_NAME, SERVE_NAMESPACE
 from ray.serve.context import _get_global_client
 
 
@@ -25,6 +26,12 @@ def serve_details() -> dict[str, Any]:
 def is_being_stopped() -> bool:
     """Serve tells a replica only after its last request has ended."""
     return bool(global_worker.actors[global_worker.actor_id]._replica_impl._shutting_down)
+
+
+def hide_drain_messages() -> None:
+    """Serve logs a line each second while a stopped replica has a request, which may be an hour."""
+    logger = logging.getLogger(SERVE_LOGGER_NAME)
+    logger.addFilter(lambda record: not str(record.msg).startswith("Waiting for an additional"))
 
 
 async def call_replica(name: str, method: str, *args: object) -> Any:

@@ -17,6 +17,7 @@ from ray import serve
 from deployments.config.options import HEAD_NODE
 from deployments.ray_internals.controller_calls import Target, targets_of
 from deployments.ray_internals.labels import own_label
+from deployments.ray_internals.replicas import hide_drain_messages
 from deployments.ray_internals.served_models import MEMORY_STAT
 from deployments.transport.own_version import Missed
 from deployments.transport.roster import REFRESH_SECONDS, roster
@@ -33,6 +34,7 @@ class VersionedReplica:
     async def reconfigure(self, user_config: object, rank: object) -> None:
         """Serve first awaits this after the constructor. Until it returns, nothing is replaced."""
         if not self._has_joined:
+            hide_drain_messages()
             await self._join()
             self._has_joined = True
 

@@ -191,6 +191,7 @@ def test_a_deploy_replaces_only_the_endpoint_that_changed(server, chat):
     wait_until(lambda: status() == "RUNNING", pause=0.2)
     assert len(pids(server, "steady") & before) == len(pids(server, "steady")) == 4
     assert not pids(server, "added")
+    assert "ongoing requests" not in server.log
 
 
 def test_the_idle_model_used_longest_ago_makes_room_and_a_busy_one_stays(server, chat):

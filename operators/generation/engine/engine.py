@@ -20,7 +20,7 @@ from operators.models.model import LanguageModel, Segment
 from operators.models.transformer import Floats
 from scheduler.engine.pacing import ThreadChoice, paced_budget
 from scheduler.engine.step_cost import StepCost
-from scheduler.engine.step_planner import Batches, StepPlanner, draft_room
+from scheduler.engine.step_planner import Batches, StepPlanner, WaitingPrompt, draft_room
 from scheduler.limits import Limits
 from scheduler.messages import Batch, Frame, Parcel, Plan, SequenceId, Update
 from scheduler.shares import Tenant, foremost
@@ -141,9 +141,10 @@ class Engine:
         """
         frame, tenants = Frame(), self.tenants
         prompts = self._ready_prompts(tenants)
-        batches, spare = self._choose_rows(self._ready_batches(tenants), prompts)
+        waiting = [row.as_prompt() for row in prompts]
+        batches, spare = self._choose_rows(self._ready_batches(tenants), waiting)
         rows = [row for _, batch in batches for row in batch]
-        if segments := self._plan(rows, prompts, spare, others_seconds):
+        if segments := self._plan(rows, prompts, waiting, spare, others_seconds):
             self._run(segments, frame)
         for size, batch in batches:
             frame.steps_by_batch_size[size] += 1
@@ -169,9 +170,11 @@ class Engine:
                 ready.append((batch.size, rows))
         return ready
 
-    def _choose_rows(self, ready: Batches[Row], prompts: list[Row]) -> tuple[Batches[Row], int]:
+    def _choose_rows(
+        self, ready: Batches[Row], waiting: list[WaitingPrompt]
+    ) -> tuple[Batches[Row], int]:
         """Also gives the tokens that the step can spare for drafts and prompts."""
-        waiting, most = [row.as_prompt() for row in prompts], sys.maxsize
+        most = sys.maxsize
         if self._paces_chunks:
             most = self._planner.fair_tokens(ready, waiting, self._cost)
         for_prompts = min(most // 2, sum(prompt.tokens for prompt in waiting))
@@ -179,14 +182,19 @@ class Engine:
         return batches, most - sum(len(rows) for _, rows in batches)
 
     def _plan(
-        self, rows: list[Row], prompts: list[Row], spare: int, others: float
+        self,
+        rows: list[Row],
+        prompts: list[Row],
+        waiting: list[WaitingPrompt],
+        spare: int,
+        others: float,
     ) -> dict[Row, Segment]:
         # Each token of a scored prompt has a row of logits, which a large chunk would multiply.
         is_scored = any(row.prompt_scores is not None for row in prompts)
         budget = self._limits.chunk_tokens if is_scored else self._limits.largest_chunk
         if prompts and self._paces_chunks:
             budget = paced_budget(self._cost, len(rows), others, budget)
-        budget, waiting = min(budget, spare), [row.as_prompt() for row in prompts]
+        budget = min(budget, spare)
         drafts: Sequence[Sequence[int]] = [()] * len(rows)
         if self._speculator and rows:
             drafts = self._speculator.propose(

@@ -14,6 +14,7 @@ import psutil
 
 from benchmarks.common import DEFAULT_MODEL, print_table, spread
 from benchmarks.memory import own_gb
+from tests.support.ports import free_port
 from tests.support.server import (
     CONFINED_RUN,
     RAYS_RUN,
@@ -21,7 +22,6 @@ from tests.support.server import (
     ROOT,
     Server,
     config_for_model,
-    free_port,
     launch,
     serve_run,
 )

@@ -16,7 +16,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.load import Case, Run, completions, drive, http_session
-from tests.support.server import CONFINED_RUN, config_for_model, free_port, memory_gb, serve_run
+from tests.support.ports import free_port
+from tests.support.server import CONFINED_RUN, config_for_model, memory_gb, serve_run
 from tokenloom import Pipeline
 
 

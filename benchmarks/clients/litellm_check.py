@@ -18,7 +18,8 @@ from fastapi import FastAPI, Request, Response
 
 from deployments.http.responses import error_response
 from operators.interface import errors
-from tests.support.server import free_port, serve_run, shipped_config
+from tests.support.ports import free_port
+from tests.support.server import serve_run, shipped_config
 from tests.support.waiting import wait_until
 
 KEY = "litellm-check"

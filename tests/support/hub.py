@@ -7,13 +7,16 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from tests.support.ports import free_port
+
 _API = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?")
 _FILE = re.compile(r"/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
 
 
 class MockHub(ThreadingHTTPServer):
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        # Tests still call its port after it has stopped, so no other server may get that.
+        super().__init__(("127.0.0.1", free_port()), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.branches = {}, {}
         self.requests = []  # Each is its method, its kind and its file or revision.

@@ -11,7 +11,7 @@ import httpx
 import pytest
 import yaml
 
-from tests.support.server import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
 NO_PROMETHEUS = "there is no prometheus on PATH (on Debian: apt-get install prometheus)"

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests.support.server import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
 PASSWORD = "redis-password"

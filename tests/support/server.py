@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import psutil
 import yaml
 
 from tests.support.isolation import isolated_environment
+from tests.support.ports import free_port
 
 ROOT = Path(__file__).parents[2]
 READY = "tokenloom is ready"
@@ -93,12 +93,6 @@ def memory_gb(pid: int) -> float:
         with contextlib.suppress(psutil.NoSuchProcess):
             total += process.memory_full_info().pss
     return total / 1e9
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 def shipped_config(name: str = "textgen.yaml") -> dict[str, Any]:

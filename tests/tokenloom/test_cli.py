@@ -15,12 +15,12 @@ from click.testing import CliRunner
 from deployments.config.keys import digest_of
 from deployments.server.standalone import SERVE_SWITCHES
 from tests.support.models import SMOL
+from tests.support.ports import free_port
 from tests.support.server import (
     READY,
     ROOT,
     config_for_model,
     find_processes,
-    free_port,
     launch,
     shipped_config,
 )

@@ -7,7 +7,8 @@ from tests.operators.tasks.checkpoints import MINILM_ONNX, RERANKER
 from tests.support.models import SMOL
 from tests.support.monitoring import span_collector
 from tests.support.parrot import save_parrot
-from tests.support.server import free_port, serve_run, shipped_config
+from tests.support.ports import free_port
+from tests.support.server import serve_run, shipped_config
 
 SCRIPTS = {
     "[two calls]": [

@@ -9,8 +9,8 @@ from operators.stores.backend import Write
 from scheduler.messages import History
 from scheduler.router.session_store import StoreError
 from scheduler.router.sessions import SessionLimits
+from tests.support.ports import free_port
 from tests.support.redis_server import PASSWORD, redis_server
-from tests.support.server import free_port
 from tests.support.stores import turn
 
 RAW = History((1, 2))

@@ -13,8 +13,8 @@ from operators.stores.address import StoreAddress
 from scheduler.messages import History
 from scheduler.router.session_store import SessionSummary, StoredSession, StoreError
 from scheduler.router.sessions import SessionLimits
+from tests.support.ports import free_port
 from tests.support.redis_server import PASSWORD, redis_server
-from tests.support.server import free_port
 from tests.support.stores import turn
 from tokenloom import GenerationError, InvalidRequestError, Pipeline
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, Generic, TypeVar
 
 from scheduler.shares import Tenant
@@ -52,7 +52,13 @@ class EvictionOrder:
         tenants = [tenant for kind in kinds for tenant in kind.sizes]
         if len(tenants) == 1:
             return tenants[0]
-        long_ago = time.monotonic() - _AWAY_SECONDS
-        if away := [t for t in tenants if self._last_seen[t] < long_ago]:
-            return min(away, key=self._last_seen.__getitem__)
-        return max(tenants, key=lambda t: t.rank(sum(kind.sizes[t] for kind in kinds)))
+        sizes = {tenant: sum(kind.sizes[tenant] for kind in kinds) for tenant in tenants}
+        return first_to_lose(sizes, self._last_seen, time.monotonic() - _AWAY_SECONDS)
+
+
+def first_to_lose(
+    sizes: Mapping[Tenant, int], last_seen: Mapping[Tenant, float], long_ago: float
+) -> Tenant:
+    if away := [tenant for tenant in sizes if last_seen[tenant] < long_ago]:
+        return min(away, key=last_seen.__getitem__)
+    return max(sizes, key=lambda tenant: tenant.rank(sizes[tenant]))

@@ -19,10 +19,12 @@ from pathlib import Path
 import xxhash
 from filelock import FileLock
 
+from operators.generation.cache import disk_shares
 from scheduler.cache.layers import BlockKey
 from scheduler.cache.prefixes import DIGEST_BYTES
+from scheduler.shares import Tenant
 
-FORMAT = 1
+FORMAT = 2
 Buffers = Mapping[BlockKey, memoryview]
 
 _CHECKSUM_BYTES = 16
@@ -30,26 +32,24 @@ _FILE_UNIT, _INDEX_BYTES_FOR_A_BLOCK, _EMPTY_INDEX_BYTES = 4096, 1024, 2**16
 _BATCH_BYTES = 16 * 2**20  # An engine writes so much before another may have the folder.
 _DIGESTS_IN_A_QUERY = 500
 _UNUSABLE = sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB
+_ADD_BLOCK = "INSERT OR IGNORE INTO blocks VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_TOUCH_BLOCK = "UPDATE blocks SET used = ?, place = ?, share = coalesce(?, share) WHERE file = ?"
 _ADD_USER = "INSERT OR REPLACE INTO users VALUES (?, ?, ?)"
+_OLDEST = "SELECT file FROM blocks WHERE share = ? AND used < ? ORDER BY used, place DESC LIMIT 1"
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE blocks (
     file TEXT PRIMARY KEY, model TEXT, page BLOB, layers INTEGER, name BLOB,
-    bytes INTEGER, used REAL, place INTEGER
+    bytes INTEGER, used REAL, place INTEGER, share TEXT
 );
 CREATE INDEX blocks_by_page ON blocks (page);
-CREATE INDEX blocks_by_age ON blocks (used, place DESC);
+CREATE INDEX blocks_by_age ON blocks (share, used, place DESC);
 -- A block goes when the last session that used it ends. Other requests count as the session ''.
 CREATE TABLE users (file TEXT, session TEXT, expires REAL, PRIMARY KEY (file, session));
 CREATE INDEX users_by_session ON users (session);
 CREATE INDEX users_by_expiry ON users (expires);
-CREATE TABLE total (bytes INTEGER);
-INSERT INTO total VALUES ({_EMPTY_INDEX_BYTES});
-CREATE TRIGGER added AFTER INSERT ON blocks BEGIN UPDATE total SET bytes = bytes + NEW.bytes; END;
-CREATE TRIGGER removed AFTER DELETE ON blocks BEGIN
-    UPDATE total SET bytes = bytes - OLD.bytes;
-    DELETE FROM users WHERE file = OLD.file;
-END;
+CREATE TRIGGER removed AFTER DELETE ON blocks BEGIN DELETE FROM users WHERE file = OLD.file; END;
+{disk_shares.SCHEMA}
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
@@ -82,16 +82,19 @@ class DiskStore:
                     whole.add(key)
         return whole
 
-    def save(self, buffers: Buffers, session: str | None) -> None:
+    def save(self, buffers: Buffers, session: str | None, tenant: Tenant) -> None:
         """`buffers` are in the order of their tokens, and the last will be evicted first."""
         now, missing = time.time(), deque[tuple[int, BlockKey]]()
         user = (_hashed(session), now + self._lifetime) if session else ("", math.inf)
+        # Flex work takes no block over, since the block would then be among the first to go.
+        new_share = None if tenant.is_flex else disk_shares.share_of(tenant)
         with self._changing() as index:
             self._remove_users(index, "expires < ?", now)
+            disk_shares.note_use(index, tenant, now)
             for place, key in enumerate(buffers):
-                touch = "UPDATE blocks SET used = ?, place = ? WHERE file = ?"
-                if index.execute(touch, (now, place, self._path(key).name)).rowcount:
-                    index.execute(_ADD_USER, (self._path(key).name, *user))
+                file = self._path(key).name
+                if index.execute(_TOUCH_BLOCK, (now, place, new_share, file)).rowcount:
+                    index.execute(_ADD_USER, (file, *user))
                 else:
                     missing.append((place, key))
         while missing:
@@ -99,7 +102,7 @@ class DiskStore:
             while missing and len(batch) * len(buffers[missing[0][1]]) < _BATCH_BYTES:
                 batch.update([missing.popleft()])
             with self._changing() as index:
-                if not self._add(index, batch, buffers, now, user):
+                if not self._add(index, batch, buffers, now, user, tenant):
                     return
 
     def forget(self, session: str) -> None:
@@ -114,7 +117,7 @@ class DiskStore:
         """For a start: sessions may have expired since the last run, and the size been lowered."""
         with self._changing() as index:
             self._remove_users(index, "expires < ?", time.time())
-            self._make_room(index, 0, math.inf)
+            self._make_room(index, 0, math.inf, writer=None)
 
     def _add(
         self,
@@ -123,17 +126,19 @@ class DiskStore:
         buffers: Buffers,
         now: float,
         user: tuple[str, float],
+        tenant: Tenant,
     ) -> bool:
         """Returns whether there was room for all of the batch."""
-        added, has_room = [], True
+        disk_shares.note_use(index, tenant, now)
+        added, has_room, share = [], True, disk_shares.share_of(tenant)
         for place, key in batch.items():
             size = _CHECKSUM_BYTES + len(buffers[key])
             size += -size % _FILE_UNIT + _INDEX_BYTES_FOR_A_BLOCK
-            if not (has_room := self._make_room(index, size, now)):
+            if not (has_room := self._make_room(index, size, now, tenant)):
                 break
             file, page = self._path(key).name, key.name[:DIGEST_BYTES]
-            row = file, self._model, page, key.group, key.name, size, now, place
-            if index.execute("INSERT OR IGNORE INTO blocks VALUES (?,?,?,?,?,?,?,?)", row).rowcount:
+            row = file, self._model, page, key.group, key.name, size, now, place, share
+            if index.execute(_ADD_BLOCK, row).rowcount:
                 added.append(key)
             index.execute(_ADD_USER, (file, *user))
         index.commit()
@@ -147,10 +152,12 @@ class DiskStore:
                 raise
         return has_room
 
-    def _make_room(self, index: sqlite3.Connection, size: int, used_before: float) -> bool:
-        oldest = "SELECT file FROM blocks WHERE used < ? ORDER BY used, place DESC LIMIT 1"
-        while index.execute("SELECT bytes FROM total").fetchone()[0] + size > self._size:
-            if not (files := index.execute(oldest, (used_before,)).fetchone()):
+    def _make_room(
+        self, index: sqlite3.Connection, size: int, used_before: float, writer: Tenant | None
+    ) -> bool:
+        while _EMPTY_INDEX_BYTES + disk_shares.used_bytes(index) + size > self._size:
+            share = disk_shares.share_to_shrink(index, writer)
+            if not (files := index.execute(_OLDEST, (share, used_before)).fetchone()):
                 return False
             self._remove(index, files)
         return True

@@ -19,6 +19,7 @@ from scheduler.cache.layers import BlockKey
 from scheduler.cache.prefixes import PAGE_TOKENS
 from scheduler.engine.kv_cache import KvCache, SequenceKv
 from scheduler.engine.pool import Block
+from scheduler.shares import Tenant
 
 logger = logging.getLogger("tokenloom")
 
@@ -53,11 +54,11 @@ class DiskTier:
     def cancel(self, kv: SequenceKv) -> None:
         self._waiting.discard(kv)
 
-    def save(self, blocks: Sequence[Block], session: str | None) -> None:
+    def save(self, blocks: Sequence[Block], session: str | None, tenant: Tenant) -> None:
         """`blocks` are cached ones, in the order of their tokens."""
         if blocks and len(self._saves) < _MOST_WAITING_SAVES:
             buffers = self._buffers({block.key: block for block in blocks if block.key})
-            saving = self._write(self._store.save, buffers, session)
+            saving = self._write(self._store.save, buffers, session, tenant)
             self._saves[saving] = [self._pool.retain(block) for block in blocks]
             self._after(saving, self._end_save)
 

@@ -80,7 +80,7 @@ class KvManager:
             self._pool.pin(session, blocks, kv.tenant)
         if self._disk:
             self._disk.cancel(kv)
-            self._disk.save(blocks, session)
+            self._disk.save(blocks, session, kv.tenant)
         self.cache.close(kv)
         self._pool.release(blocks)
 

@@ -106,6 +106,14 @@ def test_it_keeps_to_its_size_and_evicts_the_end_of_the_oldest_prefix_first(ask,
     assert size_of(folder) <= 100_000
 
 
+def test_flex_work_evicts_no_standard_prefix(ask):
+    small = {"prefix_cache_disk": 2**16 + 32 * 5120}
+    ask(**small)
+    for start in (1000, 2000):
+        ask(TEXT[start:][:330], {"service_tier": "flex"}, **small)
+    assert ask(**small)[0] == 320
+
+
 def test_a_deleted_session_is_forgotten_but_not_what_others_use_too(ask, start, folder):
     ask(PROMPT[:161])
     shared = set(blocks(folder))
@@ -215,10 +223,11 @@ def test_a_writer_that_is_killed_leaves_no_wrong_block_and_none_that_is_not_coun
 import itertools, pathlib, sys
 from operators.generation.cache.disk_store import DiskStore
 from scheduler.cache.layers import BlockKey
+from scheduler.shares import NO_KEY
 store = DiskStore(pathlib.Path(sys.argv[1]), "model", 2**21, 60)
 for start in itertools.count():
     names = [bytes([(start * 7 + n) % 250]) * 16 for n in range(9)]
-    store.save({BlockKey(0, name): memoryview(name * 4000) for name in names}, None)
+    store.save({BlockKey(0, name): memoryview(name * 4000) for name in names}, None, NO_KEY)
     print(flush=True)
 """
     store = DiskStore(tmp_path, "model", 2**21, 60)

@@ -45,11 +45,18 @@ def used_bytes(index: sqlite3.Connection) -> int:
     return int(index.execute("SELECT total(bytes) FROM shares").fetchone()[0])
 
 
-def share_to_shrink(index: sqlite3.Connection, writer: Tenant | None) -> str | None:
-    """The writer counts even without a block, so that flex work takes none from another tenant."""
-    query = "SELECT * FROM shares WHERE bytes > 0 OR share = ?"
+def share_to_shrink(
+    index: sqlite3.Connection, used_before: float, writer: Tenant | None
+) -> str | None:
+    """It is one that has a block from before that time, or else the writer's.
+
+    The writer counts even without a block, so that flex work takes none from another tenant.
+    """
+    older = "SELECT 1 FROM blocks WHERE blocks.share = shares.share AND used < ?"
+    query = f"SELECT * FROM shares WHERE EXISTS ({older}) OR share = ?"
+    rows = index.execute(query, (used_before, writer and share_of(writer)))
     sizes, last_seen = dict[Tenant, int](), dict[Tenant, float]()
-    for share, weight, is_flex, seen, size in index.execute(query, (writer and share_of(writer),)):
+    for share, weight, is_flex, seen, size in rows:
         tenant = Tenant(share, weight, bool(is_flex))
         sizes[tenant], last_seen[tenant] = size, seen
     return first_to_lose(sizes, last_seen, time.time() - AWAY_SECONDS).owner if sizes else None

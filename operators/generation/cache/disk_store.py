@@ -156,7 +156,7 @@ class DiskStore:
         self, index: sqlite3.Connection, size: int, used_before: float, writer: Tenant | None
     ) -> bool:
         while _EMPTY_INDEX_BYTES + disk_shares.used_bytes(index) + size > self._size:
-            share = disk_shares.share_to_shrink(index, writer)
+            share = disk_shares.share_to_shrink(index, used_before, writer)
             if not (files := index.execute(_OLDEST, (share, used_before)).fetchone()):
                 return False
             self._remove(index, files)

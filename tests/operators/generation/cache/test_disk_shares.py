@@ -86,6 +86,28 @@ def test_a_share_outlasts_a_weekend_but_not_a_week(store, monkeypatch, away, exp
     assert kept(store, anns) == [expected]
 
 
+def test_a_prefix_in_use_whose_owner_is_away_hinders_no_save(store, monkeypatch):
+    start = save(store, ANN)
+    save(store, ANNS_FLEX, 5)
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + AWAY_SECONDS + 1)
+    names = [*start, os.urandom(16)]
+    store.save({BlockKey(0, name): memoryview(name) for name in names}, None, ANNS_FLEX)
+    assert kept(store, names) == [5]
+
+
+def test_blocks_are_counted_though_another_engine_saves_in_between(store, tmp_path, monkeypatch):
+    changing = store._changing
+
+    def after_another():
+        save(open_store(tmp_path), BOB)
+        return changing()
+
+    monkeypatch.setattr(store, "_changing", after_another)
+    anns = save(store, ANN)
+    bobs = save(open_store(tmp_path), BOB, 10)
+    assert kept(store, anns, bobs) == [4, ROOM - 4]
+
+
 def test_a_lowered_size_costs_the_largest_share(store, tmp_path):
     anns, bobs = save(store, ANN), save(store, BOB, 5)
     open_store(tmp_path, room=12).tidy()

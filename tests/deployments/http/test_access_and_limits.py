@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -167,7 +167,7 @@ def test_a_full_queue_answers_429_and_a_deadline_ends_what_takes_too_long(server
 
 
 def test_a_flood_gets_the_429s_and_gives_a_row_to_another_key(server, alice, bob):
-    slow = ENDLESS | {"max_new_tokens": 30}
+    slow = ENDLESS | {"max_new_tokens": 45}  # It lasts about half of request_timeout.
     before, flood = alice.stats()["preemptions"], [alice.stream(**slow) for _ in range(2)]
     firsts = [next(stream) for stream in flood]
     with ThreadPoolExecutor() as pool:
@@ -178,7 +178,7 @@ def test_a_flood_gets_the_429s_and_gives_a_row_to_another_key(server, alice, bob
         assert alice.stats()["preemptions"] == before + 1
         assert all(each.result() for each in queued)
     kept, preempted = (streamed_ids([a, *rest]) for a, rest in zip(firsts, flood, strict=True))
-    assert (preempted, len(kept)) == (kept, 30)
+    assert (preempted, len(kept)) == (kept, 45)
     ids = (reply.headers["x-request-id"] for reply in replies)
     keys = [logged(lambda: server.log, f"request_id={id}")["key"] for id in ids]
     assert keys == ["alice", digest_of(BOB.encode())[7:23]]
@@ -307,4 +307,5 @@ def test_without_a_store_sessions_outlive_the_router_and_are_in_no_file(server, 
     wait_until(lambda: alice.http.get(f"{alice.url}/stats").status_code == 200, 120)
     assert alice.infer(prompt="b", session_ids="quokka", max_new_tokens=1)["prompt_tokens"] == [4]
     for file in filter(Path.is_file, server.folder.rglob("*")):
-        assert b"quokka" not in file.read_bytes(), file
+        with suppress(FileNotFoundError):  # An engine removes a file when it becomes idle.
+            assert b"quokka" not in file.read_bytes(), file

@@ -26,7 +26,8 @@ def unload(apis, monkeypatch):
     open_channel = AsyncChannel.open
 
     async def slowly(*args):
-        await asyncio.sleep(0.2)
+        for _ in range(10):  # A stall could use up one long sleep before any keep-alive went out.
+            await asyncio.sleep(responses.KEEP_ALIVE_SECONDS)
         await open_channel(*args)
 
     def unload():

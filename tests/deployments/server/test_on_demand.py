@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+from functools import partial
 
 import httpx
 import pytest
@@ -73,6 +74,11 @@ def poll(http, *endpoints):
         http.get(path).raise_for_status()
 
 
+def keep_loaded(http, endpoint):
+    """A wait for the stats of a loaded model could otherwise outlast its idle_timeout."""
+    return http.post("/tokenize", json={"model": endpoint, "prompt": "a"}).raise_for_status()
+
+
 def take_over(config):
     """Returns once new requests go to the config's ingress."""
 
@@ -97,15 +103,16 @@ def test_an_unloaded_model_is_listed_and_healthy_and_has_no_process(server, http
 def test_it_loads_for_a_request_and_unloads_though_polled_and_keeps_its_data(server, http):
     lazy, steady = Endpoint(server, "lazy"), Endpoint(server, "steady")
     turn = {"session_ids": "s", "max_new_tokens": 8}
-    assert http.post("/v1/embeddings", json={"input": "a"}).json()["data"][0]["embedding"]
-    wait_until(lambda: len(pids(server, "vectors")) == 2)
+    embed = partial(http.post, "/v1/embeddings", json={"input": "a"})
+    wait_until(lambda: embed().json()["data"][0]["embedding"] and len(pids(server, "vectors")) == 2)
     for endpoint in (steady, lazy):
         endpoint.infer(prompt=PROMPT, **turn)
     stored = http.post(
         "/v1/responses", json={"model": "gpt-4o", "input": "a", "max_output_tokens": 16}
     )
     assert stored.json()["model"] == "gpt-4o"
-    wait_until(lambda: lazy.stats()["loaded"], 10)  # The other ingress hears of it a little later.
+    # The other ingress hears of it a little later.
+    wait_until(lambda: keep_loaded(http, "lazy") and lazy.stats()["loaded"], 10)
     assert status() == "RUNNING"
 
     def are_gone():
@@ -113,19 +120,19 @@ def test_it_loads_for_a_request_and_unloads_though_polled_and_keeps_its_data(ser
         return not pids(server, "lazy") | pids(server, "vectors")
 
     wait_until(are_gone, pause=0.2)
-    replies = [each.infer(prompt="And then", **turn)["generations"] for each in (steady, lazy)]
-    assert replies[0] == replies[1]
-    wait_until(lambda: lazy.stats()["cached_tokens"] > len(PROMPT) * 0.9, 10)
+    expected, reply = (each.infer(prompt="And then", **turn) for each in (steady, lazy))
+    assert reply["generations"] == expected["generations"]
+    assert reply["cached_tokens"][0] > len(PROMPT) * 0.9
     assert http.get(f"/v1/responses/{stored.json()['id']}").json() == stored.json()
 
 
-def test_a_vision_stage_comes_and_goes_with_its_model_and_a_session_keeps_its_image(server):
+def test_a_vision_stage_comes_and_goes_with_its_model_and_a_session_keeps_its_image(server, http):
     seeing, turn = Endpoint(server, "seeing"), {"session_ids": "s", "max_length": 2}
     for message in (user(random_image(80, 60), "What is it?"), user("Sure?")):
         wait_until(lambda: not pids(server, "seeing"), pause=0.2)
         seeing.infer(messages=[message], **turn)
         assert pids(server, "seeing") & {server.replica_pid("seeing-vision")}
-        wait_until(lambda: images_encoded(seeing.stats()) == 1, 10)
+        wait_until(lambda: keep_loaded(http, "seeing") and images_encoded(seeing.stats()) == 1, 10)
 
 
 def test_a_model_that_cannot_load_fails_only_its_own_requests(server, http):

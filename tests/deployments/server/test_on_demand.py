@@ -122,7 +122,9 @@ def test_it_loads_for_a_request_and_unloads_though_polled_and_keeps_its_data(ser
     wait_until(are_gone, pause=0.2)
     expected, reply = (each.infer(prompt="And then", **turn) for each in (steady, lazy))
     assert reply["generations"] == expected["generations"]
-    assert reply["cached_tokens"][0] > len(PROMPT) * 0.9
+    least = len(PROMPT) * 0.9
+    assert reply["cached_tokens"][0] > least
+    wait_until(lambda: keep_loaded(http, "lazy") and lazy.stats()["cached_tokens"] > least, 10)
     assert http.get(f"/v1/responses/{stored.json()['id']}").json() == stored.json()
 
 
